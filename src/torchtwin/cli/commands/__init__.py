@@ -1,0 +1,5 @@
+"""One module for each command, named after it.
+
+Its docstring is its help. It has `EXAMPLE`, `add_arguments(parser)` and `run(options) -> Result`, and imports
+the API inside `run`, so that `--help` stays quick.
+"""

@@ -1,0 +1,111 @@
+"""Parses the command line, runs one command, and turns its outcome into text and an exit status."""
+
+import os
+import pkgutil
+import signal
+import sys
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+
+from torchtwin import __version__, progress
+from torchtwin.cli import commands
+from torchtwin.cli.console import ProgressLine, print_message, print_result
+from torchtwin.errors import TorchtwinError
+from torchtwin.results.base import Result
+
+DONE, THRESHOLD_MISSED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        options = _parse(list(arguments))
+        result = _run_command(options)
+        print_result(result, as_json=options.json)
+    except TorchtwinError as error:
+        print_message("error", str(error))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print_message("stopped", "interrupted before the command had finished.")
+        return INTERRUPTED
+    return THRESHOLD_MISSED if result.threshold_missed else DONE
+
+
+def run() -> None:
+    # A scheduler's kill or a closed terminal cleans up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = PIPE_CLOSED
+    sys.exit(status)
+
+
+def _parse(arguments: list[str]) -> Namespace:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    own, user_command = arguments[:split], arguments[split + 1 :]
+    parser = _parser(own[0] if own else "")
+    options, extra = parser.parse_known_args(own or ["--help"])
+    takes_command = getattr(options, "takes_command", False)
+    if takes_command and not user_command:
+        example = " ".join(extra) or "python train.py"
+        raise TorchtwinError(f"put your command after `--`, as in: torchtwin {own[0]} ... -- {example}")
+    if not takes_command:
+        extra += user_command
+    if extra:
+        raise TorchtwinError(f"{own[0]} does not take {' '.join(extra)}. See `torchtwin {own[0]} --help`.")
+    options.command = user_command
+    return options
+
+
+def _parser(chosen: str) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="torchtwin", description="Record one step of a PyTorch job as a twin, and put the twin to work."
+    )
+    parser.add_argument("--version", action="version", version=f"torchtwin {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [chosen] if chosen in names else names:
+        module = import_module(f"{commands.__name__}.{name}")
+        description = module.__doc__ or ""
+        subparser = subparsers.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            epilog=f"example:\n  {module.EXAMPLE}",
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def _run_command(options: Namespace) -> Result:
+    progress_line = ProgressLine()
+    try:
+        with progress.listening(progress_line), _stdout_to_stderr() if options.json else nullcontext():
+            result: Result = options.run(options)
+            return result
+    finally:
+        progress_line.clear()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Done on the descriptor, so that it also holds for the user's script and for native libraries."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,1 @@
+"""One module for each outside format, in or out. Never imports torch."""

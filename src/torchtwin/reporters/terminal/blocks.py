@@ -1,0 +1,42 @@
+"""The pieces that terminal reports are made of. They take plain strings, and never read them as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from torchtwin.reporters.wording import printable
+
+
+def headline(text: str) -> Text:
+    """The answer, in a sentence."""
+    return Text(printable(text), style="bold")
+
+
+def line(text: str) -> Text:
+    return Text(printable(text))
+
+
+def facts(rows: Iterable[tuple[str, str]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in rows:
+        grid.add_row(line(name), line(value))
+    return grid
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: Sequence[int] = (0,)
+) -> Table:
+    """Figures are set to the right. `text_columns` are set to the left, and wrap when space is short."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, header in enumerate(headers):
+        if position in text_columns:
+            result.add_column(line(header), overflow="fold")
+        else:
+            result.add_column(line(header), justify="right", no_wrap=True)
+    for row in rows:
+        result.add_row(*map(line, row))
+    return result

@@ -1,0 +1,53 @@
+"""Figures and names, spelled the same way in every report."""
+
+import re
+
+UNKNOWN = "unknown"
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Text from a user's file, with nothing left in it that a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return UNKNOWN
+    if abs(ms) >= 1000:
+        return f"{_three_digits(ms / 1000)} s"
+    return f"{_three_digits(ms)} ms" if abs(ms) >= 1 else f"{_three_digits(ms * 1000)} µs"
+
+
+def size(nbytes: float | None) -> str:
+    return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def flops(count: float | None) -> str:
+    return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"))
+
+
+def share(fraction: float | None) -> str:
+    return UNKNOWN if fraction is None else f"{fraction:.1%}"
+
+
+def signed_percent(percent: float | None) -> str:
+    return UNKNOWN if percent is None else f"{percent:+.1f}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _scaled(value: float | None, base: int, units: tuple[str, ...]) -> str:
+    if value is None:
+        return UNKNOWN
+    power = 0
+    while abs(value) >= base and power + 1 < len(units):
+        value, power = value / base, power + 1
+    return f"{_three_digits(value) if power else round(value)} {units[power]}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.{0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2}f}"

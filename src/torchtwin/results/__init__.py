@@ -1,0 +1,1 @@
+"""The typed results that commands return. Their fields are the keys that `--json` prints."""

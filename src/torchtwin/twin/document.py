@@ -1,0 +1,216 @@
+"""A twin as it is stored: plain records, with columns as bytes and shared parts written once."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.calls import Call
+from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Floats, Ints, OpTable, Repeat, bounds_of
+from torchtwin.twin.folding import fold
+from torchtwin.twin.model import Environment, Group, Origin, Rank, Step, Twin
+from torchtwin.twin.program import Content, Program, Scope, Source
+from torchtwin.twin.timings import NO_KERNELS, HostTimes, Kernels, UnseenWork
+from torchtwin.twin.validation import check_program, check_twin, require, require_within
+
+
+class StoredRepeat(Struct):
+    start: int
+    stop: int
+    count: int
+    op_steps: bytes
+    operand_steps: bytes
+
+
+class StoredProgram(Struct):
+    calls: tuple[Call, ...]
+    scopes: tuple[Scope, ...]
+    sources: tuple[Source, ...]
+    contents: tuple[Content, ...]
+    ops: bytes
+    operands: bytes
+    repeats: list[StoredRepeat]
+
+
+class StoredKernels(Struct):
+    names: tuple[str, ...]
+    numbers: bytes
+    times: bytes
+
+
+class StoredStep(Struct, omit_defaults=True):
+    program: int
+    step_ms: float | None = None
+    host_times: bytes | None = None
+    tail_us: float = 0.0
+    kernels: StoredKernels | None = None
+    unseen: tuple[UnseenWork, ...] = ()
+    peak_memory_bytes: int | None = None
+    page_faults: int | None = None
+    start_us: float | None = None
+
+
+class StoredRank(Struct, omit_defaults=True):
+    rank: int
+    steps: list[int]
+    groups: list[int] = []
+    outside_kernels: StoredKernels | None = None
+
+
+class Document(Struct):
+    origin: Origin
+    world_size: int
+    environment: Environment
+    dataflow_inferred: bool
+    notes: tuple[str, ...]
+    programs: list[StoredProgram]
+    steps: list[StoredStep]
+    groups: list[Group]
+    ranks: list[StoredRank]
+
+
+def to_document(twin: Twin) -> Document:
+    steps, groups, fingerprints = Interned[Step](), Interned[Group](), Interned[bytes]()
+    ranks = [
+        StoredRank(
+            rank.rank,
+            [steps.number(step) for step in rank.steps],
+            [groups.number(group) for group in rank.groups],
+            _store_kernels(rank.outside_kernels),
+        )
+        for rank in twin.ranks
+    ]
+    programs = {step.program.fingerprint: step.program for step in steps.values}
+    stored_steps = [_store_step(step, fingerprints.number(step.program.fingerprint)) for step in steps.values]
+    return Document(
+        twin.origin,
+        twin.world_size,
+        twin.environment,
+        twin.dataflow_inferred,
+        twin.notes,
+        [_store_program(fold(programs[fingerprint])) for fingerprint in fingerprints.values],
+        stored_steps,
+        groups.values,
+        ranks,
+    )
+
+
+def from_document(document: Document) -> Twin:
+    """Raises ValueError if the parts do not agree."""
+    programs = [_program(stored) for stored in document.programs]
+    require_within([stored.program for stored in document.steps], 0, len(programs), "program")
+    steps = [_step(stored, programs[stored.program]) for stored in document.steps]
+    ranks = []
+    for stored in document.ranks:
+        require_within(stored.steps, 0, len(steps), "step")
+        require_within(stored.groups, 0, len(document.groups), "group")
+        own_steps = tuple(steps[number] for number in stored.steps)
+        groups = tuple(document.groups[number] for number in stored.groups)
+        ranks.append(Rank(stored.rank, own_steps, groups, _kernels(stored.outside_kernels)))
+    twin = Twin(
+        tuple(ranks),
+        document.origin,
+        document.world_size,
+        document.environment,
+        document.dataflow_inferred,
+        document.notes,
+    )
+    check_twin(twin)
+    return twin
+
+
+def _store_program(program: Program) -> StoredProgram:
+    repeats = [
+        StoredRepeat(r.start, r.stop, r.count, _pack(r.op_steps.T, "<i8"), _pack(r.operand_steps.T, "<i8"))
+        for r in program.repeats
+    ]
+    ops, operands = _pack(program.stored.ops.T, "<i8"), _pack(program.stored.operands.T, "<i8")
+    return StoredProgram(
+        program.calls, program.scopes, program.sources, program.contents, ops, operands, repeats
+    )
+
+
+def _program(stored: StoredProgram) -> Program:
+    ops, operands = _ints(stored.ops, len(OP_COLUMNS)).T, _ints(stored.operands, len(OPERAND_COLUMNS)).T
+    require_within(ops[:, 0], 0, len(stored.calls), "call")
+    widths = np.array(
+        [len(call.input_operands) + len(call.output_operands) for call in stored.calls], np.int64
+    )
+    table = OpTable(ops, operands, bounds_of(widths[ops[:, 0]]))
+    require(table.bounds[-1] == len(operands), "the operands do not match the calls")
+    repeats = tuple(
+        Repeat(
+            repeat.start,
+            repeat.stop,
+            repeat.count,
+            _ints(repeat.op_steps, len(OP_COLUMNS)).T,
+            _ints(repeat.operand_steps, len(OPERAND_COLUMNS)).T,
+        )
+        for repeat in stored.repeats
+    )
+    program = Program(stored.calls, stored.scopes, stored.sources, stored.contents, table, repeats)
+    check_program(program)
+    return program
+
+
+def _store_step(step: Step, program: int) -> StoredStep:
+    host = step.host
+    return StoredStep(
+        program,
+        step.step_ms,
+        None if host is None else _pack([host.start_us, host.duration_us, host.gap_us], "<f8"),
+        0.0 if host is None else host.tail_us,
+        _store_kernels(step.kernels),
+        step.unseen,
+        step.peak_memory_bytes,
+        step.page_faults,
+        step.start_us,
+    )
+
+
+def _step(stored: StoredStep, program: Program) -> Step:
+    host = None
+    if stored.host_times is not None:
+        start_us, duration_us, gap_us = _floats(stored.host_times, 3)
+        host = HostTimes(start_us, duration_us, gap_us, stored.tail_us)
+    return Step(
+        program,
+        stored.step_ms,
+        host,
+        _kernels(stored.kernels),
+        stored.unseen,
+        stored.peak_memory_bytes,
+        stored.page_faults,
+        stored.start_us,
+    )
+
+
+def _store_kernels(kernels: Kernels) -> StoredKernels | None:
+    if not len(kernels):
+        return None
+    numbers = _pack([kernels.name, kernels.kind, kernels.op, kernels.stream], "<i8")
+    return StoredKernels(kernels.names, numbers, _pack([kernels.start_us, kernels.duration_us], "<f8"))
+
+
+def _kernels(stored: StoredKernels | None) -> Kernels:
+    if stored is None:
+        return NO_KERNELS
+    name, kind, op, stream = _ints(stored.numbers, 4)
+    start_us, duration_us = _floats(stored.times, 2)
+    require(len(name) == len(start_us), "the kernel columns differ in length")
+    return Kernels(stored.names, name, kind, op, stream, start_us, duration_us)
+
+
+def _pack(columns: NDArray[Any] | list[Ints] | list[Floats], dtype: str) -> bytes:
+    # One whole column after another: like values side by side compress several times better than rows.
+    return np.asarray(columns, dtype).tobytes()
+
+
+def _ints(data: bytes, columns: int) -> Ints:
+    return np.frombuffer(data, "<i8").reshape(columns, -1)
+
+
+def _floats(data: bytes, columns: int) -> Floats:
+    return np.frombuffer(data, "<f8").reshape(columns, -1)

@@ -1,0 +1,144 @@
+"""The twin: ranks, each with the steps that it ran."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.twin.columns import Floats
+from torchtwin.twin.program import NONE, Program
+from torchtwin.twin.timings import NO_KERNELS, HostTimes, Kernels, UnseenWork
+
+Origin = Literal["capture", "fake", "execution_trace", "profiler_trace", "linked_traces", "chakra", "op_list"]
+
+
+class Environment(Struct, frozen=True, omit_defaults=True):
+    """Where the twin was recorded. None where the source does not say."""
+
+    torch_version: str | None = None
+    python_version: str | None = None
+    platform: str | None = None
+    host: str | None = None
+    command: tuple[str, ...] = ()
+    cpu: str | None = None
+    threads: int | None = None
+    device_name: str | None = None
+    device_memory_bytes: int | None = None
+    switches: dict[str, bool | int | str] = {}
+    """PyTorch's global settings that choose kernels, such as TF32."""
+    host_unit_us: float | None = None
+    """What one unit of `host_work` took here, which turns time between ops into an amount of work."""
+    call_us: float | None = None
+    """What calling an operator from Python took here, apart from the operator itself."""
+
+
+class Group(Struct, frozen=True, omit_defaults=True):
+    """A process group."""
+
+    ranks: tuple[int, ...]
+    """Empty where a trace does not say who belongs to it."""
+    name: str = ""
+    backend: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    program: Program
+    step_ms: float | None = None
+    """Of a capture, the median of steps that nothing was recording. Of a trace, the profiled time."""
+    host: HostTimes | None = None
+    kernels: Kernels = NO_KERNELS
+    unseen: tuple[UnseenWork, ...] = ()
+    peak_memory_bytes: int | None = None
+    """Measured, of the tensors on the step's device."""
+    page_faults: int | None = None
+    """Fresh pages that the process took from the system in a step, which is time on a CPU."""
+    start_us: float | None = None
+    """When it began, on a clock that the ranks of one run share as well as their hosts do."""
+
+    def op_times_us(self) -> Floats | None:
+        """The profiled time of each op: that of its kernels if the step ran on a device, else the host's."""
+        if len(self.kernels):
+            owned = self.kernels.op != NONE
+            times = np.bincount(self.kernels.op[owned], self.kernels.duration_us[owned], len(self.program))
+            return times.astype(np.float64)
+        return None if self.host is None else np.nan_to_num(self.host.duration_us)
+
+    def unseen_work(self) -> list[UnseenWork]:
+        """Profiled work that belongs to no op, on the same footing as `op_times_us`."""
+        if not len(self.kernels):
+            return list(self.unseen)
+        orphans = self.kernels.take(np.flatnonzero(self.kernels.op == NONE))
+        counts, times = np.bincount(orphans.name), np.bincount(orphans.name, orphans.duration_us)
+        return [UnseenWork(orphans.names[n], int(counts[n]), float(times[n])) for n in np.flatnonzero(counts)]
+
+
+@dataclass(frozen=True, eq=False)
+class Rank:
+    rank: int
+    steps: tuple[Step, ...]
+    """At least one."""
+    groups: tuple[Group, ...] = ()
+    """What the group numbers in its collectives mean. Like ranks share a program and differ here."""
+    outside_kernels: Kernels = NO_KERNELS
+    """Those in a trace that fall in none of the steps, timed from the start of the first."""
+
+    @property
+    def typical_index(self) -> int:
+        """The step that stands for the rank: of those with the commonest length, the one of median time."""
+        lengths = [len(step.program) for step in self.steps]
+        votes = Counter(lengths)
+        common = max(votes, key=lambda length: (length > 0, votes[length], length))
+        alike = [index for index, length in enumerate(lengths) if length == common]
+        return sorted(alike, key=lambda index: self.steps[index].step_ms or 0)[(len(alike) - 1) // 2]
+
+    @property
+    def typical_step(self) -> Step:
+        return self.steps[self.typical_index]
+
+
+@dataclass(frozen=True, eq=False)
+class Twin:
+    ranks: tuple[Rank, ...]
+    """In ascending order. They may be only some of the job's."""
+    origin: Origin
+    world_size: int = 1
+    environment: Environment = field(default_factory=Environment)
+    dataflow_inferred: bool = False
+    """The source had no tensor identities, so which op feeds which is a guess from shapes."""
+    notes: tuple[str, ...] = ()
+    """What a user should know about the recording. Every command repeats them as warnings."""
+
+    def rank(self, number: int | None = None) -> Rank:
+        """The rank of that number, or else the first."""
+        for rank in self.ranks:
+            if number in (None, rank.rank):
+                return rank
+        held = ", ".join(str(rank.rank) for rank in self.ranks[:16]) + (", …" if len(self.ranks) > 16 else "")
+        raise TorchtwinError(f"there is no rank {number} in the input, which holds rank {held}.")
+
+    def rank_classes(self) -> list[list[Rank]]:
+        """The ranks, grouped by the work that they do."""
+        classes: dict[tuple[bytes, ...], list[Rank]] = {}
+        for rank in self.ranks:
+            classes.setdefault(tuple(step.program.fingerprint for step in rank.steps), []).append(rank)
+        return list(classes.values())
+
+
+def join_ranks(twins: Sequence[Twin]) -> Twin:
+    """One twin from several that each hold different ranks of one run."""
+    ranks = sorted((rank for twin in twins for rank in twin.ranks), key=lambda rank: rank.rank)
+    for number, count in Counter(rank.rank for rank in ranks).items():
+        if count > 1:
+            raise TorchtwinError(f"{count} inputs each hold rank {number}. Give the files of one run only.")
+    return replace(
+        min(twins, key=lambda twin: twin.ranks[0].rank),
+        ranks=tuple(ranks),
+        world_size=max(ranks[-1].rank + 1, *(twin.world_size for twin in twins)),
+        dataflow_inferred=any(twin.dataflow_inferred for twin in twins),
+        notes=tuple(dict.fromkeys(note for twin in twins for note in twin.notes)),
+    )

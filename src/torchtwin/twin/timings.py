@@ -1,0 +1,97 @@
+"""What was measured of one step on one rank. Times are microseconds from the start of the step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.columns import Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class HostTimes:
+    """One entry for each op that the program runs. NaN where an op was not timed."""
+
+    start_us: Floats
+    duration_us: Floats
+    """Inside the operator. On a CPU that is its work; on a GPU, its launch."""
+    gap_us: Floats
+    """The script's own work since the op before, on any thread, with the profiler's overhead taken out."""
+    tail_us: float = 0.0
+    """The same, after the last op."""
+
+
+class KernelKind(IntEnum):
+    COMPUTE = 0
+    COMMUNICATION = 1
+    COPY = 2
+    MEMSET = 3
+
+
+class Kernel(NamedTuple):
+    name: str
+    kind: KernelKind
+    op: int
+    """The op that launched it, or NONE."""
+    stream: int
+    start_us: float
+    duration_us: float
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    """Work on the device, as columns of `Kernel`."""
+
+    names: tuple[str, ...]
+    name: Ints
+    kind: Ints
+    op: Ints
+    stream: Ints
+    start_us: Floats
+    duration_us: Floats
+
+    @classmethod
+    def of(cls, kernels: Iterable[Kernel] = ()) -> "Kernels":
+        names = Interned[str]()
+        rows = np.array([(names.number(kernel.name), *kernel[1:]) for kernel in kernels]).reshape(-1, 6)
+        name, kind, op, stream = rows[:, :4].astype(np.int64).T
+        start_us, duration_us = rows[:, 4:].astype(np.float64).T
+        return cls(tuple(names.values), name, kind, op, stream, start_us, duration_us)
+
+    def __len__(self) -> int:
+        return len(self.name)
+
+    def __getitem__(self, index: int) -> Kernel:
+        return Kernel(
+            self.names[self.name[index]],
+            KernelKind(self.kind[index]),
+            int(self.op[index]),
+            int(self.stream[index]),
+            float(self.start_us[index]),
+            float(self.duration_us[index]),
+        )
+
+    @property
+    def launched(self) -> int:
+        """How many are kernels proper, and not copies or memsets."""
+        return int((self.kind <= KernelKind.COMMUNICATION).sum())
+
+    def take(self, rows: Ints) -> "Kernels":
+        columns = (self.name, self.kind, self.op, self.stream)
+        name, kind, op, stream = (column[rows] for column in columns)
+        return Kernels(self.names, name, kind, op, stream, self.start_us[rows], self.duration_us[rows])
+
+
+NO_KERNELS = Kernels.of()
+
+
+class UnseenWork(Struct, frozen=True):
+    """Host work that the profiler saw and no op stands for. On a device, that is a kernel with no op."""
+
+    name: str
+    count: int
+    time_us: float
