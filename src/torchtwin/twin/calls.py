@@ -82,7 +82,7 @@ class Complex(Struct, frozen=True, tag="complex"):
 class Unknown(Struct, frozen=True, tag="unknown", omit_defaults=True):
     """A value that the twin does not hold: a trace lost it, it is the user's data, or it is an object."""
 
-    type: str = ""
+    kind: str = ""
 
 
 Atom = None | bool | int | float | str | TensorSpec | Handle | Symbol | Complex | Unknown
