@@ -1,0 +1,131 @@
+"""`calibrate network`: a cluster file from nccl-tests logs, or from collectives run here and now."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from torchtwin.calibration.nccl_logs import read_log
+from torchtwin.calibration.network_fit import fit_links
+from torchtwin.calibration.samples import Sample
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import PathLike, atomic_file, check_output
+from torchtwin.hardware.algorithms import bus_factor
+from torchtwin.hardware.cluster_files import cluster_text, preset_with_gpu
+from torchtwin.hardware.clusters import Cluster, Layout, Link, Operation
+from torchtwin.hardware.network import Network
+from torchtwin.hardware.operation_names import parse_operation
+from torchtwin.results.calibrate_network import FittedLink, FittedSweep, NetworkCalibration
+
+
+def calibrate_network(
+    logs: PathLike | Sequence[PathLike] = (),
+    *,
+    output: PathLike,
+    force: bool = False,
+    target: str | None = None,
+    op: str | None = None,
+    ranks: int | None = None,
+    per_node: int | None = None,
+    backend: str | None = None,
+    seconds: float = 20.0,
+) -> NetworkCalibration:
+    """Fit a cluster file to nccl-tests logs. `op`, `ranks` and `per_node` describe tables with no header.
+
+    With no logs, call it on every rank that torchrun's variables describe. It measures `backend` for about
+    `seconds`, and the first rank writes the file.
+    """
+    paths = [logs] if isinstance(logs, str | os.PathLike) else list(logs)
+    if paths:
+        check_output(output, force=force)
+        operation = None if op is None else parse_operation(op)
+        cluster, samples, warnings = _from_logs(_files(paths), operation, ranks, per_node)
+        origin = ", ".join(Path(path).name for path in paths)
+    else:
+        from torchtwin.calibration.network_live import measure_network
+
+        measured = measure_network(backend, seconds, per_node, lambda: check_output(output, force=force))
+        if measured.cluster is None:
+            return NetworkCalibration(output=None, library=measured.backend)
+        cluster, samples, warnings = measured.cluster, measured.samples, []
+        origin = f"a live run on {measured.world_size} ranks"
+    cluster = replace(cluster, target=target or cluster.target)
+    with atomic_file(output, force=force) as stream:
+        stream.write(
+            cluster_text(cluster, [f"Fitted by `torchtwin calibrate network` to {origin}."]).encode()
+        )
+    return NetworkCalibration(
+        output=str(output),
+        library=cluster.library,
+        gpus_per_node=cluster.gpus_per_node,
+        intra_node=_summary(cluster.intra_node),
+        inter_node=_summary(cluster.inter_node),
+        sweeps=_sweeps(cluster, samples),
+        warnings=list(dict.fromkeys(warnings + _gaps(cluster, samples))),
+    )
+
+
+def _files(paths: list[PathLike]) -> list[Path]:
+    files = []
+    for path in map(Path, paths):
+        inside = (
+            [entry for entry in sorted(path.glob("[!.]*")) if entry.is_file()] if path.is_dir() else [path]
+        )
+        if not inside:
+            raise TorchtwinError(f"the folder {path} holds no files. Give nccl-tests logs.")
+        files += inside
+    return files
+
+
+def _from_logs(
+    paths: list[Path], operation: Operation | None, ranks: int | None, per_node: int | None
+) -> tuple[Cluster, list[Sample], list[str]]:
+    logs = [read_log(path, operation=operation, ranks=ranks, per_node=per_node) for path in paths]
+    samples = [sample for log in logs for sample in log.samples]
+    warnings = [warning for log in logs for warning in log.warnings]
+    devices = sorted({log.device_name for log in logs if log.device_name})
+    if len(devices) > 1:
+        warnings.append(
+            f"the logs are of different GPUs ({', '.join(devices)}), and are fitted as one cluster."
+        )
+    like = preset_with_gpu(devices[0]) if len(devices) == 1 else None
+    cluster = replace(fit_links(samples, "nccl", like=like), target=like.target if like else None)
+    return cluster, samples, warnings
+
+
+def _gaps(cluster: Cluster, samples: list[Sample]) -> list[str]:
+    """What the measurements could not show."""
+    gaps = []
+    for side, link, where in (
+        ("intra_node", cluster.intra_node, "on one node"),
+        ("inter_node", cluster.inter_node, "on several nodes"),
+    ):
+        smallest = min((sample.nbytes for sample in samples if sample.layout.side == side), default=None)
+        if link is None:
+            gaps.append(f"nothing ran {where}, so the file has no [{side}] and cannot time such groups.")
+        elif smallest is None:
+            gaps.append(f"nothing ran {where} alone, so [{side}] is mostly assumed. Add such a log.")
+        elif smallest > 2**20:
+            gaps.append(f"no message {where} was under 1 MiB, so the latency in [{side}] is a typical one.")
+    return gaps
+
+
+def _summary(link: Link | None) -> FittedLink | None:
+    return None if link is None else FittedLink(link.bandwidth / 1e9, link.latency * 1e6)
+
+
+def _sweeps(cluster: Cluster, samples: list[Sample]) -> list[FittedSweep]:
+    network = Network(replace(cluster, corrections=()))
+    groups: dict[tuple[Layout, Operation], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        groups[sample.layout, sample.operation].append(sample)
+    sweeps = []
+    for (layout, operation), group in groups.items():
+        best = max(sample.nbytes / sample.seconds for sample in group) * bus_factor(operation, layout.ranks)
+        misses = (abs(network.transfer(operation, s.nbytes, layout).steady_s / s.seconds - 1) for s in group)
+        error = 100 * statistics.mean(misses)
+        sweeps.append(FittedSweep(operation, layout.nodes, layout.most, len(group), best / 1e9, error))
+    return sweeps

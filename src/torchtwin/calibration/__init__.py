@@ -1,0 +1,1 @@
+"""Measuring a device or a network, and fitting its description to the measurements."""

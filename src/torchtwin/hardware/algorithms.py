@@ -1,0 +1,183 @@
+"""The ways in which a library can carry out an operation. It takes whichever is quickest for the size.
+
+Sizes are nccl-tests': the larger of the two buffers on one rank. docs/accuracy/network.md says where each
+constant comes from.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchtwin.hardware.clusters import Cluster, Layout, Link, Operation
+
+# A ring has one step that only copies the rank's own share. Over NVLink that is a large part of the time.
+_COPY_SPEEDUP, _SLOWEST_COPY = 2.2, 400e9
+# What is left of NVLink's rate in a ring that also crosses nodes, and of any link's rate in a tree.
+_CROSSING_EFFICIENCY, _TREE_EFFICIENCY = 0.9, 0.87
+_TREE_FILL_S = 15e-6
+# NCCL spreads sends over channels: these in all inside a node, and two to a peer on up to eight nodes.
+_CHANNELS, _CHANNEL_PART_BYTES, _NODES_WITH_TWO_CHANNELS = 32, 16 * 2**20, 8
+_RELAYED_CHANNEL_EFFICIENCY = 0.61
+
+_NO_LINK = Link(bandwidth=math.inf, latency=0.0)
+_RINGS = ("all_reduce", "all_gather", "reduce_scatter")
+
+
+class Route(NamedTuple):
+    """Takes `latency + max(floor, size * max(intra, inter, pace)) + size * copy` seconds."""
+
+    name: str
+    latency: float
+    intra: float
+    """Seconds for which each byte of the size holds the link inside the node."""
+    inter: float
+    pace: float = 0.0
+    """Seconds a byte, where the protocol cannot keep the links busy."""
+    copy: float = 0.0
+    floor: float = 0.0
+
+    @property
+    def slowest(self) -> float:
+        return max(self.intra, self.inter, self.pace)
+
+    def seconds(self, nbytes: float) -> float:
+        return self.latency + max(self.floor, nbytes * self.slowest) + nbytes * self.copy
+
+
+def bus_factor(operation: Operation, ranks: int) -> float:
+    """What nccl-tests multiplies size over time by, to give the bus bandwidth."""
+    if operation in ("broadcast", "reduce", "send", "recv", "send_recv"):
+        return 1.0
+    return (2 if operation in ("all_reduce", "barrier") else 1) * (ranks - 1) / ranks
+
+
+def steps(operation: Operation, ranks: int) -> int:
+    """How many messages a rank sends or takes, one after another."""
+    if operation in ("broadcast", "reduce", "send", "recv", "send_recv"):
+        return 1
+    if operation == "barrier":
+        return _depth(ranks)
+    return (2 if operation == "all_reduce" else 1) * (ranks - 1)
+
+
+def routes(cluster: Cluster, operation: Operation, layout: Layout) -> list[Route]:
+    if layout.ranks == 1:
+        return [Route("none", 0.0, 0.0, 0.0)]
+    group = _Group(cluster, layout)
+    if cluster.library == "gloo":
+        found = list(group.gloo(operation))
+    elif operation in ("all_reduce", "barrier"):
+        found = [*group.ring("all_reduce"), *group.tree(), *group.switch()]
+    elif operation in ("all_gather", "reduce_scatter", "broadcast", "reduce"):
+        found = list(group.ring(operation))
+    elif operation in ("all_to_all", "gather", "scatter"):
+        found = list(group.direct(operation))
+    else:
+        found = list(group.send(in_ring=operation == "send_recv"))
+    return [route._replace(latency=route.latency + cluster.launch) for route in found]
+
+
+def _depth(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+class _Group:
+    def __init__(self, cluster: Cluster, layout: Layout) -> None:
+        self.ranks, self.nodes, self.fewest, self.most, self.sharing = layout
+        self.nccl = cluster.library == "nccl"
+        self.intra = cluster.link("intra_node") if self.most > 1 else _NO_LINK
+        self.inter = cluster.link("inter_node") if self.nodes > 1 else _NO_LINK
+
+    def cards(self, count: int) -> float:
+        """The bandwidth out of a node through the network cards of `count` of the group's ranks."""
+        return min(count * self.inter.bandwidth, (self.inter.node_bandwidth or math.inf) / self.sharing)
+
+    def ring(self, operation: Operation) -> Iterator[Route]:
+        """Each rank's card carries one of several rings, so a node leaves by all of them at once."""
+        laps = 2 if operation == "all_reduce" else 1
+        sent = bus_factor(operation, self.ranks)
+        crossings = min(self.nodes, self.ranks - 1) if self.nodes > 1 else 0
+        path = (self.ranks - 1 - crossings) * self.intra.latency + crossings * self.inter.latency
+        intra = sent / self.intra.bandwidth
+        pace = intra / _CROSSING_EFFICIENCY if self.nccl and self.nodes > 1 else 0.0
+        copy = self._copy() if operation in _RINGS else 0.0
+        route = Route("ring", laps * path, intra, sent / self.cards(self.fewest), pace, copy)
+        # With large messages, every step waits for its slowest hop.
+        return self._protocols(route, laps * (self.ranks - 1) * self.inter.bulk_latency)
+
+    def tree(self) -> Iterator[Route]:
+        """Up a chain inside each node and a double binary tree between them, and down again."""
+        if self.nodes == 1:
+            return
+        # Until there are four nodes, none has two children, so less leaves a node than in a ring.
+        sent = min(self.nodes, 4) / 2 if self.nccl and (self.fewest > 2 or self.nodes > 2) else 2.0
+        intra, inter = 2 / self.intra.bandwidth, sent / self.cards(self.fewest)
+        if self.intra.switch_bandwidth and self.fewest > 2:
+            intra = min(intra, (1 + 1 / self.most) / self.intra.switch_bandwidth)
+        inside, between = 2 * (self.most - 1), 2 * _depth(self.nodes)
+        latency = inside * self.intra.latency + between * self.inter.latency
+        route = Route("tree", latency, intra, inter, max(intra, inter) / _TREE_EFFICIENCY)
+        yield from self._protocols(route, (inside + between) * (self.inter.bulk_latency + _TREE_FILL_S))
+
+    def switch(self) -> Iterator[Route]:
+        """Every rank sends all that it has to the switch once, and its share of the sum once more."""
+        if self.nodes == 1 and self.ranks > 2 and self.intra.switch_bandwidth:
+            intra = (1 + 1 / self.ranks) / self.intra.switch_bandwidth
+            yield Route("switch", 4 * self.intra.latency + self.intra.bulk_latency, intra, 0.0)
+
+    def direct(self, operation: Operation) -> Iterator[Route]:
+        """A share goes straight to each peer, or from each to the root."""
+        near, far = (self.most - 1) / self.ranks, (self.ranks - self.fewest) / self.ranks
+        card = self.cards(self.most) / self.most if operation == "all_to_all" else self.cards(1)
+        # Peers are served side by side, a node's worth at a time.
+        latency = _depth(self.most) * self.intra.latency + (self.nodes - 1) * self.inter.latency
+        route = Route("direct", latency, near / self.intra.bandwidth, far / card, copy=self._copy())
+        return self._protocols(route, (self.nodes - 1) * self.inter.bulk_latency)
+
+    def send(self, *, in_ring: bool) -> Iterator[Route]:
+        link = self.inter if self.nodes > 1 else self.intra
+        route = Route("direct", link.latency, 1 / self.intra.bandwidth, 1 / self.cards(1))
+        if not link.channel_bandwidth:
+            yield route
+        elif self.nodes > 1:
+            channels: float = 2 if self.nodes <= _NODES_WITH_TWO_CHANNELS else 1
+            if in_ring and channels == 1 and self.most > 1:
+                # A node's last GPU sends to the next node's first, and so through another GPU's card.
+                channels = _RELAYED_CHANNEL_EFFICIENCY
+            yield route._replace(pace=1 / (channels * link.channel_bandwidth))
+        else:
+            # More channels join in only as each one's part grows past a limit.
+            channels = max(1, _CHANNELS >> _depth(self.ranks))
+            yield route._replace(pace=1 / (channels * link.channel_bandwidth))
+            yield route._replace(floor=_CHANNEL_PART_BYTES / link.channel_bandwidth)
+
+    def gloo(self, operation: Operation) -> Iterator[Route]:
+        """One connection to each peer, so a node leaves by one card, and each step waits for the slowest."""
+        if operation in ("all_to_all", "gather", "scatter"):
+            yield from self.direct(operation)
+            return
+        # gloo scatters a reduction by reducing all of it.
+        operation = "all_reduce" if operation == "reduce_scatter" else operation
+        sent, count = bus_factor(operation, self.ranks), steps(operation, self.ranks)
+        if operation == "broadcast":
+            sent = count = _depth(self.ranks)
+        latency = count * max(self.intra.latency, self.inter.latency)
+        yield Route("ring", latency, sent / self.intra.bandwidth, sent / self.cards(1))
+
+    def _copy(self) -> float:
+        if not self.nccl or self.nodes > 1:
+            return 0.0
+        return 1 / self.ranks / max(_COPY_SPEEDUP * self.intra.bandwidth, _SLOWEST_COPY)
+
+    def _protocols(self, route: Route, bulk_between_nodes: float) -> Iterator[Route]:
+        """A protocol that starts at once, and one that reaches the links' full rate."""
+        if not (self.intra.small_bandwidth or self.inter.small_bandwidth):
+            yield route
+            return
+        slowed = (
+            busy * link.bandwidth / link.small_bandwidth
+            for busy, link in ((route.intra, self.intra), (route.inter, self.inter))
+            if link.small_bandwidth
+        )
+        yield route._replace(pace=max(route.pace, *slowed))
+        yield route._replace(latency=max(route.latency + self.intra.bulk_latency, bulk_between_nodes))

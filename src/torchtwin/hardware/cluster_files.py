@@ -1,0 +1,178 @@
+"""Cluster files, and the presets, which are cluster files too."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import PathLike
+from torchtwin.hardware import typed_files, units
+from torchtwin.hardware.clusters import Cluster, Correction, Curve, Library, Link, Operation, Side
+from torchtwin.hardware.typed_files import Table
+
+PRESETS = Path(__file__).with_name("cluster_presets")
+
+_PRESET_GPUS = {
+    r"\bh100\b.*(hbm3|sxm)": "dgx-h100",
+    r"\bh200\b(?! nvl)": "dgx-h200",
+    r"\bb200\b": "dgx-b200",
+    r"\ba100-sxm4?-80": "dgx-a100",
+    r"\ba100-sxm4?-40": "aws-p4d",
+}
+_TOP = ("target", "gpus_per_node", "library", "launch", "intra_node", "inter_node", "host", "correction")
+_COMMON = ("bandwidth", "latency", "small_bandwidth", "bulk_latency", "channel_bandwidth", "burst")
+_LINK_KEYS: dict[Side, tuple[str, ...]] = {
+    "intra_node": (*_COMMON, "switch_bandwidth"),
+    "inter_node": (*_COMMON, "node_bandwidth"),
+}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def load_cluster(name: PathLike) -> Cluster:
+    """From a file, or else the preset of that name."""
+    if Path(name).exists():
+        return read_cluster(typed_files.read_toml(name), Path(name).parent)
+    preset = re.sub(r"[\s_]+", "-", str(name).strip().lower())
+    if preset not in preset_names():
+        raise TorchtwinError(
+            f"{name} is neither a file nor a preset cluster. {typed_files.suggestion(preset, preset_names())}"
+        )
+    return _load_preset(preset)
+
+
+def preset_with_gpu(device_name: str) -> Cluster | None:
+    """The preset whose nodes have the GPU that a driver names so."""
+    found = (preset for pattern, preset in _PRESET_GPUS.items() if re.search(pattern, device_name.lower()))
+    return next(map(_load_preset, found), None)
+
+
+def _load_preset(name: str) -> Cluster:
+    text = typed_files.read_text(PRESETS / f"{name}.toml")
+    return read_cluster(typed_files.parse_toml(text, f"the preset {name}"))
+
+
+def read_cluster(top: Table, folder: Path | None = None) -> Cluster:
+    top.allow(_TOP)
+    gpus_per_node = top.require("gpus_per_node", typed_files.count, "8")
+    intra_node, inter_node = _link(top, "intra_node"), _link(top, "inter_node")
+    if not (intra_node or inter_node):
+        raise top.error(
+            None, "it has no links. Add [intra_node] or [inter_node], with bandwidth and latency."
+        )
+    target = top.get("target", typed_files.text)
+    if target and folder and target.lower().endswith(".toml"):
+        target = str(folder / target)
+    host = top.table("host")
+    if host is not None:
+        host.allow(("cores", "cpu_us"))
+    cpu = None if host is None else host.table("cpu_us")
+    return Cluster(
+        gpus_per_node=gpus_per_node,
+        intra_node=intra_node,
+        inter_node=inter_node,
+        target=target,
+        library=top.get("library", _library) or "textbook",
+        launch=top.get("launch", units.parse_seconds) or 0.0,
+        corrections=tuple(_corrections(top.table("correction"))),
+        cores=None if host is None else host.get("cores", typed_files.number),
+        cpu_us={} if cpu is None else {name: cpu.require(name, _curve, "[]") for name in _operations(cpu)},
+        source=top.source,
+    )
+
+
+def cluster_text(cluster: Cluster, comments: Iterable[str] = ()) -> str:
+    """The file that `load_cluster` reads back."""
+    lines = [f"# {''.join(c if c.isprintable() else '?' for c in comment)}" for comment in comments]
+    if cluster.target:
+        lines.append(f"target = {json.dumps(cluster.target, ensure_ascii=False)}")
+    lines += [f"gpus_per_node = {cluster.gpus_per_node}", f'library = "{cluster.library}"']
+    if cluster.launch:
+        lines.append(f'launch = "{units.spell_seconds(cluster.launch)}"')
+    for side, keys in _LINK_KEYS.items():
+        if link := getattr(cluster, side):
+            given = [key for key in keys if key == "latency" or getattr(link, key)]
+            lines += ["", f"[{side}]", *(f'{key} = "{_spell(key, getattr(link, key))}"' for key in given)]
+    if cluster.cores:
+        lines += ["", "[host]", f"cores = {cluster.cores:.3g}"]
+    if cluster.cpu_us:
+        lines += ["", "[host.cpu_us]  # [bytes sent in one step, microseconds of CPU]"]
+        lines += [f"{operation} = {_spell_curve(curve)}" for operation, curve in cluster.cpu_us.items()]
+    for operation in dict.fromkeys(correction.operation for correction in cluster.corrections):
+        lines += ["", f"[correction.{operation}]  # NODESxGPUS = [bytes, measured time / modelled time]"]
+        lines += [
+            f"{correction.nodes}x{correction.per_node} = {_spell_curve(correction.ratios)}"
+            for correction in cluster.corrections
+            if correction.operation == operation
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def parse_link_bandwidth(value: object) -> float:
+    bandwidth = units.parse_bandwidth(value)
+    if bandwidth < 1:
+        raise TorchtwinError(f'"{value}" carries nothing. Give a bandwidth above zero.')
+    return bandwidth
+
+
+def _link(top: Table, side: Side) -> Link | None:
+    table = top.table(side)
+    if table is None:
+        return None
+    table.allow(_LINK_KEYS[side])
+    table.require("bandwidth", parse_link_bandwidth, '"100 Gbit/s"')
+    table.require("latency", units.parse_seconds, '"10 us"')
+    values: dict[str, Any] = {key: table.get(key, _parser(key)) for key in table}
+    return Link(**values)
+
+
+def _parser(key: str) -> Callable[[object], float]:
+    if key == "burst":
+        return units.parse_bytes
+    return parse_link_bandwidth if key.endswith("bandwidth") else units.parse_seconds
+
+
+def _spell(key: str, value: float) -> str:
+    if key == "burst":
+        return f"{value / 1000:.0f} kB"
+    return units.spell_bandwidth(value) if key.endswith("bandwidth") else units.spell_seconds(value)
+
+
+def _library(value: object) -> Library:
+    name = typed_files.text(value).lower()
+    if name not in get_args(Library):
+        raise TorchtwinError(f'"{value}" is unknown. {typed_files.suggestion(name, get_args(Library))}')
+    return cast(Library, name)
+
+
+def _operations(table: Table) -> list[Operation]:
+    table.allow(get_args(Operation))
+    return cast(list[Operation], list(table))
+
+
+def _corrections(section: Table | None) -> Iterable[Correction]:
+    if section is None:
+        return
+    for operation in _operations(section):
+        table = cast(Table, section.table(operation))
+        for key in table:
+            shape = re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", key)
+            if not shape or key == "1x1":
+                raise table.error(key, f"{key} is not a layout of two or more ranks, such as 2x8.")
+            yield Correction(operation, int(shape[1]), int(shape[2]), table.require(key, _curve, "[]"))
+
+
+def _curve(value: object) -> Curve:
+    if isinstance(value, list) and all(isinstance(point, list) and len(point) == 2 for point in value):
+        points = {round(typed_files.number(size)): typed_files.number(amount) for size, amount in value}
+        if points and all(points.values()):
+            return tuple(sorted(points.items()))
+    raise TorchtwinError("… is not a list of [bytes, value] with values above zero.")
+
+
+def _spell_curve(curve: Curve) -> str:
+    return f"[{', '.join(f'[{size:.0f}, {value:.4g}]' for size, value in curve)}]"

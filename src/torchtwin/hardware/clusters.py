@@ -1,0 +1,130 @@
+"""A cluster: nodes of like GPUs, and the links inside and between them."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchtwin.errors import TorchtwinError
+
+Operation = Literal[
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+    "barrier",
+    "send_recv",
+]
+"""A twin's kinds of collective, and nccl-tests' ring in which every rank sends to the next."""
+
+Library = Literal["textbook", "nccl", "gloo"]
+Side = Literal["intra_node", "inter_node"]
+Curve = tuple[tuple[float, float], ...]
+"""Points of (bytes, value), in ascending order."""
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    """Bandwidths are bytes a second for one GPU in one direction, and times are seconds."""
+
+    bandwidth: float
+    latency: float
+    """One hop of a small message."""
+    small_bandwidth: float | None = None
+    """Of the protocol that has that latency. None where one protocol serves every size."""
+    bulk_latency: float = 0.0
+    """Of the protocol that reaches `bandwidth`: its start inside a node, and each step between nodes."""
+    channel_bandwidth: float | None = None
+    """Of one of the channels over which NCCL spreads a send."""
+    switch_bandwidth: float | None = None
+    """Into a switch that adds up what it is sent (NVLink SHARP)."""
+    node_bandwidth: float | None = None
+    """Of all of a node's GPUs together, where they share network cards."""
+    burst: float = 0.0
+    """Bytes that a rate limiter lets through at once after a pause."""
+
+    def at_bandwidth(self, bandwidth: float) -> "Link":
+        """The same link, with all its rates scaled alike."""
+        rates = ("small_bandwidth", "channel_bandwidth", "switch_bandwidth", "node_bandwidth")
+        scale = bandwidth / self.bandwidth
+        scaled = {name: rate * scale for name in rates if (rate := getattr(self, name))}
+        return replace(self, bandwidth=bandwidth, **scaled)
+
+
+class Layout(NamedTuple):
+    """How the ranks of a group lie on the nodes."""
+
+    ranks: int
+    nodes: int = 1
+    fewest: int = 1
+    """Ranks on the node that has fewest, whose network cards are the group's narrowest way."""
+    most: int = 1
+    sharing: float = 1.0
+    """How many groups like it use each node at once."""
+
+    @classmethod
+    def packed(cls, ranks: int, per_node: int) -> "Layout":
+        """Alone on the cluster, with each node filled before the next, as nccl-tests runs."""
+        return cls(ranks, -(-ranks // per_node), ranks % per_node or per_node, min(ranks, per_node))
+
+    @property
+    def side(self) -> Side:
+        return "inter_node" if self.nodes > 1 else "intra_node"
+
+
+class Correction(Struct, frozen=True):
+    """Measured time over modelled time, for one operation on one layout."""
+
+    operation: Operation
+    nodes: int
+    per_node: int
+    ratios: Curve
+
+
+class Cluster(Struct, frozen=True, kw_only=True):
+    gpus_per_node: int
+    intra_node: Link | None = None
+    inter_node: Link | None = None
+    target: str | None = None
+    """The name or file of its GPU."""
+    library: Library = "textbook"
+    """Whose algorithms the collectives follow."""
+    launch: float = 0.0
+    """Seconds that every collective takes before its first hop."""
+    corrections: tuple[Correction, ...] = ()
+    cores: float | None = None
+    """Of one rank, where its compute and its transfers compete for them."""
+    cpu_us: dict[Operation, Curve] = {}
+    """The CPU time that a rank spends on a step of an operation, by the bytes that it sends in that step."""
+    source: str = "the cluster"
+    """What messages call it."""
+
+    def link(self, side: Side) -> Link:
+        link = self.inter_node if side == "inter_node" else self.intra_node
+        if link is None:
+            where = "on different nodes" if side == "inter_node" else "on one node"
+            raise TorchtwinError(
+                f"{self.source} has no [{side}] section, so it cannot time ranks {where} (gpus_per_node = "
+                f"{self.gpus_per_node}). Add the section with a bandwidth and a latency, or calibrate with "
+                f"ranks {where}."
+            )
+        return link
+
+    def layout(self, ranks: Iterable[int], world_size: int | None = None) -> Layout:
+        """Where some global ranks lie. With `world_size`, the nodes' other ranks are taken to be in groups
+        like this one, which communicate at the same moment."""
+        counts: dict[int, int] = {}
+        for rank in ranks:
+            counts[rank // self.gpus_per_node] = counts.get(rank // self.gpus_per_node, 0) + 1
+        fewest, most = min(counts.values(), default=1), max(counts.values(), default=1)
+        sharing = max(1.0, min(world_size or 0, self.gpus_per_node) / most)
+        return Layout(max(1, sum(counts.values())), max(1, len(counts)), fewest, most, sharing)
+
+    def with_bandwidth(self, side: Side, bandwidth: float) -> "Cluster":
+        return replace(self, **{side: self.link(side).at_bandwidth(bandwidth)})
