@@ -1,15 +1,139 @@
 """Turning the INPUT... of a command into one twin."""
 
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
+import msgspec
+
+from torchtwin import progress
+from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
-from torchtwin.twin import file
+from torchtwin.formats.input_file import InputFile
+from torchtwin.formats.pairing import Input, identify, pair, ranks_from_names
+from torchtwin.formats.registry import EXECUTION_TRACE, PROFILER_TRACE, format_of
+from torchtwin.formats.traces.assembly import assemble
+from torchtwin.formats.traces.events import Trace
+from torchtwin.formats.traces.linking import link
 from torchtwin.twin.model import Twin, join_ranks
 
 Inputs = PathLike | Sequence[PathLike]
 
+_ONE_RUN = "Give the files of one run only; `torchtwin fleet` reads a folder of many."
+
 
 def read_inputs(inputs: Inputs, *, salvage: bool = False) -> Twin:
-    paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    return join_ranks([file.load(path) for path in paths])
+    """Files and folders of one run, in any format of `registry.py`. `salvage` accepts damaged traces."""
+    paths = [Path(path) for path in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if not paths:
+        raise TorchtwinError("no input was given. Name a twin, a trace, or a folder of them.")
+    files: dict[Path, InputFile] = {}
+    notes: list[str] = []
+    for path in paths:
+        found = _inputs_in(path, salvage, notes) if path.is_dir() else [InputFile(path, salvage=salvage)]
+        files |= {Path(os.path.realpath(file.path)): file for file in found}
+    twin = read_run(pair([identify(file) for file in files.values()]))
+    return replace(twin, notes=(*notes, *twin.notes))
+
+
+def read_run(inputs: list[Input]) -> Twin:
+    """One twin from inputs that are paired already."""
+    _refuse_strangers(inputs)
+    named = ranks_from_names(inputs)
+    world_size = 1 + max(rank or 0 for rank in named)
+    twins, holders = list[Twin](), dict[int, Input]()
+    for entry, rank in zip(inputs, named, strict=True):
+        progress.report("Reading ranks", len(twins), len(inputs))
+        twins.append(_read(entry, rank, world_size))
+        for own in twins[-1].ranks:
+            if (other := holders.setdefault(own.rank, entry)) is not entry:
+                raise TorchtwinError(f"{other.file} and {entry.file} each hold rank {own.rank}. {_ONE_RUN}")
+    sizes = {
+        twin.world_size: entry
+        for twin, entry in zip(twins, inputs, strict=True)
+        if entry.rank is not None and twin.world_size > entry.rank + 1
+    }
+    if len(sizes) > 1:
+        (one, first), (two, second) = list(sizes.items())[:2]
+        raise TorchtwinError(
+            f"{first.file} is from a job of {one} ranks, and {second.file} from one of {two}. {_ONE_RUN}"
+        )
+    twin = join_ranks(twins)
+    if len(inputs) > 1 and len(twin.ranks) < twin.world_size:
+        missing = [str(number) for number in range(twin.world_size) if number not in holders]
+        listed = ", ".join(missing[:8]) + ", …" * (len(missing) > 8)
+        twin = replace(
+            twin,
+            notes=(
+                *twin.notes,
+                f"The job had {twin.world_size} ranks, and there is no file for rank {listed}.",
+            ),
+        )
+    return twin
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """In the order of their names, leaving out what is hidden."""
+    for root, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(root, name) for name in sorted(names) if not name.startswith("."))
+        yield from (path for path in paths if path.is_file())
+
+
+def _inputs_in(folder: Path, salvage: bool, notes: list[str]) -> list[InputFile]:
+    files = [InputFile(path, salvage=salvage) for path in files_under(folder)]
+    known = [file for file in files if format_of(file) is not None]
+    if not known:
+        raise TorchtwinError(
+            f"the folder {folder} holds no twin or trace. Name the folder that the profiler wrote to."
+        )
+    patterns = {file.pattern for file in known}
+    notes += [
+        f"{file} is {'in no known format' if file.head else 'empty'}, and was left out."
+        for file in files
+        if file.pattern in patterns and file not in known
+    ]
+    return known
+
+
+def _refuse_strangers(inputs: list[Input]) -> None:
+    recorded = [entry for entry in inputs if entry.format is EXECUTION_TRACE]
+    profiled = [entry for entry in inputs if entry.format is PROFILER_TRACE and entry.partner is None]
+    if recorded and profiled:
+        raise TorchtwinError(
+            f"{recorded[0].file} is from process {recorded[0].process} and {profiled[0].file} from process "
+            f"{profiled[0].process}, so they are not of the same run. {_ONE_RUN}"
+        )
+
+
+def _read(entry: Input, rank: int | None, world_size: int) -> Twin:
+    with _without_collector():
+        try:
+            content = entry.format.read(entry.file)
+            if isinstance(content, Trace):
+                if entry.partner is not None:
+                    recorded = EXECUTION_TRACE.read(entry.partner)
+                    assert isinstance(recorded, Trace)
+                    content = link(recorded, content)
+                content = assemble(content, rank, world_size)
+        except (msgspec.MsgspecError, RecursionError, OverflowError) as error:
+            names = " or ".join(map(str, entry.files))
+            raise TorchtwinError(
+                f"{names} holds a value that no trace should: {error}. Record it again."
+            ) from error
+    return replace(content, notes=(*(note for file in entry.files for note in file.notes), *content.notes))
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, and the collector would walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

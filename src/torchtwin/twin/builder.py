@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from torchtwin.twin.calls import Call
-from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, OpTable, bounds_of
+from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Ints, OpTable, bounds_of
 from torchtwin.twin.program import NONE, Content, Op, Program, Scope, ScopeKind, Source
 
 T = TypeVar("T", bound=Hashable)
@@ -50,9 +50,17 @@ class ProgramBuilder:
     def source(self, file: str, line: int) -> int:
         return self._sources.number(Source(file, line))
 
+    def content(self, content: Content) -> int:
+        return self._contents.number(content)
+
+    def extend(self, ops: Ints, operands: Ints) -> None:
+        """Append many ops at once, as the rows of an `OpTable` with this builder's numbers in them."""
+        self._ops.frombytes(ops.tobytes())
+        self._operands.frombytes(operands.tobytes())
+
     def add(self, op: Op) -> int:
         """Append an op, and return its index."""
-        call = self._call_number(op.call)
+        call = self.call(op.call)
         if (len(op.inputs), len(op.outputs)) != self._widths[call]:
             raise ValueError(
                 f"{op.call.name} has {self._widths[call]} input and output operands, "
@@ -76,7 +84,7 @@ class ProgramBuilder:
             OpTable(ops, operands, bounds_of(widths[ops[:, 0]])),
         )
 
-    def _call_number(self, call: Call) -> int:
+    def call(self, call: Call) -> int:
         # Keyed by its encoding, because Python finds 1, 1.0 and True equal and operators do not.
         number = self._call_numbers.setdefault(self._encode(call), len(self._calls))
         if number == len(self._calls):

@@ -1,0 +1,39 @@
+"""Mending the invalid JSON that PyTorch is known to write. Each repair keeps all that the record says."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+
+_NAME = re.compile(r'("name"\s*:\s*)"(.*?)"(?=\s*,\s*"(?:ctrl_deps|id|pid|tid|ph|ts|cat)"\s*:)', re.DOTALL)
+_LONE_STRING = re.compile(r'("(?:values|inputs)"\s*:\s*\[)"(.*?)"(?=\]\s*,\s*"(?:input_)?shapes")', re.DOTALL)
+_NO_VALUE = re.compile(r'("\s*:)\s*(?=[,}])')
+_NOT_FINITE = re.compile(r"(?<=[\[,:])\s*(-?(?:inf|nan|Infinity|NaN))(?=\s*[,\]}])")
+_BAD_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|\\')
+
+
+def _quoted(match: re.Match[str]) -> str:
+    try:
+        json.loads(f'"{match[2]}"')
+    except ValueError:
+        return match[1] + json.dumps(match[2])
+    return match[0]
+
+
+_REPAIRS: tuple[tuple[str, Callable[[str], str]], ...] = (
+    ("text that is not UTF-8", lambda text: text),
+    ("a field with no value", lambda text: _NO_VALUE.sub(r"\1 null", text)),
+    ("a number that is not finite", lambda text: _NOT_FINITE.sub(r'"\1"', text)),
+    ("a label with a quote, backslash or newline", lambda text: _NAME.sub(_quoted, text, count=1)),
+    ("an argument with a quote, backslash or newline", lambda text: _LONE_STRING.sub(_quoted, text, count=1)),
+    ("a stray backslash", lambda text: _BAD_ESCAPE.sub(lambda match: match[0] if match[1] else r"\\", text)),
+)
+
+
+def repairs(record: bytes) -> Iterator[tuple[str, bytes]]:
+    """Ever more mended versions of a record, each with the fault that was mended last."""
+    text = record.decode(errors="replace")
+    for fault, repair in _REPAIRS:
+        text = repair(text)
+        if (mended := text.encode()) != record:
+            record = mended
+            yield fault, mended

@@ -1,0 +1,201 @@
+"""A trace as one rank of a twin."""
+
+from collections import Counter
+
+import numpy as np
+
+from torchtwin.formats.traces import collectives
+from torchtwin.formats.traces.events import DeviceEvent, Trace
+from torchtwin.formats.traces.groups import MAX_RANKS, GroupTable
+from torchtwin.formats.traces.host_times import HostClock
+from torchtwin.formats.traces.names import Role
+from torchtwin.formats.traces.outline import Found, Outline, outline
+from torchtwin.formats.traces.programs import Programs
+from torchtwin.formats.traces.steps import Span, cut_into_steps, index_at
+from torchtwin.formats.traces.waits import Communication, events_of
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.model import Rank, Step, Twin
+from torchtwin.twin.program import NONE
+from torchtwin.twin.timings import NO_KERNELS, KernelKind, Kernels
+
+_INFERRED = (
+    "A profiler trace has no tensor identities, so results and data flow are inferred from shapes. "
+    "Give the execution trace of the same run too, for the true ones."
+)
+_NO_SHAPES = "The trace was taken without shapes, so it cannot be replayed. Profile with record_shapes=True."
+_OBSERVED = (
+    "The execution trace observer slowed the host, so the recorded step time is too long, and the time "
+    "between operators is a low estimate."
+)
+_GROUP_GUESSED = (
+    "The trace does not say which process group some collectives used. They are put on the largest."
+)
+# CUPTI's number for the default stream, and ROCm's.
+_DEFAULT_STREAMS = (7, 0)
+
+
+def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -> Twin:
+    """`rank` is used if the trace does not say its own."""
+    found = outline(trace)
+    number, world_size = _position(trace, found, rank, least_world_size)
+    groups = GroupTable(trace, world_size)
+    communication = Communication(groups, found.places, trace.accelerator or "cpu")
+    spans, members = cut_into_steps(trace, found)
+    left_out = _operators(found.ops) - sum(map(_operators, members))
+    members = [_numbered(communication.resolve(ops), index) for index, ops in enumerate(members)]
+    owners = _owners(trace.kernels, found.ops, communication.stands_for)
+    streams = _stream_numbers(trace.kernels)
+    kernels = _kernels_by_step(trace, owners, spans, streams)
+
+    programs, clock = Programs(found.places, trace.accelerator), HostClock(trace, found)
+    threads = Interned[int | str]([node.thread for node in found.steps[:1]])
+    steps = []
+    for span, ops, own_kernels in zip(spans, members, kernels, strict=False):
+        program = programs.program(
+            ops, [threads.number(op.node.thread) for op in ops], _op_streams(ops, streams)
+        )
+        if trace.timed:
+            host, start_us = clock.times(ops, *span), trace.clock_us + span.start
+            steps.append(Step(program, (span.end - span.start) / 1000, host, own_kernels, start_us=start_us))
+        else:
+            steps.append(Step(program, kernels=own_kernels))
+
+    shapes = any(
+        call.args
+        for step in steps
+        for call in step.program.calls
+        if not call.name.startswith(("c10d::", "cuda::"))
+    )
+    inferred = trace.origin == "profiler_trace" and shapes
+    notes = {
+        _INFERRED: inferred,
+        _NO_SHAPES: trace.origin == "profiler_trace"
+        and not shapes
+        and any(op.signature.name.startswith("aten::") for op in found.ops),
+        "The trace has no operators: it was taken without ProfilerActivity.CPU.": not _operators(found.ops),
+        _OBSERVED: trace.observed,
+        _GROUP_GUESSED: groups.guessed,
+        f"{trace.name}: {left_out:,} ops lie outside its steps, and are left out.": left_out
+        and trace.window is None,
+    }
+    return Twin(
+        (Rank(number, tuple(steps), groups.groups, kernels[-1]),),
+        trace.origin,
+        world_size,
+        trace.environment,
+        inferred,
+        (*trace.notes, *(note for note, applies in notes.items() if applies)),
+    )
+
+
+def _position(trace: Trace, found: Outline, rank: int | None, least_world_size: int) -> tuple[int, int]:
+    """The rank and the world size. An execution trace has them only in its collectives."""
+    world_size, own = trace.world_size, trace.rank
+    if own is None or world_size is None:
+        described = {
+            tuple(node.signature for node in events_of(op))
+            for op in found.ops
+            if op.signature.role is Role.COLLECTIVE
+        }
+        messages = [collectives.described(events) for events in described]
+        sizes = [
+            max(m.group_size or 0, len(m.input_splits), max(m.members, default=-1) + 1) for m in messages
+        ]
+        world_size = world_size or max([least_world_size, *sizes])
+        claims = {
+            claim[0]
+            for claim in map(collectives.own_rank, described)
+            if claim and claim[1] in (None, world_size)
+        }
+        # The names of several files are surer than a position in a group that may not be the whole job.
+        own = own if own is not None else rank if rank is not None else min(claims, default=0)
+    own = min(own, MAX_RANKS - 1)
+    return own, min(max(world_size, own + 1), MAX_RANKS)
+
+
+def _operators(ops: list[Found]) -> int:
+    return sum(found.signature.role < Role.LAUNCH for found in ops)
+
+
+def _numbered(ops: list[Found], step: int) -> list[Found]:
+    """Without the waits for events that were recorded before the step."""
+    kept: list[Found] = []
+    for found in ops:
+        if found.awaits is None or found.awaits.step == step:
+            found.step, found.row = step, len(kept)
+            kept.append(found)
+    return kept
+
+
+def _owners(
+    kernels: list[DeviceEvent], ops: list[Found], stands_for: dict[Found, Found]
+) -> list[Found | None]:
+    owners: list[Found | None] = []
+    for kernel in kernels:
+        owner = None if kernel.launch is None or kernel.launch.op == NONE else ops[kernel.launch.op]
+        if owner is not None:
+            owner = stands_for.get(owner, owner)
+            if owner.stream is None and owner.signature.role is not Role.COLLECTIVE:
+                owner.stream = kernel.stream
+            if kernel.kind is KernelKind.COPY:
+                owner.copies = (
+                    "HtoD" if "HtoD" in kernel.name else "DtoH" if "DtoH" in kernel.name else owner.copies
+                )
+        owners.append(owner)
+    return owners
+
+
+def _stream_numbers(kernels: list[DeviceEvent]) -> Interned[object]:
+    uses = Counter(kernel.stream for kernel in kernels if kernel.kind is KernelKind.COMPUTE)
+    by_use = [stream for stream, _ in uses.most_common()]
+    defaults = [stream for stream in by_use if stream[1] in _DEFAULT_STREAMS]
+    return Interned[object]((defaults or by_use)[:1] or [None])
+
+
+def _op_streams(ops: list[Found], streams: Interned[object]) -> list[int]:
+    """An op that launched nothing is on the stream that its thread used last."""
+    current: dict[int | str, int] = {}
+    numbers = []
+    for found in ops:
+        if found.stream is None:
+            numbers.append(current.get(found.node.thread, 0))
+        else:
+            numbers.append(streams.number(found.stream))
+            if found.launches:
+                current[found.node.thread] = numbers[-1]
+    return numbers
+
+
+def _kernels_by_step(
+    trace: Trace, owners: list[Found | None], spans: list[Span], streams: Interned[object]
+) -> list[Kernels]:
+    """One entry for each step, and a last one for the kernels that fall in none."""
+    if not trace.kernels:
+        return [NO_KERNELS] * (len(spans) + 1)
+    names, starts = Interned[str](), [span.start for span in spans]
+    first_launch = min((kernel.correlation for kernel in trace.kernels if kernel.launch), default=0)
+    rows: list[int] = []
+    for kernel, owner in zip(trace.kernels, owners, strict=True):
+        if owner is not None and owner.step != NONE:
+            step, op = owner.step, owner.row
+        else:
+            time = (kernel.launch or kernel).start
+            covered = trace.window is None or trace.window[0] <= time <= trace.window[1]
+            # The device may still have been busy with work from before the trace began.
+            covered &= not 0 < kernel.correlation < first_launch
+            step, op = index_at(spans, starts, time) if covered else NONE, NONE
+        rows += (
+            step % (len(spans) + 1),
+            names.number(kernel.name),
+            kernel.kind,
+            op,
+            streams.number(kernel.stream),
+        )
+    step_of, name, kind, op_of, stream = np.array(rows, np.int64).reshape(-1, 5).T
+    origins = np.array([*starts, starts[0]]) * trace.timed
+    start_us = np.array([kernel.start for kernel in trace.kernels], np.float64) - origins[step_of]
+    durations = np.array([kernel.duration for kernel in trace.kernels], np.float64)
+    everything = Kernels(tuple(names.values), name, kind, op_of, stream, start_us, durations)
+    order = np.argsort(step_of, kind="stable")
+    bounds = np.searchsorted(step_of[order], np.arange(1, len(spans) + 1))
+    return [everything.take(own) for own in np.split(order, bounds)]

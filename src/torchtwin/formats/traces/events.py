@@ -1,0 +1,159 @@
+"""A trace as every reader gives it: a tree of host events, and the work that they put on the device."""
+
+from array import array
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.formats.traces.names import Role
+from torchtwin.formats.traces.schemas import Schema
+from torchtwin.twin.calls import Call
+from torchtwin.twin.model import Environment, Group, Origin
+from torchtwin.twin.program import NONE, Source
+from torchtwin.twin.summaries import Summary
+from torchtwin.twin.timings import KernelKind
+
+MAX_DEPTH = 2000
+
+
+class Message(Struct, frozen=True):
+    """What a trace says of a collective beyond its tensors. None where it does not say."""
+
+    name: str | None = None
+    sequence: int | None = None
+    group: str | None = None
+    group_size: int | None = None
+    members: tuple[int, ...] = ()
+    rank: int | None = None
+    """In the group: the caller's own, or the root or the peer if the collective has one."""
+    dtype: str | None = None
+    input_elements: int | None = None
+    output_elements: int | None = None
+    input_splits: tuple[int, ...] = ()
+    output_splits: tuple[int, ...] = ()
+    asynchronous: bool | None = None
+
+
+class Identity(NamedTuple):
+    """A tensor as an execution trace names it. The first two are addresses, which get reused."""
+
+    tensor: int
+    storage: int
+    offset: int
+    values: Summary | None = None
+
+
+class Signature:
+    """All that is alike in the events of one name and arguments, worked out once and only if needed."""
+
+    strides_known = True
+
+    def __init__(self, name: str, role: Role) -> None:
+        self.name = name
+        self.role = role
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return None
+
+    @cached_property
+    def call(self) -> Call:
+        return Call(self.name, arguments_known=False)
+
+    @cached_property
+    def message(self) -> Message:
+        return Message()
+
+    def identities(self, recorded: bytes) -> list[Identity]:
+        """One for each operand of `call`, from a node's `tensors`."""
+        return []
+
+
+class Node(Struct, gc=False, eq=False):
+    """An event on the host. In a trace without times, `start` and `end` only give the order."""
+
+    signature: Signature
+    thread: int | str
+    start: float
+    end: float
+    order: float = 0
+    """Which of the events that start together was first."""
+    key: int = 0
+    """The record function's id; or, of a runtime call, the correlation."""
+    source: Source | None = None
+    tensors: bytes | None = None
+    parent: "Node | None" = None
+    inside: int = 0
+    """What it contains, as the flags in `outline.py`."""
+    op: int = NONE
+    """The op that it is, or is part of."""
+    place: int = 0
+
+
+class DeviceEvent(Struct, gc=False):
+    name: str
+    kind: KernelKind
+    stream: tuple[int | str, int | str]
+    """The device, and the stream on it."""
+    start: float
+    duration: float
+    correlation: int = NONE
+    launch: Node | None = None
+
+
+class DeviceWait(NamedTuple):
+    """What a synchronising call of the runtime waited for."""
+
+    stream: tuple[int | str, int | str]
+    recorded_on: tuple[int | str, int | str]
+    record: int
+    """The correlation of the call that recorded the event."""
+
+
+@dataclass(eq=False)
+class Trace:
+    name: str
+    origin: Origin
+    nodes: list[Node] = field(default_factory=list)
+    """In the order in which they began, so a parent comes before its children."""
+    kernels: list[DeviceEvent] = field(default_factory=list)
+    waits: dict[int, DeviceWait] = field(default_factory=dict)
+    python_calls: "array[float]" = field(default_factory=lambda: array("d"))
+    """When each call that the Python tracer saw began."""
+    timed: bool = True
+    observed: bool = False
+    """The execution trace observer ran, and slowed the host."""
+    window: tuple[float, float] | None = None
+    """The part of a profiler trace that an execution trace covers."""
+    clock_us: float = 0.0
+    """What to add to its times to compare them with another rank's."""
+    accelerator: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    groups: dict[str, Group] = field(default_factory=dict)
+    """By each name that its collectives use. A group with no ranks here holds them all."""
+    environment: Environment = field(default_factory=Environment)
+    notes: list[str] = field(default_factory=list)
+
+
+def kernel_kind(name: str, category: str = "kernel") -> KernelKind:
+    category, lowered = category.lower(), name[:40].lower()
+    if "memcpy" in category or "memset" in category:
+        return KernelKind.COPY if "memcpy" in category else KernelKind.MEMSET
+    communicates = any(library in lowered for library in ("nccl", "rccl", "oneccl"))
+    return KernelKind.COMMUNICATION if communicates else KernelKind.COMPUTE
+
+
+def too_deep(name: str) -> TorchtwinError:
+    return TorchtwinError(f"{name} nests its events deeper than the limit of {MAX_DEPTH:,}. Record it again.")
+
+
+class FixedSignature(Signature):
+    """Of an op whose call is known already."""
+
+    def __init__(self, call: Call, role: Role = Role.OPERATOR) -> None:
+        super().__init__(call.name, role)
+        self.call = call

@@ -1,0 +1,80 @@
+"""Process groups: those that a trace declares, and those that its collectives use."""
+
+import json
+import re
+from typing import Any
+
+from torchtwin.formats.traces.events import Message, Trace
+from torchtwin.formats.traces.loose_json import text, whole, wholes
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.model import Group
+
+MAX_RANKS = 1 << 20
+
+
+def declared_groups(entries: Any, backend: str | None) -> dict[str, Group]:
+    """From a profiler trace's `pg_config`, or an execution trace's `## process_group:init ##`."""
+    groups: dict[str, Group] = {}
+    entries = list(entries.values()) if isinstance(entries, dict) else entries
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict):
+            backends = set(re.findall(r":(\w+)", str(entry.get("backend_config"))))
+            own_backend = "nccl" if "nccl" in backends else min(backends, default=backend)
+            group = Group(wholes(entry.get("ranks")), text(entry.get("pg_name")) or "", own_backend)
+            # Older collectives name their group by its address.
+            names = (text(entry.get(key)) for key in ("pg_name", "backend_id", "uid"))
+            groups |= {name: group for name in names if name is not None}
+    return groups
+
+
+def groups_in_text(described: str) -> list[dict[str, Any]]:
+    """The entries that are whole: PyTorch cuts this text short when there are many groups."""
+    entries = []
+    for entry in re.findall(r"\{[^{}]*\}", described):
+        try:
+            entries.append(json.loads(entry.replace('\\"', '"')))
+        except (ValueError, RecursionError):
+            continue
+    return entries
+
+
+def strided_members(first: Any, stride: Any, size: int | None) -> tuple[int, ...]:
+    first, stride = whole(first), whole(stride)
+    if first is None or stride is None or not size or first + stride * size > 2 * MAX_RANKS:
+        return ()
+    return tuple(range(first, first + stride * size, stride)) if stride else (first,) * (size == 1)
+
+
+class GroupTable:
+    """Numbers a rank's groups in the order of their first use, so that like ranks make the same calls."""
+
+    def __init__(self, trace: Trace, world_size: int) -> None:
+        self._declared, self._world_size = trace.groups, world_size
+        self._everyone = tuple(range(world_size)) if trace.world_size or world_size > 1 else ()
+        self._distinct = list(dict.fromkeys(trace.groups.values()))
+        self._groups = Interned[Group]()
+        self._numbers: dict[object, int] = {}
+        self.guessed = False
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return tuple(self._groups.values)
+
+    def number(self, message: Message, backend: str | None) -> int:
+        key = (message.group, message.group_size, message.members, backend)
+        if key not in self._numbers:
+            group = self._find(message)
+            self._numbers[key] = self._groups.number(Group(group.ranks, group.name, group.backend or backend))
+        return self._numbers[key]
+
+    def _find(self, message: Message) -> Group:
+        everyone, size = self._everyone, message.group_size
+        declared = self._declared.get(message.group or "")
+        if declared is None and message.group is None:
+            fitting = [group for group in self._distinct if size in (None, len(group.ranks or everyone))]
+            self.guessed |= len({group.ranks or everyone for group in fitting}) > 1
+            declared = max(fitting, key=lambda group: len(group.ranks or everyone), default=None)
+        if declared is not None:
+            return Group(declared.ranks or message.members or everyone, declared.name, declared.backend)
+        members = message.members or (everyone if size in (None, self._world_size) else ())
+        return Group(members, message.group or "")

@@ -1,0 +1,84 @@
+"""The program of one step, from its ops."""
+
+import numpy as np
+
+from torchtwin.formats.traces.flow import Flow, Tensor
+from torchtwin.formats.traces.identities import Identities
+from torchtwin.formats.traces.inference import Inference, Plans
+from torchtwin.formats.traces.outline import Found, Place
+from torchtwin.twin.builder import ProgramBuilder
+from torchtwin.twin.calls import Call, Handle
+from torchtwin.twin.program import NONE, Content, Program
+
+
+class Programs:
+    def __init__(self, places: list[Place], accelerator: str | None) -> None:
+        self._places, self._plans = places, Plans(accelerator)
+        self._built: dict[object, Program] = {}
+
+    def program(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
+        """Steps of a profiler trace that have the same events share one."""
+        if any(found.tensors for found in ops):
+            return self._build(ops, threads, streams)
+        events = [
+            (
+                found.signature,
+                found.place,
+                found.node.source,
+                found.launches,
+                found.copies,
+                found.awaits and found.awaits.row,
+            )
+            for found in ops
+        ]
+        key = (tuple(events), tuple(threads), tuple(streams))
+        if (program := self._built.get(key)) is None:
+            program = self._built[key] = self._build(ops, threads, streams)
+        return program
+
+    def _build(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
+        builder, flow = ProgramBuilder(), Flow()
+        identities, inference = Identities(flow, ops), Inference(flow, self._plans)
+        scopes, handles = {0: NONE}, dict[Found, Tensor]()
+        numbers: dict[int, tuple[int, Call]] = {}
+        rows: list[int] = []
+        operands: list[Tensor] = []
+        for found, thread, stream in zip(ops, threads, streams, strict=True):
+            phase, source = self._places[found.place].phase, found.node.source
+            call, tensors = inference.bind(found, phase) if found.tensors is None else identities.bind(found)
+            operands += tensors
+            if found.awaits is not None:
+                operands.append(handles[found.awaits])
+            elif call.outputs and type(call.outputs[0]) is Handle:
+                operands.append(handles.setdefault(found, flow.new_tensor(NONE)))
+            # The call is kept with its number, so that its id is not given to another.
+            number, _ = numbers.get(id(call)) or numbers.setdefault(id(call), (builder.call(call), call))
+            if found.place not in scopes:
+                self._add_scopes(builder, found.place, scopes)
+            line = NONE if source is None else builder.source(source.file, source.line)
+            rows += (number, scopes[found.place], line, thread, stream, phase)
+        builder.extend(np.array(rows, np.int64), _operand_rows(builder, operands, flow))
+        return builder.build()
+
+    def _add_scopes(self, builder: ProgramBuilder, number: int, scopes: dict[int, int]) -> None:
+        missing = []
+        while number not in scopes:
+            missing.append(number)
+            number = self._places[number].parent
+        for number in reversed(missing):
+            place = self._places[number]
+            scopes[number] = builder.scope(place.kind, place.name, scopes[place.parent], place.type)
+
+
+def _operand_rows(builder: ProgramBuilder, operands: list[Tensor], flow: Flow) -> np.typing.NDArray[np.int64]:
+    rows = np.zeros((len(operands), 5), np.int64)
+    rows[:, 0] = [tensor.number for tensor in operands]
+    rows[:, 1] = [tensor.storage for tensor in operands]
+    rows[:, 2] = [tensor.offset for tensor in operands]
+    sizes = [*flow.storage_bytes, 0]  # a handle's storage, NONE, is the last
+    contents = {size: builder.content(Content(size)) for size in dict.fromkeys(sizes)}
+    rows[:, 3] = np.array([contents[size] for size in sizes])[rows[:, 1]]
+    for row, tensor in enumerate(operands):
+        if tensor.values is not None:
+            rows[row, 3] = builder.content(Content(sizes[tensor.storage], values=tensor.values))
+    return rows

@@ -1,0 +1,76 @@
+"""What a call in a profiler trace must have returned."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from torchtwin.formats.traces.loose_json import is_shape
+from torchtwin.formats.traces.schemas import Schema
+from torchtwin.formats.traces.shape_rules import SHAPE_RULES, pointwise
+from torchtwin.formats.traces.view_rules import VIEW_RULES, View
+from torchtwin.twin.calls import Argument, Call, TensorSpec, Unknown, operands_in, tensor_spec
+
+_LOST_ARGUMENT = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
+_CHANGE_SHAPE = ("resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_")
+
+
+class Results(NamedTuple):
+    outputs: tuple[Argument, ...] = ()
+    same_as: tuple[int, ...] = ()
+    """Of an op that works in place: for each output, which input operand it is."""
+    shifts: tuple[int, ...] = ()
+    """Of a view: for each output, how many elements into the first input it begins."""
+
+
+def infer_results(call: Call, schema: Schema | None) -> Results:
+    """Nothing, for an operator with no rule or a call that lacks an argument that the rule needs."""
+    if schema is None or not call.arguments_known or not schema.results:
+        return Results()
+    try:
+        results = (
+            _in_place(call, schema)
+            if schema.writes and schema.results[0][0] in "WM"
+            else _by_rule(call, schema)
+        )
+        tensors = [spec for spec in operands_in(results.outputs) if isinstance(spec, TensorSpec)]
+        valid = all(
+            is_shape([*spec.shape, *spec.actual_strides]) and len(spec.shape) == len(spec.actual_strides)
+            for spec in tensors
+        )
+    except _LOST_ARGUMENT:
+        return Results()
+    return results if valid and is_shape(list(results.shifts)) else Results()
+
+
+def _in_place(call: Call, schema: Schema) -> Results:
+    if call.base_name in _CHANGE_SHAPE or len(call.writes) != len(schema.results):
+        return Results()
+    same_as = tuple(operand for position in call.writes for operand in call.operand_range(position))
+    return Results(tuple(call.args[position] for position in call.writes), same_as)
+
+
+def _by_rule(call: Call, schema: Schema) -> Results:
+    name, args = call.base_name, call.args
+    first: Any = call.argument(0)
+    if name in VIEW_RULES:
+        found = VIEW_RULES[name](*args)
+        views = [found] if isinstance(found, View) else found
+        specs = tuple(tensor_spec(first.dtype, view.shape, view.strides, first.device) for view in views)
+        return Results(
+            specs if isinstance(found, View) else (specs,), shifts=tuple(view.shift for view in views)
+        )
+    if name in SHAPE_RULES:
+        made = SHAPE_RULES[name](*args)
+    elif name.startswith("_foreach_"):
+        shapes = [() if name == "_foreach_norm" else spec.shape for spec in first]
+        made = (
+            tuple(
+                replace(spec, shape=shape, strides=None) for spec, shape in zip(first, shapes, strict=True)
+            ),
+        )
+    elif schema.pointwise and schema.results == ("T",):
+        made = pointwise(name, *args)
+    else:
+        return Results()
+    outputs = made if isinstance(made, tuple) else (made,)
+    return Results(outputs + (Unknown(),) * (len(schema.results) - len(outputs)))

@@ -1,0 +1,262 @@
+"""The results of common operators, from their arguments. A profiler trace does not record them."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from torchtwin.twin.calls import Symbol, TensorSpec, Unknown, contiguous_strides, tensor_spec
+from torchtwin.twin.dtypes import is_floating, item_bytes
+
+Rule = Callable[..., Any]
+
+_TO_BOOL = re.compile("eq|ne|[lg][te]|is(nan|inf|neginf|posinf)|signbit|logical_.*")
+_TO_FLOAT = re.compile("div|r?sqrt|exp|log(2|1p)?|sin|cos|tanh|sigmoid|erf|reciprocal")
+
+
+def _made(x: TensorSpec, shape: Any, dtype: Any = None) -> TensorSpec:
+    name = dtype.name if isinstance(dtype, Symbol) else dtype if isinstance(dtype, str) else x.dtype
+    return tensor_spec(name, shape, None, x.device)
+
+
+def _like(x: TensorSpec, *rest: Any) -> TensorSpec:
+    """A new tensor with its dimensions in the same order in memory, unless the arguments say otherwise."""
+    named = {value.kind: value.name for value in rest if isinstance(value, Symbol)}
+    result = replace(_made(x, x.shape, named.get("dtype")), device=named.get("device", x.device))
+    memory_format = named.get("memory_format", "preserve_format")
+    if memory_format.startswith("channels_last"):
+        order = [0, *range(2, len(x.shape)), 1]
+    elif memory_format == "preserve_format" and x.strides and all(x.strides):
+        order = sorted(range(len(x.shape)), key=lambda dim: -x.actual_strides[dim])
+    else:
+        return result
+    packed = dict(zip(order, contiguous_strides(tuple(x.shape[dim] for dim in order)), strict=True))
+    return tensor_spec(result.dtype, x.shape, [packed[dim] for dim in range(len(order))], result.device)
+
+
+def _first(x: TensorSpec, *_: Any) -> TensorSpec:
+    return _like(x)
+
+
+def _promoted(tensors: list[TensorSpec]) -> str:
+    def rank(spec: TensorSpec) -> tuple[bool, bool, bool, int]:
+        return is_floating(spec.dtype), spec.dtype != "bool", bool(spec.shape), item_bytes(spec.dtype)
+
+    return max(tensors, key=rank).dtype
+
+
+def pointwise(name: str, *args: Any) -> TensorSpec:
+    tensors = [value for value in args if isinstance(value, TensorSpec)]
+    shape = np.broadcast_shapes(*(spec.shape for spec in tensors))
+    dtype = _promoted(tensors)
+    real = any(isinstance(value, float) or value == Unknown("float") for value in args[:2])
+    if _TO_BOOL.fullmatch(name):
+        dtype = "bool"
+    elif (real or _TO_FLOAT.fullmatch(name)) and not is_floating(dtype):
+        dtype = "float32"
+    model = next((spec for spec in tensors if spec.shape == shape), None)
+    return replace(_like(model), dtype=dtype) if model else _made(tensors[0], shape, dtype)
+
+
+def _reduced(x: TensorSpec, dims: Any, keep: Any) -> tuple[int, ...]:
+    dims = (dims,) if isinstance(dims, int) else dims or range(len(x.shape))
+    gone = {dim % max(len(x.shape), 1) for dim in dims}
+    return tuple(
+        1 if dim in gone else size for dim, size in enumerate(x.shape) if keep is True or dim not in gone
+    )
+
+
+def _sum(x: TensorSpec, *rest: Any) -> TensorSpec:
+    dims, keep, dtype = rest if len(rest) == 3 else (None, False, *rest)
+    return _made(x, _reduced(x, dims, keep), dtype or (None if is_floating(x.dtype) else "int64"))
+
+
+def _reduction(dtype: str | None = None) -> Rule:
+    return lambda x, dims=None, keep=False: _made(x, _reduced(x, dims, keep), dtype)
+
+
+def _extreme(x: TensorSpec, *rest: Any) -> Any:
+    return (_reduction()(x, *rest), _reduction("int64")(x, *rest)) if rest else _made(x, ())
+
+
+def _resized(x: TensorSpec, dim: Any, size: Any, dtype: str | None = None) -> TensorSpec:
+    shape = list(x.shape)
+    shape[dim] = size
+    return _made(x, shape, dtype)
+
+
+def _cat(tensors: Any, dim: Any) -> TensorSpec:
+    parts = [spec for spec in tensors if spec.shape != (0,)] or list(tensors)
+    return _resized(parts[0], dim, sum(spec.shape[dim] for spec in parts), _promoted(parts))
+
+
+def _stack(tensors: Any, dim: Any) -> TensorSpec:
+    shape = list(tensors[0].shape)
+    shape.insert(dim % (len(shape) + 1), len(tensors))
+    return _made(tensors[0], shape)
+
+
+def _product(a: TensorSpec, b: TensorSpec, *_: Any) -> TensorSpec:
+    return _made(a, (*a.shape[:-1], b.shape[-1]))
+
+
+def _each(values: Any, count: int) -> list[int]:
+    return list(values) * (count if len(values) == 1 else 1)
+
+
+def _slid(sizes: Any, *window: Any, ceil: bool = False) -> list[int]:
+    rows = zip(sizes, *(_each(values, len(sizes)) for values in window), strict=True)
+    return [
+        (n + 2 * pad - dilation * (k - 1) - 1 + ceil * (stride - 1)) // stride + 1
+        for n, k, stride, pad, dilation in rows
+    ]
+
+
+def _convolution(
+    x: TensorSpec, w: TensorSpec, _: Any, stride: Any, pad: Any, dilation: Any, *rest: Any
+) -> TensorSpec:
+    transposed, extra, groups = rest[:3]
+    if transposed is False:
+        return _made(x, (x.shape[0], w.shape[0], *_slid(x.shape[2:], w.shape[2:], stride, pad, dilation)))
+    count = len(x.shape) - 2
+    rows = zip(
+        x.shape[2:],
+        w.shape[2:],
+        *(_each(values, count) for values in (stride, pad, dilation, extra)),
+        strict=True,
+    )
+    sizes = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e in rows]
+    return _made(x, (x.shape[0], w.shape[1] * groups, *sizes))
+
+
+def _pool(x: TensorSpec, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: Any) -> TensorSpec:
+    return _made(
+        x, (*x.shape[:-2], *_slid(x.shape[-2:], kernel, stride or kernel, pad, dilation, ceil=ceil is True))
+    )
+
+
+def _with_indices(values: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    return values, replace(values, dtype="int64")
+
+
+def _masked(results: tuple[TensorSpec | None, ...], mask: Any) -> tuple[TensorSpec | None, ...]:
+    wanted = mask if isinstance(mask, tuple) else (True,) * len(results)
+    return tuple(_like(spec) if spec and want else None for spec, want in zip(results, wanted, strict=True))
+
+
+def _statistics(x: TensorSpec, shape: Any) -> TensorSpec:
+    return _made(x, shape, "float32" if x.device != "cpu" and item_bytes(x.dtype) < 4 else None)
+
+
+def _layer_norm(x: TensorSpec, normalized: Any, weight: Any, *_: Any) -> tuple[TensorSpec, ...]:
+    count = len(normalized if isinstance(normalized, tuple) else weight.shape)
+    statistics = _statistics(x, x.shape[: len(x.shape) - count] + (1,) * count)
+    return _made(x, x.shape), statistics, statistics
+
+
+def _batch_norm(x: TensorSpec, *_: Any) -> tuple[TensorSpec, ...]:
+    return _like(x), _statistics(x, x.shape[1:2]), _statistics(x, x.shape[1:2])
+
+
+def _batch_norm_backward(x: TensorSpec, _: Any, weight: Any, *rest: Any) -> tuple[TensorSpec | None, ...]:
+    return _masked((x, weight, weight), None)
+
+
+def _attention(q: TensorSpec, _: Any, v: TensorSpec, *rest: Any) -> tuple[TensorSpec, ...]:
+    output = _like(q) if q.shape[-1] == v.shape[-1] else _resized(q, -1, v.shape[-1])
+    return output, _made(q, q.shape[:-1], "float32")
+
+
+def _factory(size: Any, *rest: Any) -> TensorSpec:
+    return _like(TensorSpec("float32", tuple(size)), *rest)
+
+
+def _arange(*args: Any) -> TensorSpec:
+    bounds = args[:-4]
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    dtype = "int64" if all(isinstance(bound, int) for bound in bounds) else "float32"
+    return _like(TensorSpec(dtype, (int(-((start - end) // step)),)), *args[-4:])
+
+
+def _pad(x: TensorSpec, pad: Any, *_: Any) -> TensorSpec:
+    added = [pad[at] + pad[at + 1] for at in range(0, len(pad), 2)] + [0] * len(x.shape)
+    return _made(x, [size + added[len(x.shape) - 1 - dim] for dim, size in enumerate(x.shape)])
+
+
+def _repeat(x: TensorSpec, times: Any) -> TensorSpec:
+    shape = (1,) * (len(times) - len(x.shape)) + x.shape
+    return _made(x, [size * count for size, count in zip(shape, times, strict=True)])
+
+
+_RULES: dict[str, Any] = {
+    "clone _to_copy empty_like zeros_like ones_like rand_like randn_like full_like": _like,
+    "tril triu flip roll _safe_softmax masked_fill index_put index_add scatter scatter_add slice_scatter "
+    "select_scatter _softmax_backward_data _log_softmax_backward_data native_dropout_backward bernoulli "
+    "hardtanh_backward hardswish hardswish_backward leaky_relu_backward elu_backward _prelu_kernel": _first,
+    "_softmax _log_softmax": lambda x, dim, to_float: _made(
+        x, x.shape, "float32" if to_float is True else None
+    ),
+    "cumsum": lambda x, dim, dtype: _made(x, x.shape, dtype or (None if is_floating(x.dtype) else "int64")),
+    "empty zeros ones full rand randn": _factory,
+    "empty_strided": lambda size, strides, *rest: replace(
+        _factory(size, *rest), strides=tensor_spec("", size, strides).strides
+    ),
+    "scalar_tensor": lambda value, *rest: _factory((), *rest),
+    "new_empty new_zeros new_ones new_full": lambda x, size, *rest: _like(_made(x, size), *rest),
+    "arange": _arange,
+    "mm bmm": _product,
+    "addmm baddbmm _addmm_activation": lambda bias, a, b, *_: _product(a, b),
+    "mv": lambda a, b: _made(a, a.shape[:1]),
+    "sum mean": _sum,
+    "amax amin": _reduction(),
+    "any all": _reduction("bool"),
+    "argmax argmin": _reduction("int64"),
+    "max min": _extreme,
+    "linalg_vector_norm": lambda x, order, *rest: _sum(x, *rest),
+    "topk": lambda x, k, dim, *_: _with_indices(_resized(x, dim, k)),
+    "sort": lambda x, *_: _with_indices(_like(x)),
+    "cat": _cat,
+    "stack": _stack,
+    "repeat": _repeat,
+    "constant_pad_nd": _pad,
+    "gather": lambda x, dim, index, *_: _made(x, index.shape),
+    "index_select": lambda x, dim, index: _resized(x, dim, index.numel),
+    "embedding": lambda weight, indices, *_: _made(weight, (*indices.shape, weight.shape[1])),
+    "embedding_dense_backward": lambda grad, indices, rows, *_: _made(grad, (rows, grad.shape[-1])),
+    "_embedding_bag _embedding_bag_forward_only": lambda weight, indices, offsets, *rest: _made(
+        weight, (offsets.numel - (rest[4] is True), weight.shape[1])
+    ),
+    "slice_backward select_backward": lambda grad, size, *_: _made(grad, size),
+    "convolution": _convolution,
+    "convolution_backward": lambda grad, x, w, *rest: _masked((x, w, _made(w, grad.shape[1:2])), rest[-1]),
+    "max_pool2d_with_indices": lambda *args: _with_indices(_pool(*args)),
+    "avg_pool2d": lambda x, kernel, stride, pad, ceil, *_: _pool(x, kernel, stride, pad, (1,), ceil),
+    "_adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d": lambda x, size, *_: _made(
+        x, (*x.shape[:-2], *size)
+    ),
+    "max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward nll_loss_backward "
+    "mse_loss_backward binary_cross_entropy_backward": lambda grad, x, *_: _like(x),
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": lambda grad, x, *rest: _masked((x, rest[3], rest[4]), rest[5]),
+    "native_group_norm": lambda x, w, b, n, c, area, groups, eps: (_like(x), *[_made(x, (n, groups))] * 2),
+    "_fused_rms_norm": lambda *args: _layer_norm(*args)[:2],
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit": _batch_norm,
+    "native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward": _batch_norm_backward,
+    "native_dropout": lambda x, *_: (_like(x), replace(_like(x), dtype="bool")),
+    "nll_loss_forward": lambda x, target, w, reduction, *_: (
+        _made(x, target.shape if reduction == 0 else ()),
+        _made(x, ()),
+    ),
+    "mse_loss": lambda x, target, reduction: _made(x, x.shape if reduction == 0 else ()),
+    "binary_cross_entropy binary_cross_entropy_with_logits": lambda x, *rest: _made(
+        x, x.shape if rest[-1] == 0 else ()
+    ),
+}
+SHAPE_RULES: dict[str, Rule] = {name: rule for names, rule in _RULES.items() for name in names.split()}
+"""Each gives the operator's first results from its arguments. A lost argument makes it raise."""
+
+for _backend in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu"):
+    SHAPE_RULES[f"_scaled_dot_product_{_backend}"] = _attention
+    SHAPE_RULES[f"_scaled_dot_product_{_backend}_backward"] = lambda grad, *rest: _masked(rest[:3], None)

@@ -1,0 +1,116 @@
+"""Turning a trace's communication events into collectives and the waits for them."""
+
+from bisect import bisect_left
+
+from torchtwin.formats.traces import collectives
+from torchtwin.formats.traces.collectives import Exchange
+from torchtwin.formats.traces.events import FixedSignature, Node, Signature
+from torchtwin.formats.traces.groups import GroupTable
+from torchtwin.formats.traces.names import Role
+from torchtwin.formats.traces.outline import Found, Place
+from torchtwin.twin import calls
+from torchtwin.twin.operators.work import is_view
+from torchtwin.twin.program import Phase
+
+WAIT = FixedSignature(calls.WAIT, Role.SYNCHRONIZE)
+
+
+def events_of(found: Found) -> list[Node]:
+    """The events that describe a collective, from the outside in."""
+    inner = [node for node in found.parts or () if node.signature.role is Role.COLLECTIVE]
+    outer = found.node.parent
+    functional = [outer] if outer is not None and outer.signature.role is Role.COLLECTIVE else []
+    return [*functional, found.node, *inner]
+
+
+class Communication:
+    def __init__(self, groups: GroupTable, places: list[Place], device: str) -> None:
+        self._groups, self._places, self._device = groups, places, device
+        self._exchanges: dict[tuple[Signature, ...], Exchange | None] = {}
+        self.stands_for: dict[Found, Found] = {}
+        """For an event that is no op, the collective to which its kernels belong."""
+
+    def resolve(self, ops: list[Found]) -> list[Found]:
+        """The ops of one step, with each collective in the twin's form and followed by one wait."""
+        kept: list[Found] = []
+        pending: dict[Found, int | None] = {}
+        last = None
+        for found in ops:
+            if found.signature.role is not Role.COLLECTIVE or isinstance(found.signature, FixedSignature):
+                kept.append(found)
+                continue
+            nodes = events_of(found)
+            events = tuple(node.signature for node in nodes)
+            sequence = collectives.described(events).sequence
+            if collectives.is_wait(events):
+                if awaited := _awaited(found, sequence, pending, kept):
+                    del pending[awaited]
+                    found.signature, found.tensors, found.parts, found.awaits = WAIT, None, None, awaited
+                    kept.append(found)
+            elif exchange := self._exchange(events):
+                found.signature, found.parts = exchange, None
+                found.tensors = nodes[exchange.holder].tensors if exchange.has_identities else None
+                kept.append(last := found)
+                if exchange.call.collective and not exchange.call.collective.blocking:
+                    pending[found] = sequence
+            elif last is not None:
+                self.stands_for[found] = last
+        return self._with_unseen_waits(kept, pending) if pending else kept
+
+    def _exchange(self, events: tuple[Signature, ...]) -> Exchange | None:
+        if events not in self._exchanges:
+            self._exchanges[events] = collectives.exchange(events, self._groups, self._device)
+        return self._exchanges[events]
+
+    def _with_unseen_waits(self, ops: list[Found], unawaited: dict[Found, int | None]) -> list[Found]:
+        """Gloo and DDP leave no event for a wait. It comes before the result is used, or as backward ends."""
+        result: list[Found] = []
+        by_buffer: dict[object, list[Found]] = {}
+        under_way: dict[Found, Phase] = {}
+        phase = Phase.FORWARD
+
+        def wait_for(awaited: list[Found], beside: Found, at: float) -> None:
+            for collective in awaited:
+                if under_way.pop(collective, None) is not None:
+                    result.append(Found(beside.node, WAIT, beside.place, at, at, awaits=collective))
+
+        for found in ops:
+            before, phase = phase, self._places[found.place].phase
+            if under_way:
+                if before is Phase.BACKWARD and phase is Phase.OPTIMIZER:
+                    wait_for(list(under_way), result[-1], found.start)
+                elif not is_view(found.signature.call):
+                    for buffer in _buffers(found):
+                        wait_for(by_buffer.pop(buffer, []), found, found.start)
+            result.append(found)
+            if found in unawaited:
+                under_way[found] = phase
+                for buffer in _buffers(found):
+                    by_buffer.setdefault(buffer, []).append(found)
+        wait_for(list(under_way), result[-1], result[-1].end)
+        return result
+
+
+def _awaited(
+    wait: Found, sequence: int | None, pending: dict[Found, int | None], earlier: list[Found]
+) -> Found | None:
+    """None if the collective began before the step, or has been waited for."""
+    buffers = set(_buffers(wait))
+    if buffers:
+        return next((found for found in pending if buffers & set(_buffers(found))), None)
+    if sequence is not None and any(known is not None for known in pending.values()):
+        return next((found for found in reversed(pending) if pending[found] == sequence), None)
+    return earlier[-1] if earlier and earlier[-1] in pending else next(iter(pending), None)
+
+
+def _buffers(found: Found) -> list[object]:
+    """What tells the op's input tensors apart: their storage, or failing that their shape."""
+    specs = found.signature.call.input_tensors
+    if found.tensors is None:
+        return [spec.shape for spec in specs]
+    return [identity.storage for identity in found.signature.identities(found.tensors)[: len(specs)]]
+
+
+def transfers_within(transfers: list[Node], start: float, end: float) -> list[Node]:
+    first = bisect_left(transfers, start, key=lambda node: node.start)
+    return transfers[first : bisect_left(transfers, end, key=lambda node: node.start)]
