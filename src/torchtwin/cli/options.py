@@ -32,6 +32,15 @@ def add_step_options(parser: ArgumentParser) -> None:
     )
 
 
+def amount(text: str) -> float:
+    try:
+        if 0 <= (value := float(text.removesuffix("%"))) < float("inf"):
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+
+
 def at_least(least: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         try:
@@ -42,3 +51,41 @@ def at_least(least: int) -> Callable[[str], int]:
         raise ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
 
     return whole_number
+
+
+def add_part_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--only", metavar="LABEL", help="keep one label or module (a name, class or glob)")
+    parser.add_argument("--ops", metavar="GLOB", help="keep the operators that match, such as 'aten::*mm'")
+    parser.add_argument(
+        "--phase", choices=["forward", "backward", "optimizer", "loading"], help="keep one phase"
+    )
+
+
+def add_import_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="load custom operators from a module, a .py file or a shared library",
+    )
+
+
+def add_dtype_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        dest="dtypes",
+        action="append",
+        default=[],
+        type=_dtype_swap,
+        metavar="OLD=NEW",
+        help="swap a type that is slow or missing here, such as float16=float32",
+    )
+
+
+def _dtype_swap(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{text!r} is not of the form OLD=NEW, such as float16=float32")
+    return old, new

@@ -20,11 +20,10 @@ import msgspec
 import psutil
 
 from torchtwin.errors import ScriptError, TorchtwinError
-from torchtwin.launch.link import SETTINGS_NAME, SOCKET_NAME, Message, pack, unpack
+from torchtwin.launch.link import JOB_VARIABLE, SETTINGS_NAME, SOCKET_NAME, Message, pack, unpack
 
 Command = str | Sequence[str | os.PathLike[str]]
 
-_JOB_VARIABLE = "TORCHTWIN_JOB"
 _POLL_S = 0.1
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path is limited to about 100 bytes
 
@@ -40,13 +39,14 @@ class Job:
     """A context manager. On leaving it, however that happens, every process of the job is gone.
 
     `hook` names a function, as "module:function", that each process calls with a `Link` once it has
-    imported torch. That includes launchers and loader workers, so a hook should wait for steps.
+    imported torch. That includes launchers and loader workers, so a hook should wait for steps. A program of
+    our own needs no hook: it calls `Link.of_this_job`.
     """
 
     def __init__(
         self,
         command: Command,
-        hook: str,
+        hook: str | None,
         settings: object = None,
         *,
         environment: Mapping[str, str] | None = None,
@@ -121,7 +121,7 @@ class Job:
             )
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        environment = {**os.environ, **self._environment, _JOB_VARIABLE: self._plan}
+        environment = {**os.environ, **self._environment, JOB_VARIABLE: self._plan}
         search_path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         try:
@@ -165,7 +165,7 @@ class Job:
         # Orphans are known by the variable that they inherited, which names this job's own folder.
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                if process.environ().get(_JOB_VARIABLE) == self._plan:
+                if process.environ().get(JOB_VARIABLE) == self._plan:
                     members.add(process)
         return set(filter(_is_alive, members))
 
@@ -177,7 +177,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _plan(hook: str, folder: Path) -> dict[str, object]:
+def _plan(hook: str | None, folder: Path) -> dict[str, object]:
     """What `startup/sitecustomize.py` is told. The paths let another environment borrow our packages."""
     paths = [str(Path(__file__).parents[2]), str(Path(msgspec.__file__).parents[1])]
     return {"hook": hook, "folder": str(folder), "python": sys.version_info[:2], "paths": paths}

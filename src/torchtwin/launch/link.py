@@ -2,6 +2,7 @@
 
 import gc
 import io
+import json
 import os
 import sys
 from contextlib import suppress
@@ -13,6 +14,7 @@ import msgspec
 
 T = TypeVar("T")
 
+JOB_VARIABLE = "TORCHTWIN_JOB"
 SOCKET_NAME = "link"
 SETTINGS_NAME = "settings"
 
@@ -41,6 +43,10 @@ class Link:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._connections: dict[int, Connection] = {}
+
+    @classmethod
+    def of_this_job(cls) -> "Link":
+        return cls(Path(json.loads(os.environ[JOB_VARIABLE])["folder"]))
 
     def settings(self, shape: type[T]) -> T:
         return msgspec.msgpack.decode((self._folder / SETTINGS_NAME).read_bytes(), type=shape)

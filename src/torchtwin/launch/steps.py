@@ -16,9 +16,8 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from torchtwin.launch import torch_hooks
+from torchtwin.launch import DEFAULT_SKIP, torch_hooks
 
-DEFAULT_SKIP = 2
 ON_OPTIMIZER = "optimizer"
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -75,6 +74,10 @@ class StepFinder:
         if self._training:
             return "an optimizer step" if len(self._ever_stepped) == 1 else "a round of all the optimizers"
         return self._anchor_name and f"a call of {self._anchor_name}"
+
+    @property
+    def counts_module_calls(self) -> bool:
+        return self._anchor_name is not None
 
     @property
     def may_train_later(self) -> bool:

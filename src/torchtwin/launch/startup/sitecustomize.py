@@ -47,7 +47,7 @@ def call_hook(plan: dict[str, Any]) -> None:
         sys.path.extend(plan["paths"])
     module, _, function = plan["hook"].partition(":")
     try:
-        link = importlib.import_module("torchtwin.launch.link").Link(Path(plan["folder"]))
+        link = importlib.import_module("torchtwin.launch.link").Link.of_this_job()
         hook = getattr(importlib.import_module(module), function)
     except ImportError as error:
         sys.exit(f"error: {sys.executable} cannot load torchtwin ({error}). Install it beside your PyTorch.")
@@ -65,6 +65,7 @@ def run_the_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "TORCHTWIN_JOB" in os.environ:
-        sys.meta_path.insert(0, AfterTorchImport(json.loads(os.environ["TORCHTWIN_JOB"])))
+    job_plan = json.loads(os.environ.get("TORCHTWIN_JOB", "{}"))
+    if job_plan.get("hook"):
+        sys.meta_path.insert(0, AfterTorchImport(job_plan))
     run_the_shadowed_sitecustomize()

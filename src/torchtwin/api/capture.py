@@ -1,0 +1,32 @@
+"""`capture`: record a step of an unchanged script."""
+
+from torchtwin.api.overview import overview
+from torchtwin.errors import ScriptError
+from torchtwin.files import PathLike, check_output
+from torchtwin.launch.job import Command
+from torchtwin.recorder.command import capture_command
+from torchtwin.recorder.protocol import capture_settings
+from torchtwin.results.show import CaptureResult
+from torchtwin.twin import file
+
+
+def capture(
+    command: Command,
+    output: PathLike,
+    *,
+    skip: int | None = None,
+    steps: int = 1,
+    step_on: str | None = None,
+    keep_running: bool = False,
+    force: bool = False,
+) -> CaptureResult:
+    """Run `command`, record `steps` steps after `skip` of warm-up (2 by default), and save them as a twin.
+
+    The command is stopped once that is done, unless `keep_running` is set.
+    """
+    check_output(output, force=force)
+    captured = capture_command(command, capture_settings(skip, steps, step_on, keep_running))
+    file.save(captured.twin, output, force=force)
+    if captured.late_failure:
+        raise ScriptError(f"{captured.late_failure} The twin had been recorded by then, and is in {output}.")
+    return CaptureResult(**overview(captured.twin), output=str(output), step_rule=captured.step_rule)

@@ -1,0 +1,56 @@
+"""`record`: capture from inside a script or a notebook."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torchtwin.api.overview import overview
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import PathLike, check_output
+from torchtwin.recorder.block import BlockCapture
+from torchtwin.results.show import CaptureResult
+from torchtwin.twin import file
+
+
+class Recording:
+    """What `record` gives to its `with` block."""
+
+    def __init__(self, block: BlockCapture) -> None:
+        self._block = block
+        self._result: CaptureResult | None = None
+
+    def step(self) -> None:
+        """Mark the end of a step. From the first call on, only these marks count."""
+        self._block.mark_step()
+
+    @property
+    def result(self) -> CaptureResult:
+        if self._result is None:
+            raise TorchtwinError("the result is ready only after the `with` block has ended.")
+        return self._result
+
+
+@contextmanager
+def record(
+    output: PathLike,
+    *,
+    skip: int | None = None,
+    steps: int = 1,
+    step_on: str | None = None,
+    force: bool = False,
+) -> Iterator[Recording]:
+    """Record the steps that run in a `with` block, and save them as a twin when it ends.
+
+    Steps are found as `capture` finds them, or marked with `Recording.step`. A block with no steps in it is
+    itself one. If the block raises, nothing is written.
+    """
+    check_output(output, force=force)
+    block = BlockCapture(skip, steps, step_on)
+    recording = Recording(block)
+    try:
+        yield recording
+    except BaseException:
+        block.close()
+        raise
+    twin, rule = block.finish()
+    file.save(twin, output, force=force)
+    recording._result = CaptureResult(**overview(twin), output=str(output), step_rule=rule)

@@ -1,0 +1,149 @@
+"""`verify`: how close is a replay to the script that it was captured from?"""
+
+import math
+import time
+from collections.abc import Sequence
+from statistics import fmean, median
+
+import msgspec
+
+from torchtwin import progress
+from torchtwin.files import PathLike
+from torchtwin.formats.inputs import read_inputs
+from torchtwin.launch.job import Command, Job
+from torchtwin.launch.pacing import PacedJob, Request, Round
+from torchtwin.recorder.command import capture_command
+from torchtwin.recorder.protocol import PaceSettings, capture_settings
+from torchtwin.replayer.cohort import check_together, worker_job
+from torchtwin.replayer.options import ReplayOptions
+from torchtwin.results.verify import Covered, Usage, VerifyResult
+from torchtwin.twin.lifetimes import main_device
+from torchtwin.twin.model import Twin
+from torchtwin.twin.program import Phase
+
+_FEWEST_ROUNDS = 4
+_ROUND_MS = {"cpu": 100, "cuda": 1000}
+"""Short, so that a change in the machine's speed touches both sides; but NVML needs time to read power."""
+_WARMS_ITS_OWN_CACHES_MS = 250
+
+
+def verify(
+    command: Command,
+    *,
+    max_error: float | None = None,
+    twin: PathLike | Sequence[PathLike] | None = None,
+    seconds: float = 10.0,
+    threads: int | None = None,
+    skip: int | None = None,
+    step_on: str | None = None,
+    compile: bool = False,
+    imports: Sequence[str] = (),
+) -> VerifyResult:
+    """Capture `command`, or take `twin`; then run the script and the replay in turns for `seconds`.
+
+    Each runs in processes of its own, and is paused while the other runs.
+    """
+    settings = capture_settings(skip, 1, step_on)
+    recorded = capture_command(command, settings).twin if twin is None else read_inputs(twin)
+    if recorded.world_size > 1:
+        check_together(recorded, None)
+    pace = PaceSettings(settings.skip + 1, step_on or _step_rule(recorded), threads, eager=not compile)
+    options = ReplayOptions(threads=threads, compile=compile, imports=tuple(imports))
+    ranks, quiet = len(recorded.ranks), {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    with (
+        PacedJob(
+            lambda: Job(command, "torchtwin.recorder.paced:install", pace, environment=quiet), ranks
+        ) as script,
+        PacedJob(lambda: worker_job(recorded, options, paced=True), ranks) as replica,
+    ):
+        original, replay, bare = _take_turns(script, replica, recorded, seconds)
+        progress.report("measuring memory")
+        original_use = _usage(original, script.ask(Request("profile")))
+        replay_use = _usage(replay, replica.ask(Request("profile")))
+    covered = min(
+        (msgspec.msgpack.decode(each, type=Covered) for each in replica.greetings), key=lambda c: c.rank
+    )
+
+    error = _percent(replay_use.step_ms, original_use.step_ms)
+    noise = abs(_percent(_step_ms(original[::2]), _step_ms(original[1::2])))
+    memory = replay_use.peak_memory_bytes, original_use.peak_memory_bytes
+    warnings = list(recorded.notes)
+    if covered.ops_replayed < covered.ops_total:
+        warnings.append("Some operators did not replay. `torchtwin replay` lists them.")
+    if script.starts > 1:
+        warnings.append(f"The script ran out of steps, and was started {script.starts} times.")
+    return VerifyResult(
+        original_ms=original_use.step_ms,
+        replay_ms=replay_use.step_ms,
+        error_percent=error,
+        noise_percent=noise,
+        original=original_use,
+        replay=replay_use,
+        memory_error_percent=_percent(memory[0], memory[1]) if memory[0] and memory[1] else None,
+        no_host_error_percent=_percent(_step_ms(bare), original_use.step_ms),
+        host_ms=covered.host_ms,
+        rounds=len(original),
+        ops_total=covered.ops_total,
+        ops_replayed=covered.ops_replayed,
+        time_coverage=covered.time_coverage,
+        max_error_percent=max_error,
+        warnings=warnings,
+    )
+
+
+Rounds = list[list[Round]]
+
+
+def _take_turns(
+    script: PacedJob, replica: PacedJob, twin: Twin, seconds: float
+) -> tuple[Rounds, Rounds, Rounds]:
+    """The rounds of the original, of the replay, and of the replay without host work."""
+    progress.report("starting the script and its replay")
+    step_ms = _step_ms([script.ask(Request("time", 1))])
+    replica.ask(Request("time", 1))
+    on_cpu = main_device(twin.ranks[0].typical_step.program) == "cpu"
+    steps = min(math.ceil(_ROUND_MS["cpu" if on_cpu else "cuda"] / step_ms), 5 if on_cpu else 200)
+    # Ranks wake at different moments, and the first step brings them together.
+    discard = int(step_ms < _WARMS_ITS_OWN_CACHES_MS or len(twin.ranks) > 1)
+    original, replay, bare = Rounds(), Rounds(), Rounds()
+    deadline = time.monotonic() + seconds
+    while len(original) < _FEWEST_ROUNDS or time.monotonic() < deadline:
+        progress.report("timing the script and its replay in turns, round", len(original) + 1)
+        original.append(script.ask(Request("time", steps, discard)))
+        replay.append(replica.ask(Request("time", steps, discard)))
+        if len(original) % 3 == 1:
+            bare.append(replica.ask(Request("time_without_host", steps)))
+    return original, replay, bare
+
+
+def _step_rule(twin: Twin) -> str | None:
+    trains = (twin.ranks[0].typical_step.program.stored.column("phase") == Phase.OPTIMIZER).any()
+    return "optimizer" if trains else None
+
+
+def _step_ms(rounds: Rounds) -> float:
+    """The median over steps of the slowest rank."""
+    steps = (step for ranks in rounds for step in zip(*(rank.step_ms for rank in ranks), strict=True))
+    return float(median(map(max, steps)))
+
+
+def _usage(rounds: Rounds, profiled: list[Round]) -> Usage:
+    answers = [answer for ranks in rounds for answer in ranks]
+    return Usage(
+        step_ms=_step_ms(rounds),
+        cpu_percent=median(answer.cpu_percent for answer in answers),
+        page_faults=round(median(answer.page_faults for answer in answers)),
+        peak_memory_bytes=max(answer.peak_memory_bytes or 0 for answer in profiled),
+        kernel_ms=_mean([answer.kernel_ms for answer in profiled]),
+        gpu_percent=_mean([answer.gpu_percent for answer in answers]),
+        power_w=_mean([answer.power_w for answer in answers]),
+    )
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _percent(value: float, reference: float) -> float:
+    return (value / reference - 1) * 100

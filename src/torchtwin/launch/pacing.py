@@ -1,0 +1,74 @@
+"""Making a job take a few steps at a time, so that two jobs can be timed in turns. `Pacer` is the other end."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from torchtwin.errors import ScriptError
+from torchtwin.launch.job import Job
+
+
+class Request(Struct):
+    action: Literal["time", "time_without_host", "profile"]
+    steps: int = 2
+    discard: int = 0
+    """Steps to run first, since the other job has just had the caches."""
+
+
+class Round(Struct):
+    """One rank's answer."""
+
+    step_ms: list[float] = []
+    cpu_percent: float = 0.0
+    page_faults: float = 0.0
+    gpu_percent: float | None = None
+    power_w: float | None = None
+    peak_memory_bytes: int | None = None
+    kernel_ms: float | None = None
+
+
+class PacedJob:
+    """If the command runs out of steps, it is started again."""
+
+    def __init__(self, make_job: Callable[[], Job], ranks: int) -> None:
+        self._make_job, self._ranks = make_job, ranks
+        self._stack = ExitStack()
+        self._job: Job | None = None
+        self._processes: list[int] = []
+        self.starts = 0
+        self.greetings: list[bytes] = []
+        """What each process said when it was ready, as MessagePack."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def ask(self, request: Request) -> list[Round]:
+        for _ in range(2):
+            job = self._job or self._start()
+            for process in self._processes:
+                job.send(process, "request", request)
+            rounds: list[Round] = []
+            while len(rounds) < self._ranks and (message := job.receive()):
+                rounds.append(message.read(Round))
+            if len(rounds) == self._ranks:
+                return rounds
+            job.check()
+            self._stack.close()
+            self._job = None
+        raise ScriptError("the script ends too soon after its warm-up to be timed. Let it run more steps.")
+
+    def _start(self) -> Job:
+        self.starts += 1
+        job = self._job = self._stack.enter_context(self._make_job())
+        self._processes, self.greetings = [], []
+        while len(self._processes) < self._ranks and (message := job.receive()):
+            if message.kind == "failed":
+                raise ScriptError(message.read(str))
+            self._processes.append(message.sender)
+            self.greetings.append(bytes(message.body))
+        return job

@@ -1,0 +1,65 @@
+"""The peak of tensor memory, measured from the allocator and not from anything that a twin says."""
+
+import gc
+from collections.abc import Iterator
+from itertools import accumulate
+
+import torch
+
+from torchtwin.probes.profiler import Events, Profiler, now_us
+
+
+class PeakMeter:
+    """Make it, run a step, call `begin`, run another, and call `finish`.
+
+    The first step is needed because the profiler reports a release only if it saw the allocation.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._cuda = device.startswith("cuda")
+        self._profiler = Profiler(cuda=self._cuda, memory=not self._cuda)
+        self._began_us, self._baseline = 0.0, 0
+
+    def begin(self) -> None:
+        if self._cuda:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            self._baseline = live_tensor_bytes()
+        self._began_us = now_us()
+
+    def finish(self) -> tuple[int, Events]:
+        """The peak of the second step, and its profile."""
+        events = self._profiler.stop().events().since(self._began_us)
+        if self._cuda:
+            return torch.cuda.max_memory_allocated(), events
+        changes = (allocation.nbytes for allocation in events.allocations if allocation.device == "cpu")
+        return max(accumulate(changes, initial=self._baseline)), events
+
+
+def live_tensor_bytes(device: str = "cpu") -> int:
+    """On the CPU, of every tensor that Python can reach, and their gradients."""
+    if device != "cpu":
+        return torch.cuda.memory_allocated(device)
+    gc.collect()
+    sizes = {}
+    for item in gc.get_objects():
+        if issubclass(type(item), torch.Tensor):
+            for tensor in (item, item.grad if item.is_leaf else None):
+                for part in dense_parts(tensor) if tensor is not None else ():
+                    if part.is_cpu:
+                        storage = part.untyped_storage()
+                        sizes[storage._cdata] = storage.nbytes()
+    return sum(sizes.values())
+
+
+def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain tensors that hold a tensor's data: itself, or those inside a sparse tensor or a wrapper."""
+    if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "fake_mode"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                yield from dense_parts(inner)
+    elif tensor.layout == torch.sparse_coo:
+        yield from (tensor._indices(), tensor._values())
+    elif tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor):
+        yield tensor

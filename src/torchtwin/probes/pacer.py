@@ -1,0 +1,85 @@
+"""Running steps when asked, and answering with what they took. The same code measures a script and a replay."""
+
+import resource
+import time
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from torchtwin.hardware.meters import Meter
+from torchtwin.launch.link import Link
+from torchtwin.launch.pacing import Request, Round
+from torchtwin.probes.memory import PeakMeter
+from torchtwin.standalone.clock import StepClock
+
+
+class Pacer:
+    """Call `before_step` and `after_step` around every step. The first blocks until steps are wanted."""
+
+    def __init__(self, link: Link, device: str, greeting: object = None) -> None:
+        self.request = Request("time")
+        self._link, self._device = link, device
+        self._script = self._serve()
+        link.send("ready", greeting)
+
+    def before_step(self) -> None:
+        next(self._script)
+
+    def after_step(self) -> None:
+        next(self._script)
+
+    def _serve(self) -> Generator[None]:
+        """Yields twice for each step: once to let it run, and once after it."""
+        while True:
+            self.request = self._link.receive().read(Request)
+            answer = yield from (self._profile() if self.request.action == "profile" else self._time())
+            self._link.send("round", answer)
+            yield
+
+    def _time(self) -> Generator[None, None, Round]:
+        clock, marks = StepClock(self._device != "cpu"), list[tuple[Any, Any]]()
+        for _ in range(2 * self.request.discard):
+            yield
+        cpu_s, wall_s, faults = 0.0, 0.0, 0
+        with gpu_meter(self._device).measuring() as used:
+            while True:
+                cpu_s, wall_s, faults = (
+                    cpu_s - time.process_time(),
+                    wall_s - time.perf_counter(),
+                    faults - page_faults(),
+                )
+                start = clock.mark()
+                yield
+                marks.append((start, clock.mark()))
+                cpu_s, wall_s, faults = (
+                    cpu_s + time.process_time(),
+                    wall_s + time.perf_counter(),
+                    faults + page_faults(),
+                )
+                if len(marks) == self.request.steps:
+                    break
+                yield
+            times = [clock.elapsed_ms(*pair) for pair in marks]
+        cpu_percent = 100 * cpu_s / max(wall_s, sum(times) / 1000)
+        return Round(
+            times, cpu_percent, faults / len(times), used.utilization and 100 * used.utilization, used.power_w
+        )
+
+    def _profile(self) -> Generator[None, None, Round]:
+        meter = PeakMeter(self._device)
+        yield
+        yield
+        meter.begin()
+        yield
+        peak, events = meter.finish()
+        kernel_ms = sum(kernel.duration_us for kernel in events.device) / 1000
+        return Round(peak_memory_bytes=peak, kernel_ms=kernel_ms if events.device else None)
+
+
+def gpu_meter(device: str) -> Meter:
+    return Meter(None if device == "cpu" else torch.cuda.get_device_properties(device).uuid)
+
+
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -1,0 +1,1 @@
+"""Recording a running step as a twin."""

@@ -1,0 +1,103 @@
+"""PyTorch's values in the twin's terms."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from torchtwin.twin.calls import Argument, Complex, Symbol, TensorSpec, Unknown, tensor_spec
+
+_SYMBOL_KINDS: dict[type, Any] = {
+    torch.dtype: "dtype",
+    torch.layout: "layout",
+    torch.memory_format: "memory_format",
+    torch.qscheme: "qscheme",
+}
+_PLAIN = (type(None), bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    overload: str
+    parameters: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    writes: tuple[int, ...]
+    results: int
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Every argument, in the schema's order."""
+        rest = range(len(args), len(self.parameters))
+        return [*args, *(kwargs.get(self.parameters[index], self.defaults[index]) for index in rest)]
+
+
+@cache
+def signature_of(operator: Any) -> Signature:
+    if not isinstance(operator, torch._ops.OpOverload):
+        return Signature(f"higher_order::{operator.name()}", "", (), (), (), 1)
+    schema = operator._schema
+    return Signature(
+        schema.name,
+        schema.overload_name,
+        tuple(parameter.name for parameter in schema.arguments),
+        tuple(parameter.default_value for parameter in schema.arguments),
+        tuple(i for i, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write),
+        len(schema.returns),
+    )
+
+
+def describe(value: Any, tensors: list[torch.Tensor], depth: int = 2) -> Argument:
+    """The tensors that become operands are appended to `tensors`."""
+    if type(value) in _PLAIN:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return spec_of(value)
+    if isinstance(value, list | tuple) and depth:
+        return tuple([describe(item, tensors, depth - 1) for item in value])  # type: ignore[misc]
+    if type(value) in _SYMBOL_KINDS:
+        return Symbol(_SYMBOL_KINDS[type(value)], _short(value))
+    if isinstance(value, torch.device):
+        return Symbol("device", device_name(value))
+    if isinstance(value, complex):
+        return Complex(value.real, value.imag)
+    return Unknown(type(value).__name__)
+
+
+def spec_of(tensor: torch.Tensor) -> TensorSpec:
+    dtype, device = _short(tensor.dtype), device_name(tensor.device)
+    if tensor.is_nested:
+        return TensorSpec(dtype, (tensor.numel(),), device=device, layout="nested")
+    if tensor.layout != torch.strided:
+        return _unstrided_spec(tensor, TensorSpec(dtype, tuple(tensor.shape), None, device))
+    spec = tensor_spec(dtype, tensor.shape, tensor.stride(), device)
+    pinned = device == "cpu" and torch.cuda.is_initialized() and tensor.is_pinned()
+    if pinned or tensor.is_conj() or tensor.is_neg():
+        return replace(spec, conjugated=tensor.is_conj(), negated=tensor.is_neg(), pinned=pinned)
+    return spec
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda" and device.index not in (None, torch.cuda.current_device()):
+        return str(device)
+    return device.type
+
+
+def _unstrided_spec(tensor: torch.Tensor, spec: TensorSpec) -> TensorSpec:
+    spec = replace(spec, layout=_short(tensor.layout))
+    if not spec.is_sparse:
+        return spec
+    spec = replace(spec, nnz=tensor._nnz(), dense_dims=tensor.dense_dim())
+    if tensor.layout == torch.sparse_coo:
+        return replace(spec, coalesced=tensor.is_coalesced())
+    if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        shape = tensor.values().shape
+        return replace(spec, block=tuple(shape[: len(shape) - spec.dense_dims][-2:]))
+    return spec
+
+
+@cache
+def _short(constant: object) -> str:
+    return str(constant).removeprefix("torch.")

@@ -1,0 +1,103 @@
+"""Turning a tape into a program: numbering tensors, and working out how long each storage was held."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec.structs import replace
+
+from torchtwin.recorder.tape import Entry, Storage, Tape, View
+from torchtwin.twin.builder import Interned, ProgramBuilder
+from torchtwin.twin.columns import Floats
+from torchtwin.twin.program import HANDED_ON, KEPT, NONE, Content, Op, Operand, Program, Scope
+
+
+class Assembly:
+    def __init__(self, tape: Tape, in_place: Iterable[int] = ()) -> None:
+        self._tape = tape
+        self._last_use: dict[Storage, int] = {}
+        for index, entry in enumerate(tape.entries):
+            for view in entry.inputs + entry.outputs:
+                if view.storage is not None:
+                    self._last_use[view.storage] = index
+        self._same_view: dict[View, View] = {}
+        self._same_storage: dict[Storage, Storage] = {}
+        self._successor: dict[Storage, Storage] = {}
+        for index in in_place:
+            self._make_in_place(index, tape.entries[index])
+
+    def program(self) -> Program:
+        builder, tensors, storages = ProgramBuilder(), Interned[View](), Interned[Storage]()
+        scopes: dict[tuple[Scope, ...], int] = {(): NONE}
+
+        def scope_number(chain: tuple[Scope, ...]) -> int:
+            if chain not in scopes:
+                inner = chain[-1]
+                scopes[chain] = builder.scope(inner.kind, inner.name, scope_number(chain[:-1]), inner.type)
+            return scopes[chain]
+
+        def operand(view: View, index: int, entry: Entry, position: int | None) -> Operand:
+            tensor = tensors.number(self._same_view.get(view, view))
+            if view.storage is None:
+                return Operand(tensor)
+            first = self._same_storage.get(view.storage, view.storage)
+            last = self._successor.get(first, first)
+            values = entry.summaries.get(position) if entry.summaries and position is not None else None
+            held = self._held(last, index) if self._last_use[last] == index else 0
+            content = Content(first.nbytes, last.role, values)
+            return Operand(tensor, storages.number(first), view.offset, content, held)
+
+        for index, entry in enumerate(self._tape.entries):
+            place = entry.place
+            inputs = tuple(operand(view, index, entry, at) for at, view in enumerate(entry.inputs))
+            outputs = tuple(operand(view, index, entry, None) for view in entry.outputs)
+            source = builder.source(place.source.file, place.source.line) if place.source else NONE
+            scope = scope_number(place.scopes)
+            builder.add(
+                Op(entry.call, inputs, outputs, scope, source, place.thread, place.stream, place.phase)
+            )
+        return builder.build()
+
+    def released_bytes(self) -> Floats:
+        """Host memory freed just before each op, and after the last."""
+        ops = len(self._tape.entries)
+        released = np.zeros(ops + 1)
+        for storage in self._last_use:
+            if storage.died is not None and storage.born >= self._tape.first:
+                position = storage.died - self._tape.first
+                released[position if position <= ops else min(position - ops, ops)] += storage.nbytes
+        return released
+
+    def _held(self, storage: Storage, index: int) -> int:
+        first, ops = self._tape.first, len(self._tape.entries)
+        is_new = storage.made_by_op and storage.born >= first
+        if storage.last_use >= first + ops and is_new:
+            return HANDED_ON
+        if storage.died is None or storage.died - first > (2 * ops if is_new else ops):
+            return KEPT
+        return max(storage.died - first - 1 - index, 0 if is_new else 1)
+
+    def _make_in_place(self, index: int, entry: Entry) -> None:
+        """Under a mode, autograd sums gradients into a new tensor. Otherwise it reuses one of the two."""
+        call = entry.call
+        if call.writes or len(entry.outputs) != 1 or not entry.inputs:
+            return
+        result, specs = entry.outputs[0], call.input_operands
+        swappable = call.name == "aten::add" and len(entry.inputs) == 2
+        for position in (0, 1) if swappable else (0,):
+            view, storage = entry.inputs[position], entry.inputs[position].storage
+            if storage is None or result.storage is None or specs[position] != call.output_operands[0]:
+                continue
+            is_spare = (
+                storage.made_by_op and storage.born >= self._tape.first and self._last_use[storage] == index
+            )
+            is_shared = sum(other.storage is storage for other in entry.inputs) > 1
+            if not is_spare or is_shared or (view.offset, storage.nbytes) != (0, result.storage.nbytes):
+                continue
+            args = (call.args[1], call.args[0], *call.args[2:]) if position else call.args
+            entry.inputs = entry.inputs[::-1] if position else entry.inputs
+            entry.call = replace(call, name=f"{call.name}_", args=args, writes=(0,))
+            first = self._same_storage.get(storage, storage)
+            self._same_view[result] = self._same_view.get(view, view)
+            self._same_storage[result.storage] = first
+            self._successor[first] = result.storage
+            return

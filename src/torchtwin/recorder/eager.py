@@ -1,0 +1,32 @@
+"""Keeping `torch.compile` switched off while we record, so that a job is seen as its eager operators."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from torchtwin.launch.torch_hooks import Undo, replace
+
+
+def force_eager() -> Undo:
+    stack = ExitStack()
+
+    def switch_off() -> None:
+        # The call itself sets the stance; its `__exit__` restores the one before.
+        stack.push(torch.compiler.set_stance("force_eager"))
+
+    def wrap(compile: Callable[..., Any]) -> Callable[..., Any]:
+        def compile_later(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                switch_off()
+            return compile(*args, **kwargs)
+
+        return compile_later
+
+    if "torch._dynamo" in sys.modules:
+        switch_off()
+    else:  # importing it takes seconds, which a job that never compiles need not pay
+        stack.callback(replace(torch, "compile", wrap))
+    return stack.close

@@ -1,0 +1,39 @@
+"""Describing the machine and the settings that a step ran under."""
+
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from torchtwin.standalone.switches import read_switches
+from torchtwin.twin.model import Environment
+
+
+def describe_environment(host_unit_us: float | None, call_us: float | None) -> Environment:
+    switches = read_switches()
+    del switches["threads"]
+    gpu = torch.cuda.get_device_properties(None) if torch.cuda.is_initialized() else None
+    return Environment(
+        torch_version=str(torch.__version__),
+        python_version=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        host=platform.node(),
+        command=tuple(word.encode(errors="replace").decode() for word in sys.orig_argv),
+        cpu=_cpu_name(),
+        threads=torch.get_num_threads(),
+        device_name=gpu.name if gpu else None,
+        device_memory_bytes=gpu.total_memory if gpu else None,
+        switches=switches,
+        host_unit_us=host_unit_us,
+        call_us=call_us,
+    )
+
+
+def _cpu_name() -> str | None:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or None

@@ -1,0 +1,70 @@
+"""Splitting a step's time into operators and the script's own work between them, as if unprofiled."""
+
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+
+from torchtwin.probes.overheads import EVENT_COST_RANGE, USUAL_EVENT_COST, Overheads
+from torchtwin.recorder.profiled import Measurement
+from torchtwin.recorder.tape import Entry
+from torchtwin.twin.columns import Floats
+from torchtwin.twin.timings import HostTimes
+
+_LONG_OP_US = 200
+"""Beside an op this long, the recorder's own effect on its time is small."""
+_LARGE_BLOCK_BYTES = 1 << 17
+
+
+def host_times(
+    entries: Sequence[Entry],
+    measurements: Sequence[Measurement],
+    released_bytes: Floats,
+    overheads: Overheads,
+    *,
+    slowdown_us: float | None,
+    same_shapes: bool,
+) -> HostTimes:
+    """`slowdown_us` is how much longer profiled steps took than plain ones, where that can be told."""
+    rough = np.array([entry.elapsed_us for entry in entries])
+    if not measurements:
+        return HostTimes(np.cumsum(rough) - rough, rough, np.full(len(entries), np.nan))
+    first = measurements[0]
+    event_us = _event_cost(overheads.event_us, slowdown_us, first)
+    durations = _typical([each.duration_us - event_us * each.events_inside for each in measurements])[:-1]
+    gaps = _typical([each.gap_us - event_us * each.events_before for each in measurements])
+    gaps = _without_releases(_without_debts(gaps), released_bytes, overheads.release_us_per_byte)
+    untimed = np.isnan(durations) if same_shapes else np.isnan(durations) | (rough > _LONG_OP_US)
+    durations = np.where(untimed, rough, np.maximum(durations, 0))
+    return HostTimes(first.start_us, durations, gaps[:-1], float(gaps[-1]))
+
+
+def _event_cost(tight_loop_us: float, slowdown_us: float | None, measurement: Measurement) -> float:
+    """In a host-bound step the slowdown tells it well. In any other it is noise, which the range contains."""
+    if slowdown_us is None:
+        return tight_loop_us * USUAL_EVENT_COST
+    events = float(measurement.events_inside.sum() + measurement.events_before.sum())
+    low, high = (tight_loop_us * factor for factor in EVENT_COST_RANGE)
+    return min(max(slowdown_us / events, low), high)
+
+
+def _typical(samples: list[Floats]) -> Floats:
+    """The median of each, scaled to the median total: delays that strike here and there are real time too."""
+    stacked = np.array(samples)
+    timed = ~np.isnan(stacked).all(axis=0)
+    medians = np.full(stacked.shape[1], np.nan)
+    medians[timed] = np.nanmedian(stacked[:, timed], axis=0)
+    total, wanted = np.nansum(medians), median(np.nansum(stacked, axis=1))
+    return medians * (wanted / total) if min(total, wanted) > 0 else medians
+
+
+def _without_debts(gaps: Floats) -> Floats:
+    """The overhead is an average, so it exceeds some gaps. The next ones pay for it."""
+    return np.diff(np.maximum.accumulate(np.maximum(np.cumsum(gaps), 0)), prepend=0)
+
+
+def _without_releases(gaps: Floats, released_bytes: Floats, us_per_byte: float) -> Floats:
+    """Giving pages back to the system takes time between ops, and a replay does that for itself."""
+    usual = np.quantile(gaps, 0.9)
+    large = np.where(released_bytes >= _LARGE_BLOCK_BYTES, released_bytes, 0)
+    return gaps - np.clip(gaps - usual, 0, 2 * large * us_per_byte)

@@ -1,0 +1,58 @@
+"""Telling tensors and storages apart, and seeing when they die, without keeping any of them alive."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchtwin.recorder.tape import Storage, View
+from torchtwin.twin.calls import TensorSpec
+
+
+@dataclass(slots=True)
+class _Watched:
+    storage: Storage
+    reference: Any
+    views: dict[object, View] = field(default_factory=dict)
+
+
+class Identities:
+    def __init__(self, clock: Callable[[], int]) -> None:
+        self._clock = clock
+        self._watched: dict[int, _Watched] = {}
+
+    def view(self, tensor: torch.Tensor, spec: TensorSpec, *, is_output: bool) -> View:
+        # Sparse and other layouts have no storage of their own, so the tensor stands for one.
+        owner: Any = tensor.untyped_storage() if spec.layout == "strided" else tensor
+        nbytes = spec.nbytes if owner is tensor else owner.nbytes()
+        offset = 0 if owner is tensor else int(tensor.storage_offset())
+        watched = self._watch(owner, is_output)
+        watched.storage.nbytes = max(watched.storage.nbytes, nbytes)
+        watched.storage.last_use = self._clock()
+        key = (offset, spec if owner is not tensor else None)
+        if key not in watched.views:
+            watched.views[key] = View(watched.storage, offset)
+        return watched.views[key]
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage | None:
+        owner: Any = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        watched = self._watched.get(owner._cdata)
+        return watched.storage if watched else None
+
+    def forget(self, key: int) -> None:
+        """The memory behind a storage has been given back."""
+        if watched := self._watched.pop(key, None):
+            watched.storage.died = self._clock()
+
+    def close(self) -> None:
+        self._watched.clear()
+
+    def _watch(self, owner: Any, made_by_op: bool) -> _Watched:
+        key = owner._cdata
+        if key not in self._watched:
+            # PyTorch keeps the Python object for as long as the C++ one lives, so this fires on the real free.
+            reference = weakref.ref(owner, lambda _: self.forget(key))
+            self._watched[key] = _Watched(Storage(0, self._clock(), made_by_op), reference)
+        return self._watched[key]

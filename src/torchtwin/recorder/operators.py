@@ -1,0 +1,116 @@
+"""Recording the operators of running steps."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torchtwin.launch.torch_hooks import Undo, replace
+from torchtwin.probes.operator_level import NOT_WORK
+from torchtwin.recorder.arguments import describe, device_name, signature_of
+from torchtwin.recorder.collectives import CollectiveRecorder
+from torchtwin.recorder.dispatch import OperatorMode
+from torchtwin.recorder.streams import watch_streams
+from torchtwin.recorder.summarise import summarise
+from torchtwin.recorder.writer import TapeWriter
+from torchtwin.twin.calls import Call, Symbol, TensorSpec, Unknown, map_atoms
+from torchtwin.twin.operators.controls import controls
+from torchtwin.twin.operators.work import is_view
+
+
+class OperatorRecorder:
+    """Records from when it is made until `stop`. `next_step` divides the record."""
+
+    def __init__(self) -> None:
+        self.writer = TapeWriter()
+        self.collectives = CollectiveRecorder(self.writer)
+        self.writer.new_tape()
+        self._mode = OperatorMode(self._run)
+        self._undos: list[Undo] = [
+            self.collectives.watch_waits(),
+            replace(torch.UntypedStorage, "resize_", self._watch_resize),
+            *watch_streams(self.writer),
+        ]
+        self._mode.start()
+
+    def next_step(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        self._end_step(optimizers)
+        self.writer.new_tape()
+
+    def stop(self, optimizers: Iterable[torch.optim.Optimizer] = ()) -> None:
+        self._mode.stop()
+        self._end_step(optimizers)
+        while self._undos:
+            self._undos.pop()()
+        self.writer.identities.close()
+
+    def _end_step(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        with _disable_current_modes():
+            self.collectives.wait_for_all()
+            self.writer.assign_roles(optimizers)
+
+    def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = signature_of(operator).name
+        if name.startswith("profiler::_record_function_enter"):
+            self.writer.places.enter_label(args[0])
+        elif name.startswith("profiler::_record_function_exit"):
+            self.writer.places.exit_label()
+        elif name not in NOT_WORK and not name.startswith(("prim::", "profiler::")):
+            record = self.collectives.run if self.collectives.handles(name) else self._record
+            with self.writer.lock:
+                return record(operator, args, kwargs)
+        return operator(*args, **kwargs)
+
+    def _record(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature, writer = signature_of(operator), self.writer
+        tensors: list[torch.Tensor] = []
+        arguments = tuple([describe(value, tensors) for value in signature.bind(args, kwargs)])
+        call = Call(signature.name, signature.overload, arguments, (), signature.writes)
+        if self.collectives.pending and not is_view(call):
+            self.collectives.wait_for_users_of(tensors)
+        inputs, summaries = writer.read(tensors, call.input_tensors)
+        for control in controls(call) if writer.summarising else ():
+            summaries[control.operand] = summarise(tensors[control.operand], control.kind)
+
+        started = time.perf_counter()
+        result = operator(*args, **kwargs)
+        elapsed_us = (time.perf_counter() - started) * 1e6
+
+        made: list[torch.Tensor] = []
+        results = result if signature.results > 1 else (result,) * signature.results
+        outputs = map_atoms(tuple([describe(value, made) for value in results]), _without_values)
+        call = Call(signature.name, signature.overload, arguments, outputs, signature.writes)
+        entry = writer.add(call, inputs, writer.written(made, call.output_tensors))
+        entry.summaries, entry.elapsed_us = summaries or None, elapsed_us
+        entry.dispatched_as = (signature.name, signature.overload)
+        return result
+
+    def _watch_resize(self, resize: Callable[..., Any]) -> Callable[..., Any]:
+        """FSDP frees and refills its parameters by resizing their storage, which no operator shows."""
+
+        def watched(storage: torch.UntypedStorage, nbytes: int) -> Any:
+            was_empty = storage.nbytes() == 0
+            with _disable_current_modes(), self.writer.lock:
+                result = resize(storage, nbytes)
+                if was_empty or not nbytes:
+                    self.writer.identities.forget(storage._cdata)
+                if was_empty and nbytes:
+                    self._add_allocation(storage, nbytes)
+            return result
+
+        return watched
+
+    def _add_allocation(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        device = device_name(storage.device)
+        spec = TensorSpec("uint8", (nbytes,), device=device)
+        arguments = ((nbytes,), Symbol("dtype", "uint8"), None, Symbol("device", device), None, None)
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        call = Call("aten::empty", "memory_format", arguments, (spec,))
+        self.writer.add(call, [], self.writer.written([whole], [spec]))
+
+
+def _without_values(result: Any) -> Any:
+    """A number that an operator returns, as `item` does, is the user's data."""
+    return result if result is None or isinstance(result, TensorSpec) else Unknown(type(result).__name__)

@@ -1,0 +1,59 @@
+"""The raw record of a step, before it is checked against the profile and made a program."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torchtwin.twin.calls import Call
+from torchtwin.twin.program import Phase, Role, Scope, Source
+from torchtwin.twin.summaries import Summary
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    nbytes: int
+    born: int
+    """The recorder's count of ops when it was first seen. That count runs on from step to step."""
+    made_by_op: bool
+    last_use: int = 0
+    died: int | None = None
+    role: Role | None = None
+
+
+@dataclass(eq=False, slots=True)
+class View:
+    """A tensor, known by where it lies and not by its Python object. With no storage, a handle."""
+
+    storage: Storage | None = None
+    offset: int = 0
+    last_step: int = -1
+
+
+class Place(NamedTuple):
+    """Where in the script an op ran."""
+
+    scopes: tuple[Scope, ...]
+    source: Source | None
+    phase: Phase
+    thread: int
+    stream: int
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    call: Call
+    inputs: list[View]
+    outputs: list[View]
+    place: Place
+    summaries: dict[int, Summary | None] | None = None
+    """By input operand."""
+    elapsed_us: float = 0.0
+    """Around the call, under the recorder. Rough, but of exactly these shapes."""
+    dispatched_as: tuple[str, str] | None = None
+    """The operator and overload that a profile shows for it, if any."""
+
+
+@dataclass(eq=False)
+class Tape:
+    first: int
+    """The recorder's count of ops when the step began."""
+    entries: list[Entry] = field(default_factory=list)

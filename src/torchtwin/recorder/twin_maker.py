@@ -1,0 +1,150 @@
+"""Joining what a session found into a twin, with a note of anything that makes it less than typical."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from statistics import median, median_low
+
+import torch
+
+from torchtwin.probes import profiler
+from torchtwin.probes.overheads import Overheads, measure_overheads
+from torchtwin.recorder.assembly import Assembly
+from torchtwin.recorder.environment import describe_environment
+from torchtwin.recorder.host_times import host_times
+from torchtwin.recorder.observations import Duty, Observation
+from torchtwin.recorder.profiled import ProfiledStep, measure
+from torchtwin.recorder.tape import Tape
+from torchtwin.standalone import host
+from torchtwin.twin.model import Group, Rank, Step, Twin
+from torchtwin.twin.timings import NO_KERNELS
+
+_GOOD_MATCH = 0.9
+
+
+@dataclass
+class Findings:
+    observations: list[Observation] = field(default_factory=list)
+    tapes: list[Tape] = field(default_factory=list)
+    """One for each recorded step, and then that of the step after them, which may be cut short."""
+    groups: tuple[Group, ...] = ()
+    host_unit_samples: list[float] = field(default_factory=list)
+    script_has_profiler: bool = False
+    script_was_profiling: bool = False
+    rank: int = 0
+    world_size: int = 1
+
+    def of(self, *duties: Duty) -> list[Observation]:
+        return [each for each in self.observations if each.duty in duties]
+
+
+def rank_and_world() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def make_twin(findings: Findings) -> Twin:
+    overheads = measure_overheads(can_profile=bool(findings.of(Duty.PROFILE)) and not profiler.is_running())
+    sessions = {each.profiler for each in findings.of(Duty.PROFILE) if each.profiler}
+    events = {session: session.events() for session in sessions}
+    notes: list[str] = []
+    steps = tuple(
+        _make_step(tape, recorded, findings, events, overheads, notes)
+        for tape, recorded in zip(findings.tapes, findings.of(Duty.RECORD), strict=False)
+    )
+    notes += _notes_on_the_run(findings, steps)
+    unit_us = median(findings.host_unit_samples or [host.unit_us()])
+    environment = describe_environment(unit_us, overheads.call_us)
+    ranks = (Rank(findings.rank, steps, findings.groups),)
+    return Twin(ranks, "capture", findings.world_size, environment, notes=tuple(dict.fromkeys(notes)))
+
+
+def _make_step(
+    tape: Tape,
+    recorded: Observation,
+    findings: Findings,
+    events: dict[profiler.Profiler, profiler.Events],
+    overheads: Overheads,
+    notes: list[str],
+) -> Step:
+    plain, plain_alike = _most_alike(findings.of(Duty.TIME), recorded)
+    profiled, profiled_alike = _most_alike(findings.of(Duty.PROFILE), recorded)
+    if not plain:
+        plain, plain_alike = _most_alike(findings.of(Duty.WARM_UP)[-1:], recorded)
+        timed_by = "comes from one warm-up step" if plain else "is unknown"
+        notes.append(f"The script ended before a plain step could be timed, so the step time {timed_by}.")
+    elif not plain_alike:
+        notes.append(
+            "No timed step had the recorded step's input shapes, so the step time is that of others."
+        )
+    spans = [
+        ProfiledStep(events[each.profiler], each.start_us, each.end_us) for each in profiled if each.profiler
+    ]
+    measurements = sorted(
+        (measure(tape.entries, span) for span in spans), key=lambda each: -each.matched_share
+    )
+    best = measurements[0] if measurements else None
+    if best and best.matched_share < _GOOD_MATCH:
+        notes.append(
+            f"Only {best.matched_share:.0%} of the recorded operators match a profiled step. The recorded step "
+            "may not be typical (an evaluation, a new epoch): try another --skip."
+        )
+    measurements = [each for each in measurements if best and each.matched_share > best.matched_share - 0.02]
+
+    step_ms = median(each.step_ms for each in plain) if plain else None
+    slowdown_us = None
+    if step_ms is not None and best and plain_alike == profiled_alike and not len(best.kernels):
+        slowdown_us = (median(each.step_ms for each in profiled) - step_ms) * 1000
+    assembly = Assembly(tape, best.in_place if best else ())
+    released = assembly.released_bytes() * (0 if best and len(best.kernels) else 1)
+    return Step(
+        assembly.program(),
+        step_ms,
+        host_times(
+            tape.entries,
+            measurements,
+            released,
+            overheads,
+            slowdown_us=slowdown_us,
+            same_shapes=profiled_alike,
+        ),
+        best.kernels if best else NO_KERNELS,
+        tuple(min(measurements, key=lambda each: len(each.unseen)).unseen if best else ()),
+        torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None,
+        median_low(each.page_faults for each in plain) if plain else None,
+        time.time() * 1e6 - profiler.now_us() + (spans[0].start_us if spans else recorded.start_us),
+    )
+
+
+def _most_alike(candidates: list[Observation], recorded: Observation) -> tuple[list[Observation], bool]:
+    """Those with the recorded step's input shapes if there are any, and whether there were."""
+    alike = [each for each in candidates if each.shapes == recorded.shapes or not recorded.shapes]
+    return alike or candidates, bool(alike)
+
+
+def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[str]:
+    notes = []
+    whole_tapes = findings.tapes[: len(findings.of(Duty.RECORD, Duty.FOLLOW))]
+    forms = {
+        tuple(tuple(s.shape for s in e.call.input_tensors) for e in tape.entries) for tape in whole_tapes
+    }
+    inputs = {each.shapes for each in findings.of(Duty.RECORD, Duty.TIME, Duty.PROFILE) if each.shapes}
+    if len(forms) > 1 or len(inputs) > 1:
+        advice = "Replay takes a typical one, or --step N." if len(steps) > 1 else "--steps N records more."
+        notes.append(f"Shapes vary from step to step. {advice}")
+    if any(scope.kind == "compiled" for step in steps for scope in step.program.scopes):
+        notes.append(
+            "The job uses torch.compile. It was recorded and timed as its eager operators; "
+            "`replay --compile` compiles them."
+        )
+    if not findings.of(Duty.PROFILE):
+        cause = (
+            "runs its own profiler" if findings.script_has_profiler else "ended before a step was profiled"
+        )
+        notes.append(f"The script {cause}, so operator times are rough and host time is unknown.")
+    if findings.script_was_profiling:
+        notes.append("The script's own profiler was running during timed steps, which slows them.")
+    return notes

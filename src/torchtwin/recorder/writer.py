@@ -1,0 +1,84 @@
+"""Writing ops onto tapes: the part that the recorders of operators, collectives and streams share."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from torchtwin.probes.memory import dense_parts
+from torchtwin.recorder.arguments import spec_of
+from torchtwin.recorder.identities import Identities
+from torchtwin.recorder.places import Places
+from torchtwin.recorder.summarise import summarise
+from torchtwin.recorder.tape import Entry, Tape, View
+from torchtwin.twin.calls import Call, TensorSpec
+from torchtwin.twin.program import Role
+from torchtwin.twin.summaries import Summary
+
+Summaries = dict[int, Summary | None]
+
+
+class TapeWriter:
+    def __init__(self) -> None:
+        self.tapes: list[Tape] = []
+        self.summarising = True
+        self.places = Places()
+        self.identities = Identities(lambda: self._count)
+        self.lock = threading.RLock()
+        self._count = 0
+        self._calls: dict[bytes, Call] = {}
+
+    def new_tape(self) -> None:
+        self.tapes.append(Tape(self._count))
+
+    def read(
+        self, tensors: Sequence[torch.Tensor], specs: Iterable[TensorSpec] | None = None
+    ) -> tuple[list[View], Summaries]:
+        """The inputs of an op that is about to run, with summaries of those that come from before the step."""
+        views, summaries = [], Summaries()
+        step, first = len(self.tapes), self.tapes[-1].first
+        for index, (tensor, spec) in enumerate(zip(tensors, specs or map(spec_of, tensors), strict=True)):
+            view = self.identities.view(tensor, spec, is_output=False)
+            storage = view.storage
+            is_older = storage is not None and (storage.born < first or not storage.made_by_op)
+            if view.last_step != step and is_older and self.summarising:
+                summaries[index] = summarise(tensor)
+            view.last_step = step
+            views.append(view)
+        return views, summaries
+
+    def written(self, tensors: Sequence[torch.Tensor], specs: Iterable[TensorSpec]) -> list[View]:
+        views = [self.identities.view(*pair, is_output=True) for pair in zip(tensors, specs, strict=True)]
+        for view in views:
+            view.last_step = len(self.tapes)
+        return views
+
+    def add(self, call: Call, inputs: list[View], outputs: list[View], *, stream: Any = None) -> Entry:
+        call = self._calls.setdefault(msgspec.msgpack.encode(call), call)
+        entry = Entry(call, inputs, outputs, self.places.here(stream))
+        self.tapes[-1].entries.append(entry)
+        self._count += 1
+        return entry
+
+    def assign_roles(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Called when a step ends, while its gradients are still alive."""
+        parameters = [parameter for root in self.places.roots for parameter in root.parameters()]
+        for optimizer in optimizers:
+            parameters += [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            self._assign("optimizer_state", (v for state in optimizer.state.values() for v in _values(state)))
+        self._assign("buffer", (buffer for root in self.places.roots for buffer in root.buffers()))
+        self._assign("parameter", parameters)
+        self._assign("gradient", (parameter.grad for parameter in parameters if parameter.is_leaf))
+
+    def _assign(self, role: Role, tensors: Iterable[object]) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor):
+                for part in [tensor] if tensor.is_sparse else dense_parts(tensor):
+                    if storage := self.identities.storage_of(part):
+                        storage.role = role
+
+
+def _values(state: object) -> Iterable[object]:
+    return state.values() if isinstance(state, dict) else (state,)

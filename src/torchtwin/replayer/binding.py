@@ -1,0 +1,156 @@
+"""Matching a recorded call with an operator of this PyTorch, and its arguments with that operator's schema."""
+
+import keyword
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+
+from torchtwin.replayer.script import DEVICE
+from torchtwin.standalone.operators import find
+from torchtwin.twin.calls import Argument, Call, Complex, Handle, Symbol, TensorSpec, Unknown
+
+_OPERATOR_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
+# A twin may come from a stranger. These reach files, the network, the terminal or raw memory.
+_BARRED_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem", "prim::", "debugprims", "profiler", "inductor")
+_BARRED_WORDS = re.compile(
+    r"file|print|(^|::|_)(save|load|open|system|exec)(_|$)|sleep|::set_(data|storage)?$"
+)
+_SYMBOL_TYPES = {
+    "dtype": torch.dtype,
+    "layout": torch.layout,
+    "memory_format": torch.memory_format,
+    "qscheme": torch.qscheme,
+}
+
+
+class CannotReplay(Exception):
+    """The message completes "left out because…"."""
+
+
+class Slot(NamedTuple):
+    """Where the op's input operand of this number goes."""
+
+    operand: int
+
+
+class Binding(NamedTuple):
+    operator: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+def bindings(call: Call) -> list[Binding]:
+    """The overloads that the call could mean, likeliest first. A trace often does not say which."""
+    if not call.arguments_known:
+        raise CannotReplay("the trace has no shapes; record it with record_shapes=True")
+    scored: list[tuple[int, int, int, Any]] = []
+    for operator in _overloads(call):
+        parameters = operator._schema.arguments
+        if len(call.args) <= len(parameters) and all(
+            p.has_default_value() for p in parameters[len(call.args) :]
+        ):
+            fits = [_fit(argument, str(p.type)) for argument, p in zip(call.args, parameters, strict=False)]
+            if all(fits) or operator._schema.overload_name == call.overload:
+                scored.append((len(parameters) - len(call.args), -sum(fits), len(scored), operator))
+    if not scored:
+        raise CannotReplay("its arguments fit no form that the operator has in this PyTorch")
+    return [_bind(call, operator) for *_, operator in sorted(scored)]
+
+
+def plain_arguments(call: Call) -> list[Any]:
+    """For a function of ours, which has no schema."""
+    slots = count()
+    return [_value(argument, "None", slots) for argument in call.args]
+
+
+def torch_constant(kind: str, name: str) -> Any:
+    constant = vars(torch).get(name)
+    if not isinstance(constant, _SYMBOL_TYPES[kind]):
+        raise CannotReplay(f"this PyTorch has no {kind} {name}")
+    return constant
+
+
+def _overloads(call: Call) -> list[Any]:
+    if not _OPERATOR_NAME.fullmatch(call.name) or call.name.startswith("higher_order::"):
+        raise CannotReplay("it is not an operator, but a kernel or function that only the original has")
+    if call.name.startswith(_BARRED_NAMESPACES) or _BARRED_WORDS.search(call.name):
+        raise CannotReplay("replay never runs operators that can reach files or the network")
+    names = [schema.overload_name for schema in torch._C._jit_get_schemas_for_operator(call.name)]
+    # TorchScript has built-ins of the same names, which are not tensor operators.
+    names = [name for name in names if torch._C._dispatch_has_kernel(f"{call.name}.{name}".rstrip("."))]
+    if not names:
+        hint = "" if call.name.startswith("aten::") else "; load the module that defines it with --import"
+        raise CannotReplay(f"this PyTorch has no such operator{hint}")
+    return [find(call.name, name) for name in ([call.overload] if call.overload in names else names)]
+
+
+def _fit(argument: Argument, kind: str) -> int:
+    """0 if it cannot be of this type, 1 if it could, 2 if it plainly is."""
+    optional = kind.startswith("Optional[")
+    kind = kind[len("Optional[") : -1] if optional else kind
+    if isinstance(argument, Unknown):
+        return 1 if "Tensor" in kind else 2
+    if argument is None:
+        return 2 if optional else int(kind == "Tensor")
+    if isinstance(argument, tuple):
+        inner = kind[len("List[") : -1]
+        return min((_fit(item, inner) for item in argument), default=2) if kind.startswith("List[") else 0
+    if isinstance(argument, TensorSpec):
+        return 2 * (kind == "Tensor")
+    if isinstance(argument, Symbol):
+        return 2 * (kind == ("Device" if argument.kind == "device" else "int"))
+    if isinstance(argument, str):
+        return 2 * (kind == "str")
+    exact = {bool: "bool", int: "int", float: "float"}.get(type(argument))
+    could_be = ("Tensor", "float", "complex", *(("int", "bool", "List[int]") if exact != "float" else ()))
+    return 2 if kind in (exact, "number") else int(kind in could_be)
+
+
+def _bind(call: Call, operator: Any) -> Binding:
+    slots, args, kwargs = count(), [], {}
+    given = list(zip(call.args, operator._schema.arguments, strict=False))
+    for argument, parameter in given:
+        lost = isinstance(argument, Unknown) and parameter.has_default_value()
+        value = parameter.default_value if lost else _value(argument, str(parameter.type), slots)
+        if not parameter.kwarg_only:
+            args.append(value)
+        elif not _is_default(value, parameter) and not keyword.iskeyword(parameter.name):
+            kwargs[parameter.name] = value
+    while args and _is_default(args[-1], given[len(args) - 1][1]):
+        args.pop()
+    return Binding(operator, args, kwargs)
+
+
+def _is_default(value: Any, parameter: Any) -> bool:
+    default = parameter.default_value
+    return bool(parameter.has_default_value() and type(value) is type(default) and value == default)
+
+
+def _value(argument: Argument, kind: str, slots: Iterator[int]) -> Any:
+    if isinstance(argument, TensorSpec | Handle):
+        return Slot(next(slots))
+    if isinstance(argument, tuple):
+        inner = kind.removeprefix("Optional[").removeprefix("List[")
+        return [_value(item, inner, slots) for item in argument]
+    if isinstance(argument, Symbol) and argument.kind == "device":
+        return argument.name if argument.name in ("cpu", "meta") else DEVICE
+    if isinstance(argument, Symbol):
+        return torch_constant(argument.kind, argument.name)
+    if isinstance(argument, Complex):
+        return complex(argument.real, argument.imag)
+    if isinstance(argument, Unknown):
+        return _guess(kind)
+    return argument
+
+
+def _guess(kind: str) -> Any:
+    """For an argument that the twin does not hold. A scalar's value seldom changes an operator's work."""
+    if kind.startswith(("Optional", "None")):
+        return None
+    guesses = {"Tensor": 1, "number": 1, "int": 1, "float": 0.5, "bool": False, "Device": DEVICE}
+    if kind.rstrip("]") not in guesses:
+        raise CannotReplay(f"it takes a {kind}, which the twin does not hold")
+    return guesses[kind.rstrip("]")]

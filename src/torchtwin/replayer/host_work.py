@@ -1,0 +1,39 @@
+"""How much interpreter work to do before each op. It comes from the recording alone."""
+
+import numpy as np
+
+from torchtwin.standalone import host
+from torchtwin.twin.calls import Call, operands_in
+from torchtwin.twin.columns import Ints
+from torchtwin.twin.model import Environment, Step
+
+_SMALLEST_PIECE_UNITS = 16
+_USUAL_CALL_UNITS = 5.0
+"""What calling an operator costs where the twin does not say. The ratio varies little between hosts."""
+
+
+def host_units(step: Step, environment: Environment) -> Ints:
+    """Units of `host` before each op, and after the last."""
+    program = step.program
+    if step.host is None or not len(program):
+        return np.zeros(len(program) + 1, np.int64)
+    # A trace does not say how fast its host was, so that is taken to be as fast as this one.
+    unit_us = environment.host_unit_us or float(np.median([host.unit_us() for _ in range(21)]))
+    call_units = environment.call_us / unit_us if environment.call_us else _USUAL_CALL_UNITS
+    wanted = np.nan_to_num(np.append(step.host.gap_us, step.host.tail_us)) / unit_us
+    # Calling an operator from Python is itself host work, so only the rest is added.
+    wanted[:-1] -= (
+        call_units * np.array([_call_weight(call) for call in program.calls])[program.table.column("call")]
+    )
+    # A backward pass in C++ is quicker than our calls. What it overspends comes off the work before it.
+    total = np.cumsum(wanted)
+    due = np.maximum(np.minimum.accumulate(total[::-1])[::-1], 0)
+    return np.diff(np.floor(due / _SMALLEST_PIECE_UNITS).astype(np.int64) * _SMALLEST_PIECE_UNITS, prepend=0)
+
+
+def _call_weight(call: Call) -> float:
+    """Against a call with one tensor in and one out."""
+    numbers = sum(
+        len(argument) if isinstance(argument, tuple) else 1 for argument in call.args if argument is not None
+    )
+    return 0.6 + 0.1 * numbers + 0.1 * sum(1 for _ in operands_in(call.outputs))

@@ -1,0 +1,73 @@
+"""Getting this machine ready for a replay: the device, its memory, global settings and custom operators."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+import torch
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.standalone.switches import Setting
+from torchtwin.twin.lifetimes import Lifetimes
+from torchtwin.twin.model import Environment
+from torchtwin.twin.program import NONE
+
+_GIB = 2**30
+
+
+def choose_device(asked: str | None, recorded: str) -> str:
+    if asked is None:
+        return "cuda" if recorded != "cpu" and torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(asked.lower())
+    except RuntimeError:
+        raise TorchtwinError(f"there is no device {asked!r}. Use cpu, cuda or cuda:N.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise TorchtwinError(f"replay runs on cpu and cuda devices, not on {asked}.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        found = f"PyTorch {torch.__version__} sees {torch.cuda.device_count()} GPUs here"
+        raise TorchtwinError(f"cannot replay on {asked}: {found}. Use --device cpu.")
+    return "cpu" if device.type == "cpu" else str(device)
+
+
+def settings_for(environment: Environment, threads: int | None) -> dict[str, Setting]:
+    recorded = min(environment.threads, usable_cores()) if environment.threads else None
+    return {**environment.switches, "threads": max(threads or recorded or torch.get_num_threads(), 1)}
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_needed(lives: Lifetimes) -> int:
+    """A replay keeps its inputs for good, and so can need more than the original did."""
+    peak = sum(lives.peak_bytes(device) for device in set(lives.device.tolist()) - {"meta"})
+    return peak + int(lives.nbytes[(lives.born == NONE) & (lives.freed < lives.ops - 1)].sum())
+
+
+def check_memory(
+    needed: int, device: str, remedy: str = "Replay a part with --only, --ops or --phase."
+) -> None:
+    free = psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+    if needed > free:
+        raise TorchtwinError(
+            f"the replay needs {needed / _GIB:,.1f} GiB on {device}, and {free / _GIB:,.1f} GiB is free. {remedy}"
+        )
+
+
+def load_custom_operators(modules: Iterable[str]) -> None:
+    """Each is a module's name, a Python file or a shared library. The user names them; a twin never does."""
+    for name in modules:
+        sys.path.insert(0, str(Path(name).resolve().parent if name.endswith(".py") else Path.cwd()))
+        try:
+            if name.endswith((".so", ".dylib")):
+                torch.ops.load_library(name)
+            else:
+                importlib.import_module(Path(name).stem if name.endswith(".py") else name)
+        except Exception as error:  # it is the user's code
+            raise TorchtwinError(f"--import {name} failed: {type(error).__name__}: {error}") from error
+        finally:
+            del sys.path[0]

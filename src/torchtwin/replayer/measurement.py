@@ -1,0 +1,89 @@
+"""Timing a replica, and measuring its memory, energy and operators."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtwin import progress
+from torchtwin.probes import profiler
+from torchtwin.probes.memory import PeakMeter, live_tensor_bytes
+from torchtwin.probes.pacer import gpu_meter
+from torchtwin.replayer import coverage
+from torchtwin.replayer.replica import Replica
+from torchtwin.results.replay import ReplayResult
+from torchtwin.standalone.timing import Benchmark
+
+
+def measure(replica: Replica, iterations: int | None, network: Any = None) -> ReplayResult:
+    step, script, device = replica.step, replica.script, replica.device
+    others_bytes = live_tensor_bytes(device)
+    benchmark = replica.benchmark(network)
+    progress.report("warming up")
+    enough = benchmark.warm_up()
+    count = iterations or enough
+    with gpu_meter(device).measuring() as used:
+        times = benchmark.run(count, lambda done: progress.report("replaying", done, count))
+    host_ms = replica.host_ms()
+    progress.report("measuring memory and operators")
+    peak, events = profile(benchmark, device, others_bytes)
+
+    warnings = list(script.warnings)
+    if not benchmark.workspace.is_finite():
+        warnings.append("The made-up weights turned to NaN while the replay ran, which can change its time.")
+    if peak is None:
+        warnings.append("Memory and operator times are unknown, because a profiler was already running.")
+    if device != "cpu" and used.power_w is None:
+        warnings.append(f"Power is unknown: {used.reason}")
+    low, middle, high = np.percentile(times, [10, 50, 90]).tolist()
+    everything, compute = coverage.time_coverage(step, script)
+    return ReplayResult(
+        step_ms=middle,
+        step_low_ms=low,
+        step_high_ms=high,
+        host_ms=host_ms,
+        recorded_step_ms=step.step_ms,
+        ops_total=len(step.program),
+        ops_replayed=len(script.replayed),
+        time_coverage=everything,
+        compute_time_coverage=compute,
+        peak_memory_bytes=peak,
+        skipped=coverage.op_notes(step.program, script.skipped) + coverage.unseen_notes(step),
+        substituted=coverage.op_notes(step.program, script.substituted),
+        operators=coverage.operator_times(step, script, events) if peak is not None else [],
+        device=device,
+        threads=torch.get_num_threads(),
+        iterations=count,
+        power_w=used.power_w,
+        energy_j=used.power_w and used.power_w * middle / 1000,
+        warnings=warnings,
+    )
+
+
+def profile(benchmark: Benchmark, device: str, others_bytes: int) -> tuple[int | None, profiler.Events]:
+    """The peak of memory and the events of one step. `others_bytes` were alive before the benchmark was."""
+    if profiler.is_running():
+        return None, profiler.Events()
+    meter = PeakMeter(device)
+    with _stderr_muted():  # PyTorch warns of each block that it frees without having seen it allocated
+        benchmark.step()
+    meter.begin()
+    benchmark.step()
+    peak, events = meter.finish()
+    return peak - others_bytes, events
+
+
+@contextmanager
+def _stderr_muted() -> Iterator[None]:
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

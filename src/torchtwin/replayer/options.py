@@ -1,0 +1,17 @@
+"""How a twin is to be replayed. Importing it does not import torch."""
+
+from msgspec import Struct
+
+
+class ReplayOptions(Struct, frozen=True, kw_only=True):
+    device: str | None = None
+    """None for the recorded kind of device if there is one here, and otherwise the CPU."""
+    threads: int | None = None
+    iterations: int | None = None
+    host: bool = True
+    compile: bool = False
+    imports: tuple[str, ...] = ()
+    dtypes: dict[str, str] = {}
+    step: int | None = None
+    """Counted from 1. None for the typical one."""
+    each_op: bool = False

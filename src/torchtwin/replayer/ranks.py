@@ -1,0 +1,117 @@
+"""Replaying all the ranks of a twin together, on `torch.distributed`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from torchtwin import progress
+from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.replayer.cohort import check_together, group_table, step_index, worker_job
+from torchtwin.replayer.machine import check_memory, choose_device, memory_needed, usable_cores
+from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.single import replay_step
+from torchtwin.results.replay import RankTime, ReplayResult
+from torchtwin.standalone.network import Network
+from torchtwin.standalone.ranks import join, launched_as
+from torchtwin.twin.lifetimes import lifetimes, main_device
+from torchtwin.twin.model import Rank, Twin
+
+Connect = Callable[[str], Any]
+_FEWER_RANKS = "Replay one rank with --rank, emulate the others with --cluster, or run it under torchrun."
+_PROCESS_BYTES = 300 << 20
+
+
+def replay_together(twin: Twin, options: ReplayOptions) -> ReplayResult:
+    """Under a launcher this process is one of the ranks. Otherwise it starts them all here."""
+    check_together(twin, options.step)
+    if launched_as():
+        return replay_own_rank(twin, options)
+    device = _device_of(twin, options)
+    if device == "cpu":
+        programs = (rank.steps[step_index(twin, rank, options.step)].program for rank in twin.ranks)
+        needed = sum(memory_needed(lifetimes(program)) + _PROCESS_BYTES for program in programs)
+        check_memory(needed, device, f"That is for {len(twin.ranks)} ranks. {_FEWER_RANKS}")
+    elif torch.cuda.device_count() < len(twin.ranks):
+        found = f"this machine has {torch.cuda.device_count()}"
+        raise TorchtwinError(f"{len(twin.ranks)} ranks need a GPU each, and {found}. {_FEWER_RANKS}")
+    progress.report(f"replaying {len(twin.ranks)} ranks")
+    with worker_job(twin, replace(options, device=device.partition(":")[0]), paced=False) as job:
+        message = job.receive()
+    if message is None:
+        raise ScriptError("a rank of the replay died before it had finished. Its own output is above.")
+    if message.kind == "failed":
+        raise TorchtwinError(message.read(str))
+    result = message.read(ReplayResult)
+    result.rank = 0
+    if len(twin.ranks) * result.threads > usable_cores():
+        result.warnings.append(f"{len(twin.ranks)} ranks shared {usable_cores()} cores, which slows them.")
+    return result
+
+
+def replay_own_rank(twin: Twin, options: ReplayOptions) -> ReplayResult:
+    """Every rank returns the result of them all."""
+    with own_rank(twin, options) as (rank, own_options, connect):
+        step = rank.steps[step_index(twin, rank, options.step)]
+        try:
+            result = replay_step(step, twin.environment, own_options, connect)
+            results = _from_every_rank(result, len(twin.ranks))
+        except (dist.DistError, RuntimeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise TorchtwinError(
+                f"rank {rank.rank} could not go on, perhaps because another died: {cause}"
+            ) from error
+    slowest = max(results, key=lambda each: each.step_ms)
+    recorded = [each.recorded_step_ms for each in results if each.recorded_step_ms is not None]
+    return replace(
+        results[0],
+        step_ms=slowest.step_ms,
+        step_low_ms=slowest.step_low_ms,
+        step_high_ms=slowest.step_high_ms,
+        recorded_step_ms=max(recorded, default=None),
+        peak_memory_bytes=max((each.peak_memory_bytes for each in results), key=lambda peak: peak or 0),
+        rank=rank.rank,
+        ranks=[RankTime(number, each.step_ms, each.peak_memory_bytes) for number, each in enumerate(results)],
+        warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
+    )
+
+
+@contextmanager
+def own_rank(twin: Twin, options: ReplayOptions) -> Iterator[tuple[Rank, ReplayOptions, Connect | None]]:
+    """This process's rank, its options, and how it reaches the others, while it is in their process group."""
+    launch = launched_as()
+    if launch is None or twin.world_size == 1:
+        yield twin.ranks[0], options, None
+        return
+    if launch.world_size != twin.world_size:
+        raise TorchtwinError(f"the job had {twin.world_size} ranks, but {launch.world_size} were started.")
+    groups, own = group_table(twin)
+    device = join(launch, _device_of(twin, options))
+    try:
+        yield (
+            twin.rank(launch.rank),
+            replace(options, device=device),
+            lambda device: Network(groups, own[launch.rank], torch.device(device)),
+        )
+    finally:
+        dist.destroy_process_group()
+
+
+def _device_of(twin: Twin, options: ReplayOptions) -> str:
+    return choose_device(options.device, main_device(twin.ranks[0].typical_step.program))
+
+
+def _from_every_rank(result: ReplayResult, ranks: int) -> list[ReplayResult]:
+    """As bytes in tensors, because `all_gather_object` would unpickle what a peer sends."""
+    data = torch.frombuffer(bytearray(msgspec.msgpack.encode(result)), dtype=torch.uint8)
+    sizes = [torch.zeros(1, dtype=torch.long) for _ in range(ranks)]
+    dist.all_gather(sizes, torch.tensor([len(data)]))
+    longest = int(max(sizes))
+    parts = [torch.empty(longest, dtype=torch.uint8) for _ in range(ranks)]
+    dist.all_gather(parts, torch.nn.functional.pad(data, (0, longest - len(data))))
+    pairs = zip(parts, sizes, strict=True)
+    return [msgspec.msgpack.decode(part[:size].numpy().tobytes(), type=ReplayResult) for part, size in pairs]

@@ -1,0 +1,102 @@
+"""A replay before it is written as Python: statements, the variables they use, and the inputs to make.
+
+Nothing here is text from a twin. Names are numbered, and strings are written with `repr`.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from torchtwin.twin.program import NONE
+
+
+@dataclass(eq=False, slots=True)
+class Variable:
+    name: str
+    storage: int = NONE
+    """The twin's number for the memory that it keeps alive."""
+    is_input: bool = False
+
+
+class Expression(NamedTuple):
+    """A call of a function that we name: a recipe, an operator or a method of the workspace."""
+
+    function: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}  # noqa: RUF012 - never changed
+
+
+class Name(NamedTuple):
+    """A name of ours, written as it stands."""
+
+    text: str
+
+
+WORKSPACE = "w"
+DEVICE = Name(f"{WORKSPACE}.device")
+
+Targets = Variable | tuple["Targets", ...] | None
+
+
+class Statement(NamedTuple):
+    op: int
+    expression: Expression
+    targets: Targets = None
+
+
+@dataclass
+class Script:
+    inputs: dict[Variable, Expression] = field(default_factory=dict)
+    statements: list[Statement] = field(default_factory=list)
+    functions: dict[str, Expression] = field(default_factory=dict)
+    """How to get each operator that the statements call."""
+    replayed: dict[int, str] = field(default_factory=dict)
+    """The name of the operator that each op runs as."""
+    skipped: dict[int, str] = field(default_factory=dict)
+    """Why each op that does not run is left out."""
+    substituted: dict[int, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def variables_in(value: Any) -> Iterator[Variable]:
+    if isinstance(value, Variable):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from variables_in(item)
+
+
+def source_of(value: Any, names: dict[Variable, str]) -> str:
+    """Python for a value. Only these few types can be written, which keeps a twin's text out of the code."""
+    if isinstance(value, Variable):
+        return names[value]
+    if isinstance(value, Expression):
+        words = [source_of(item, names) for item in value.args]
+        words += [f"{_identifier(key)}={source_of(item, names)}" for key, item in value.kwargs.items()]
+        return f"{value.function}({', '.join(words)})"
+    if isinstance(value, Name):
+        return value.text
+    if isinstance(value, list):
+        return f"[{', '.join(source_of(item, names) for item in value)}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(source_of(item, names) for item in value)}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!a}: {source_of(item, names)}' for key, item in value.items())}}}"
+    if isinstance(value, complex):
+        return f"complex({source_of(value.real, names)}, {source_of(value.imag, names)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if value is None or type(value) in (bool, int, float, str):
+        return ascii(value)
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.qscheme):
+        return str(value)
+    raise TypeError(f"cannot write a {type(value).__name__} as code")
+
+
+def _identifier(name: str) -> str:
+    if not name.isidentifier():
+        raise TypeError(f"cannot write {name!r} as the name of an argument")
+    return name

@@ -1,0 +1,69 @@
+"""A twin, summed up."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from torchtwin.reporters.terminal.blocks import facts, headline, line, table
+from torchtwin.reporters.wording import counted, duration, flops, share, size
+from torchtwin.results.show import CaptureResult, Share, ShowResult
+
+_ROWS = 12
+
+
+def render(result: ShowResult) -> Iterator[RenderableType]:
+    took = "" if result.step_ms is None else f" in {duration(result.step_ms)}"
+    where = result.device_name or result.device
+    if isinstance(result, CaptureResult):
+        yield headline(f"Captured {counted(result.ops, 'operator')}{took} on {where}, to {result.output}.")
+        yield facts([("A step is", result.step_rule), *_facts(result)])
+        yield line(f"Next: torchtwin replay {result.output}")
+        return
+    yield headline(f"One step runs {counted(result.ops, 'operator')}{took} on {where}.")
+    yield facts(_facts(result))
+    total_ms = sum(each.time_ms or 0 for each in result.by_phase)
+    sections = {
+        "Phase": result.by_phase,
+        "Operator": result.by_operator,
+        "Module": result.by_module,
+        "Label": result.by_label,
+    }
+    for title, shares in sections.items():
+        if shares:
+            yield _shares(title, shares, total_ms)
+
+
+def _facts(result: ShowResult) -> Iterator[tuple[str, str]]:
+    torch = f", PyTorch {result.torch_version}" if result.torch_version else ""
+    threads = f", {counted(result.threads, 'thread')}" if result.threads else ""
+    yield "Source", f"{result.origin.replace('_', ' ')}, {counted(result.steps, 'step')}{torch}{threads}"
+    if result.world_size > 1:
+        kinds = counted(len(result.rank_classes), "distinct program")
+        yield "Ranks", f"{result.ranks} of {result.world_size}, with {kinds}; rank {result.rank} is shown"
+    yield "Work", f"{flops(result.flops)}, {size(result.moved_bytes)} read and written"
+    if result.kernels:
+        yield "Kernels", f"{result.kernels:,} in the whole input"
+    if result.collectives:
+        yield "Collectives", f"{result.collectives:,}, of {size(result.collective_bytes)} in all"
+    if result.host_ms is not None:
+        yield "Host time", f"{duration(result.host_ms)} between operators"
+    roles = ", ".join(
+        f"{role.replace('_', ' ')} {size(n)}" for role, n in result.memory_bytes_by_role.items()
+    )
+    yield "Peak memory", size(result.peak_memory_bytes) + (f" ({roles})" if roles else "")
+
+
+def _shares(title: str, shares: list[Share], total_ms: float) -> RenderableType:
+    rows = [
+        [
+            each.name,
+            f"{each.count:,}",
+            *((duration(each.time_ms), share((each.time_ms or 0) / total_ms)) if total_ms else ()),
+            flops(each.flops) if each.flops else "",
+            size(each.moved_bytes) if each.moved_bytes else "",
+        ]
+        for each in shares[:_ROWS]
+    ]
+    if len(shares) > _ROWS:
+        rows.append([f"and {len(shares) - _ROWS:,} more, in --json"])
+    return table([title, "Ops", *(("Time", "Share") if total_ms else ()), "FLOPs", "Bytes"], rows)
