@@ -48,10 +48,6 @@ class SharedLinks(Generic[Key]):
         self._share()
         return seconds
 
-    def left(self, key: Key) -> float:
-        """The seconds that a transfer would still need alone."""
-        return self._flows[key].left if key in self._flows else 0.0
-
     def next_end(self) -> float:
         """When the first of the transfers ends, unless another begins before."""
         return self.now + min((flow.left / flow.speed for flow in self._flows.values()), default=math.inf)

@@ -1,0 +1,132 @@
+"""Emulated steps against real two-rank gloo steps, on a cluster file calibrated on collectives alone.
+
+    python -m benchmarks.emulation [--links ...] [--workloads ...] [--compute ...] [--keep DIR]
+
+Real and emulated rounds alternate. Noise is the real odd rounds against the real even ones.
+With --keep, slices add up: the folder holds each link's calibration and every result so far.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from benchmarks.emulation.links import RATES, End, link
+
+HERE = Path(__file__).parent
+WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline")
+TARGETS = {"wait": "2% and 5%", "cpu": "5% and 10%"}
+# Wider on the faster links, so that communication is a good part of every step.
+WIDTHS = {"loopback": 512, "2gbit": 512, "500mbit": 256}
+STEPS = 5
+
+
+@contextmanager
+def worker(end):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **end.variables}
+    command = [*end.prefix, sys.executable, HERE / "worker.py"]
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ask(workers, *request):
+    for process in workers:
+        print(json.dumps(request), file=process.stdin, flush=True)
+    answers = [process.stdout.readline() for process in workers]
+    if not all(answers):
+        sys.exit(f"a worker failed at {request}")
+    return json.loads(answers[0])
+
+
+def capture_pipeline(folder, compute, width):
+    """Always on loopback: a twin gives only the stages' compute, and the link is the cluster file's."""
+    twin = folder / f"pipeline-{compute}-{width}.twin"
+    if not twin.exists():
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+        script = [HERE / "pipeline.py", "--compute", compute, "--width", str(width), "--steps", "100"]
+        command = [sys.executable, "-m", "torchtwin", "capture", "-o", twin, "--", *launcher, *script]
+        subprocess.run(command, check=True, capture_output=True)
+    return str(twin)
+
+
+def compare(real, emulated, rounds):
+    real_rounds, emulated_steps = [ask(real, "time", STEPS)], []
+    for _ in range(rounds):
+        emulated_steps += ask(emulated, "time", STEPS)
+        real_rounds.append(ask(real, "time", STEPS))
+
+    def median(chosen):
+        return statistics.median(step for steps in chosen for step in steps)
+
+    return {
+        "real_ms": median(real_rounds),
+        "emulated_ms": statistics.median(emulated_steps),
+        "error": 100 * (statistics.median(emulated_steps) / median(real_rounds) - 1),
+        "noise": 100 * abs(median(real_rounds[::2]) / median(real_rounds[1::2]) - 1),
+    }
+
+
+def run_link(name, options, folder, emulated):
+    with ExitStack() as stack:
+        real = [stack.enter_context(worker(end)) for end in stack.enter_context(link(name))]
+        cluster = folder / f"{name}.toml"
+        if not cluster.exists():
+            ask(real, "calibrate", str(cluster), options.calibration_seconds)
+        ask(real, "join")
+        for compute in options.compute:
+            for workload in options.workloads:
+                peers = capture_pipeline(folder, compute, WIDTHS[name]) if workload == "pipeline" else None
+                ask(emulated, "emulate", str(cluster), peers)
+                for workers in (real, emulated):
+                    ask(workers, "build", workload, compute, WIDTHS[name])
+                row = compare(real, emulated, options.rounds)
+                (folder / f"{compute}-{name}-{workload}.json").write_text(json.dumps(row))
+                print(
+                    f"{compute:5}{name:9}{workload:16} real {row['real_ms']:6.1f} ms  emulated "
+                    f"{row['emulated_ms']:6.1f} ms  error {row['error']:+5.1f}%  noise {row['noise']:4.1f}%",
+                    flush=True,
+                )
+
+
+def summarise(folder):
+    for compute, target in TARGETS.items():
+        if rows := [json.loads(path.read_text()) for path in folder.glob(f"{compute}-*.json")]:
+            errors, noise = [abs(row["error"]) for row in rows], [row["noise"] for row in rows]
+            print(
+                f"{compute}, {len(rows)} cases: error {statistics.median(errors):.1f}% at the median and "
+                f"{max(errors):.1f}% at worst (target: {target}); real against real "
+                f"{statistics.median(noise):.1f}% and {max(noise):.1f}%"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--links", nargs="+", choices=RATES, default=list(RATES))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--compute", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--calibration-seconds", type=int, default=20)
+    parser.add_argument("--keep", type=Path, metavar="DIR")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, worker(End([], {})) as emulated:
+        folder = options.keep or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        for name in options.links:
+            run_link(name, options, folder.resolve(), [emulated])
+        summarise(folder)
+
+
+if __name__ == "__main__":
+    main()

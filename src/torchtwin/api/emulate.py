@@ -1,0 +1,149 @@
+"""`emulate`: run a script for real as a few ranks of a world whose other ranks are emulated."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from torchtwin.emulation.peer_scripts import pipeline_scripts
+from torchtwin.emulation.session import Report, run_ranks
+from torchtwin.emulation.settings import DEFAULT_TIMEOUT_S, Run, World
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import PathLike
+from torchtwin.formats.inputs import Inputs, read_inputs
+from torchtwin.hardware.cluster_files import load_cluster, parse_link_bandwidth
+from torchtwin.hardware.clusters import Cluster, Side
+from torchtwin.launch.job import Command, command_words
+from torchtwin.results.emulate import EmulatedCase, EmulationResult, OperationShare
+
+_DEFAULT_SKIP = 2
+_LARGEST_WORLD = 2**20
+_MEANINGLESS = (
+    "losses, weights and checkpoints from an emulated run mean nothing: the absent ranks' data is made up."
+)
+
+
+def emulate(
+    command: Command,
+    *,
+    world_size: int | Sequence[int],
+    cluster: PathLike,
+    real_ranks: Sequence[int] = (0,),
+    peers: Inputs | None = None,
+    bandwidth: str | Sequence[str] = (),
+    straggler: float = 1.0,
+    jitter_percent: float = 0.0,
+    steps: int | None = None,
+    seconds: float = 60.0,
+    skip: int | None = None,
+    step_on: str | None = None,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+) -> EmulationResult:
+    """Run `command` once for each world size and bandwidth, and split its step.
+
+    A run ends with the script, or after `steps` steps, or after `seconds` of steps. `bandwidth` replaces that
+    between nodes, or that inside one if every world fits in a node. One absent rank computes `straggler`
+    times as long, and each varies by `jitter_percent`. `peers` is a twin of a pipeline's stages.
+    """
+    words, described = command_words(command), load_cluster(cluster)
+    sizes = [world_size] if isinstance(world_size, int) else list(world_size)
+    real = tuple(sorted(set(real_ranks)))
+    _check(described, sizes, real)
+    if not (1 <= straggler < math.inf and 0 <= jitter_percent <= 100):
+        raise TorchtwinError(
+            f"a straggler of {straggler:g} or jitter of {jitter_percent:g}% makes no sense. A straggler is a "
+            "factor of 1 or more, such as 1.2, and jitter a percentage from 0 to 100."
+        )
+    rates: list[float | None] = [
+        parse_link_bandwidth(text) for text in ([bandwidth] if isinstance(bandwidth, str) else bandwidth)
+    ]
+    side: Side = "inter_node" if max(sizes) > described.gpus_per_node else "intra_node"
+    twin = None if peers is None else read_inputs(peers)
+    scripts = {
+        (size, rank): pipeline_scripts(twin, rank, size, "the --peers twin") if twin else {}
+        for size in sizes
+        for rank in real
+    }
+    warnings = [_MEANINGLESS, *(twin.notes if twin else ())]
+    if any(len(script) == 1 for script in scripts.values()):
+        warnings.append("the --peers twin has no sends or receives for this rank, so it changes nothing.")
+    skip = _DEFAULT_SKIP if skip is None else skip
+    cases = []
+    for size in sizes:
+        for rate in rates or [None]:
+            worlds = (
+                World(
+                    cluster=described.with_bandwidth(side, rate) if rate else described,
+                    size=size,
+                    rank=rank,
+                    real_ranks=real if len(real) > 1 else (),
+                    timeout_s=timeout_s,
+                    straggler=straggler,
+                    jitter=jitter_percent / 100,
+                    peers=scripts[size, rank],
+                )
+                for rank in real
+            )
+            reports = run_ranks(words, [Run(world, skip, step_on, steps, seconds) for world in worlds])
+            warnings += [note for report in reports for note in report.notes]
+            if reports[0].stopped and steps is None:
+                warnings.append(
+                    f"the script was stopped after {seconds:g} s of steps. --seconds allows more."
+                )
+            cases.append(_case(reports[0], size, rate, skip, warnings))
+    first = cases[0]
+    return EmulationResult(
+        world_size=first.world_size,
+        real_ranks=list(real),
+        step_ms=first.step_ms,
+        compute_ms=first.compute_ms,
+        exposed_communication_ms=first.exposed_communication_ms,
+        hidden_communication_ms=first.hidden_communication_ms,
+        cases=cases,
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _check(cluster: Cluster, sizes: list[int], real: tuple[int, ...]) -> None:
+    if not sizes or not all(1 <= size <= _LARGEST_WORLD for size in sizes):
+        raise TorchtwinError(f"give one or more world sizes from 1 to {_LARGEST_WORLD:,}, not {sizes}.")
+    if not real or real[0] < 0 or real[-1] >= min(sizes):
+        raise TorchtwinError(
+            f"the real ranks {list(real)} are not in a world of {min(sizes)}, whose ranks are 0 to {min(sizes) - 1}."
+        )
+    if max(sizes) > cluster.gpus_per_node:
+        cluster.link("inter_node")
+    if min(max(sizes), cluster.gpus_per_node) > 1:
+        cluster.link("intra_node")
+
+
+def _case(report: Report, size: int, rate: float | None, skip: int, warnings: list[str]) -> EmulatedCase:
+    bandwidth = rate / 1e9 if rate else None
+    steps = [split for number, split in report.steps.items() if number > skip]
+    if not steps and report.steps:
+        steps = [report.steps[max(report.steps)]]
+        warnings.append("the script ended during its warm-up steps, so the last of them was timed.")
+    if not steps:
+        warnings.append(report.shortage)
+        return EmulatedCase(world_size=size, bandwidth_gb_per_s=bandwidth)
+    total, exposed = (1e3 * median(getattr(s, name) for s in steps) for name in ("total", "exposed"))
+    overrun = 1e3 * median(split.overrun for split in steps)
+    if overrun > 0.05 * total:
+        warnings.append(
+            f"among {size} ranks, {overrun:.3g} ms of the exposed communication is this machine's own: "
+            "it moves the data more slowly than the cluster's links would."
+        )
+    typical = sorted(steps, key=lambda split: split.total)[len(steps) // 2]
+    return EmulatedCase(
+        world_size=size,
+        bandwidth_gb_per_s=bandwidth,
+        steps=len(steps),
+        step_ms=total,
+        compute_ms=total - exposed,
+        exposed_communication_ms=exposed,
+        peer_wait_ms=1e3 * median(split.peer_wait for split in steps),
+        hidden_communication_ms=1e3 * median(split.hidden for split in steps),
+        operations=tuple(
+            OperationShare(name, tally.count, tally.nbytes, 1e3 * tally.seconds)
+            for name, tally in sorted(typical.operations.items(), key=lambda item: -item[1].seconds)
+        ),
+    )

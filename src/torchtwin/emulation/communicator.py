@@ -1,0 +1,235 @@
+"""One group's collectives: each is priced, set going by the host's clock or the GPU's, and given its data."""
+
+import re
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtwin.emulation import torch_private
+from torchtwin.emulation.exchange import Exchange, Header
+from torchtwin.emulation.host_clock import Flight
+from torchtwin.emulation.requests import Buffer, Part, Request, listed
+from torchtwin.emulation.schedule import Booking
+from torchtwin.emulation.values import Values
+from torchtwin.emulation.work import EmulatedWork
+from torchtwin.errors import TorchtwinError
+from torchtwin.hardware.network import Transfer
+
+if TYPE_CHECKING:
+    from torchtwin.emulation.world import Emulation
+
+_MOVED_AT_ONCE_BYTES = 2**18
+"""Writing this much takes less than waking a thread to do it."""
+_SAME_SIZE_EVERYWHERE = (
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+)
+
+
+class Communicator:
+    def __init__(
+        self, emulation: "Emulation", position: int, ranks: tuple[int, ...], exchange: Exchange | None
+    ) -> None:
+        self._emulation, self._clock, self._world = emulation, emulation.clock, emulation.world
+        self._position, self._ranks, self._exchange = position, ranks, exchange
+        self._layout = self._world.cluster.layout(ranks, self._world.size)
+        self._values = Values(position, len(ranks), exchange)
+        self._absent = len(ranks) - (len(exchange.positions) if exchange else 1)
+
+    def issue(self, request: Request) -> dist.Work:
+        issued = perf_counter()
+        paired = request.kind in ("send", "recv")
+        ranks, layout, lane = (
+            self._ranks,
+            self._layout,
+            (self, request.kind, request.peer) if paired else self,
+        )
+        if paired:
+            ranks = (self._world.rank, self._ranks[request.peer or 0])[:: 1 if request.kind == "send" else -1]
+            layout = self._world.cluster.layout(ranks, self._world.size)
+        nbytes = request.message_bytes(len(self._ranks))
+        try:
+            transfer = self._emulation.network.transfer(request.kind, nbytes, layout)
+        except TorchtwinError as error:
+            raise self._clock.fail(str(error)) from None
+        real = bool(self._exchange and (not paired or request.peer in self._exchange.positions))
+        if paired and not real:
+            self._emulation.meet_absent_stage()
+        self._clock.ledger.count(request.kind, nbytes, transfer.steady_s)
+        data = _in_memory(request)
+        on_gpu = bool(data and data.parts and data.tensors()[0].is_cuda)
+        if data and on_gpu and not real and self._emulation.times_on_device:
+            write = partial(torch_private.unseen, partial(self._values.write, data))
+            work = self._emulation.device_clock().issue(data, lane, transfer, write)
+            if request.blocking:
+                work.wait()
+            return work
+        if on_gpu or (request.kind == "barrier" and torch.cuda.is_initialized()):
+            torch.cuda.current_stream().synchronize()
+            issued = perf_counter()
+        flight = self._launch(request, transfer, lane, ranks, nbytes, issued, real)
+        self._move(flight, data, nbytes, issued, real, on_gpu)
+        if request.blocking:
+            self._wait(flight, issued)
+        return EmulatedWork(
+            request,
+            partial(self._wait, flight),
+            partial(self._clock.poll, flight),
+            partial(self._future, request, flight),
+        )
+
+    def _launch(
+        self,
+        request: Request,
+        transfer: Transfer,
+        lane: object,
+        ranks: tuple[int, ...],
+        nbytes: int,
+        issued: float,
+        real: bool,
+    ) -> Flight:
+        booking = Booking(request.kind, transfer, lane)
+        flight = Flight(booking, f"rank {self._world.rank}'s {request.kind} of {nbytes:,} bytes")
+        flight.unpaid_s = 0.0 if request.blocking or real else min(transfer.cpu_s, transfer.steady_s)
+        peers, laggards = self._emulation.peers, self._emulation.laggards
+        try:
+            with self._clock.changed:
+                held = peers is not None and peers.join(booking, ranks, nbytes, issued, hold=not real)
+        except TorchtwinError as error:
+            raise self._clock.fail(str(error)) from None
+        if not (held or real):
+            absent = min(self._absent, len(ranks) - 1)
+            booking.ready = issued + (laggards.lag(issued, absent) if laggards and absent else 0.0)
+        self._clock.launch(flight)
+        return flight
+
+    def _move(
+        self, flight: Flight, data: Request | None, nbytes: int, issued: float, real: bool, on_gpu: bool
+    ) -> None:
+        if self._exchange and real:
+            if data is None:
+                raise self._clock.fail(
+                    f"{flight.name} has a tensor with no memory, which cannot be exchanged."
+                )
+            laggards = self._emulation.laggards
+            issued += laggards.lag(issued, self._absent) if laggards and self._absent else 0.0
+            flight.moved = False
+            job = partial(self._exchange_data, self._exchange, flight, data, nbytes, issued, on_gpu)
+            self._exchange.run((flight.booking.lane, data.tag), job)
+            return
+        if data and data.parts:
+            write = partial(self._write, data, on_gpu)
+            quick = nbytes <= _MOVED_AT_ONCE_BYTES or data.kind in ("all_reduce", "reduce", "send")
+            if quick and not data.blocking:
+                write()
+            else:
+                flight.move, flight.moved = write, False
+        if flight.unpaid_s or (flight.move and data and not data.blocking):
+            self._clock.tend(flight)
+
+    def _write(self, data: Request, on_gpu: bool) -> None:
+        torch_private.unseen(partial(self._values.write, data))
+        if on_gpu:
+            torch.cuda.current_stream(data.tensors()[0].device).synchronize()
+
+    def _exchange_data(
+        self, exchange: Exchange, flight: Flight, data: Request, nbytes: int, issued: float, on_gpu: bool
+    ) -> None:
+        header = Header(self._describe(data, nbytes), issued)
+        try:
+            if data.kind in ("send", "recv"):
+                way: dict[str, Any] = {"peer": data.peer, "tag": data.tag, "sending": data.kind == "send"}
+                self._clock.release(flight, exchange.meet_peer(header, **way))
+                torch_private.unseen(partial(exchange.transfer, data.tensors()[0], **way))
+            else:
+                self._clock.release(flight, exchange.meet(header))
+                self._write(data, on_gpu)
+        except TorchtwinError as error:
+            self._clock.fail(str(error))
+        except Exception as error:
+            self._clock.fail(lost_touch(flight.name, error, self._world.timeout_s))
+        else:
+            self._clock.mark_moved(flight)
+
+    def _describe(self, data: Request, nbytes: int) -> str:
+        """What all the ranks must agree on."""
+        paired = data.kind in ("send", "recv")
+        words: list[str] = ["a transfer" if paired else data.kind]
+        tensors = data.tensors()
+        if tensors:
+            sized = (paired or data.kind in _SAME_SIZE_EVERYWHERE) and not tensors[0].is_sparse
+            dtype = str(tensors[0].dtype).removeprefix("torch.")
+            words.append(f"of {nbytes:,} bytes of {dtype}" if sized else f"of {dtype}")
+        if data.peer is not None and not paired:
+            words.append(f"with root {self._ranks[data.peer]}")
+        if "reduce" in data.kind:
+            words.append(f"({getattr(data.reduction, 'op', data.reduction).name.lower()})")
+        return " ".join(words)
+
+    def _wait(self, flight: Flight, began: float | None = None) -> None:
+        if not flight.awaited:
+            began = began or perf_counter()
+            self._clock.wait(flight)
+            flight.awaited = True
+            self._emulation.waited(began, perf_counter(), flight.booking.ended or began)
+
+    def _future(self, request: Request, flight: Flight) -> "torch.futures.Future[Any]":
+        future = _WatchedFuture()
+        future.watch = partial(self._wait, flight)
+
+        def done(error: BaseException | None) -> None:
+            flight.done_at = perf_counter()
+            future.set_exception(error) if error else future.set_result(request.results())
+
+        flight.on_done = done
+        self._emulation.expect_wait_after_backward(flight)
+        self._clock.tend(flight)
+        return future
+
+
+class _WatchedFuture(torch.futures.Future[Any]):
+    watch: Any
+
+    def wait(self) -> Any:
+        self.watch()
+        return super().wait()
+
+
+def lost_touch(what: str, error: Exception, timeout_s: float) -> str:
+    cause = str(error).partition("\n")[0][:200]
+    if re.search(r"time(d )?out", cause, re.IGNORECASE):
+        return (
+            f"{what} waited {timeout_s:g} s for another real rank, which never made that call. The ranks must "
+            "make the same calls in the same order. If that rank is only slow, raise --timeout."
+        )
+    return f"{what} failed, most likely because another real rank had ended: {cause}"
+
+
+def _in_memory(request: Request) -> Request | None:
+    """The same request on plain tensors. None if some are fake: it then takes its time and writes nothing."""
+    whole = True
+
+    def plain(buffer: Buffer) -> Any:
+        nonlocal whole
+        found = [torch_private.raw(tensor) for tensor in listed(buffer)]
+        whole = whole and all(tensor is not None for tensor in found)
+        return found[0] if isinstance(buffer, Tensor) else found
+
+    parts = []
+    for part in request.parts:
+        source = plain(part.input)
+        parts.append(Part(source, source if part.output is part.input else plain(part.output), *part[2:]))
+    return (
+        Request(request.kind, parts, request.peer, request.reduction, request.blocking, request.tag)
+        if whole
+        else None
+    )

@@ -1,0 +1,93 @@
+"""The hook that runs inside the user's command, and reports each step of a real rank."""
+
+import os
+import threading
+from collections import deque
+from multiprocessing.util import Finalize
+from time import perf_counter
+from typing import NoReturn
+
+from torchtwin.emulation.settings import Run
+from torchtwin.emulation.world import Emulation, Lap
+from torchtwin.errors import TorchtwinError
+from torchtwin.launch.link import Link
+from torchtwin.launch.steps import StepFinder
+
+_FEWEST_STEPS = 3
+
+
+def install(link: Link) -> None:
+    run = link.settings(Run)
+    if os.environ.get("TORCHELASTIC_RUN_ID", run.world.meeting_file) != run.world.meeting_file:
+        # A wrapper of the user's has started torchrun. One of its workers is enough.
+        if os.environ.get("LOCAL_RANK") != "0":
+            os._exit(0)
+        os.environ.update(run.world.variables(), TORCHELASTIC_RUN_ID=run.world.meeting_file)
+    _Reporter(link, run)
+
+
+class _Reporter:
+    def __init__(self, link: Link, run: Run) -> None:
+        self._link, self._run = link, run
+        self._sending = threading.Lock()
+        self._emulation = Emulation(run.world, self._fail, self._joined)
+        self._finder = StepFinder(self, run.skip, run.step_on)
+        self._laps: deque[tuple[int, Lap]] = deque()
+        self._process: int | None = None
+        self._measuring_since: float | None = None
+        self._began = False
+        self._notes_sent = 0
+
+    def boundary(self, completed: int) -> None:
+        if self._process != os.getpid():
+            return
+        lap = self._emulation.lap()
+        if self._began:
+            self._laps.append((completed, lap))
+        self._began = True
+        measured = completed - self._run.skip
+        if measured >= 0 and self._measuring_since is None:
+            self._measuring_since = perf_counter()
+        elapsed = perf_counter() - (self._measuring_since or perf_counter())
+        enough = measured == self._run.steps or (elapsed > self._run.seconds and measured >= _FEWEST_STEPS)
+        if enough and not self._finder.may_train_later:
+            self._report(all_steps=True)
+            self._last_words("stopped")
+        self._report(all_steps=False)
+        if completed >= 1:
+            self._emulation.play_peers()
+
+    def restart(self) -> None:
+        self._laps.clear()
+        self._measuring_since, self._began = None, False
+        if self._process == os.getpid():
+            self._send("restart")
+
+    def _joined(self) -> None:
+        self._process = os.getpid()
+        self._send("joined")
+        Finalize(None, self._at_exit, exitpriority=100)
+
+    def _at_exit(self) -> None:
+        self._report(all_steps=True)
+        self._send("ended", self._finder.explain_shortage(self._run.skip + 1))
+        self._emulation.clock.close()
+
+    def _report(self, *, all_steps: bool) -> None:
+        while self._laps and (all_steps or self._laps[0][1].is_over()):
+            completed, lap = self._laps.popleft()
+            self._send("step", (completed, lap.split()))
+        for note in list(self._emulation.notes)[self._notes_sent :]:
+            self._send("note", note)
+            self._notes_sent += 1
+
+    def _fail(self, error: TorchtwinError) -> None:
+        self._last_words("failed", str(error))
+
+    def _send(self, kind: str, body: object = None) -> None:
+        with self._sending:
+            self._link.send(kind, body)
+
+    def _last_words(self, kind: str, body: object = None) -> NoReturn:
+        with self._sending:
+            self._link.send_last(kind, body)

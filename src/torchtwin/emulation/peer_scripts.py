@@ -1,0 +1,105 @@
+"""What the ranks of a pipeline do in a step, boiled down from a twin to compute, communication and waits."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.twin.calls import WAIT, CollectiveKind, TensorSpec
+from torchtwin.twin.columns import Floats
+from torchtwin.twin.model import Rank, Step, Twin
+from torchtwin.twin.program import NONE
+from torchtwin.twin.timings import KernelKind
+
+
+class Action(Struct, frozen=True, array_like=True):
+    compute_s: float
+    """What comes before it."""
+    kind: CollectiveKind | Literal["wait", "end"]
+    ranks: tuple[int, ...] = ()
+    """The group, or the sender and the receiver."""
+    nbytes: int = 0
+    awaited: int = 0
+    """For a wait, the position of the action that it waits for."""
+    tensor: TensorSpec | None = None
+    """What a receive takes."""
+
+
+def pipeline_scripts(twin: Twin, rank: int, world_size: int, source: str) -> dict[int, tuple[Action, ...]]:
+    """Of `rank` and of every rank that sends and receives link it to."""
+    if twin.world_size != world_size:
+        raise TorchtwinError(
+            f"{source} is of a job of {twin.world_size} ranks, but the world size is {world_size}. "
+            "Capture the job at that size, or change --world-size."
+        )
+    recorded = {entry.rank: entry for entry in twin.ranks}
+    scripts: dict[int, tuple[Action, ...]] = {}
+    needed = [rank]
+    while needed:
+        number = needed.pop()
+        if number not in recorded:
+            raise TorchtwinError(
+                f"{source} lacks rank {number}, which is a stage of rank {rank}'s pipeline. "
+                "Give the files of all its stages."
+            )
+        if number not in scripts:
+            scripts[number] = _script(recorded[number], source)
+            needed += {end for a in scripts[number] if a.kind in ("send", "recv") for end in a.ranks}
+    return scripts
+
+
+def _script(rank: Rank, source: str) -> tuple[Action, ...]:
+    step = rank.typical_step
+    program = step.program
+    calls = program.table.column("call")
+    marked = np.array([bool(call.collective) or call.name == WAIT.name for call in program.calls], bool)[
+        calls
+    ]
+    clocks = _compute_clocks(step, marked, f"rank {rank.rank} of {source}")
+    actions: list[Action] = []
+    issued: dict[int, int] = {}
+    reached = np.zeros(len(clocks))
+
+    def compute_until(index: int) -> float:
+        nonlocal reached
+        since, reached = reached, clocks[:, index]
+        return float((reached - since).max())
+
+    for index in np.flatnonzero(marked).tolist():
+        op = program[index]
+        collective = op.call.collective
+        if collective is None:
+            if op.inputs[0].tensor in issued:
+                actions.append(Action(compute_until(index), "wait", awaited=issued[op.inputs[0].tensor]))
+            continue
+        ranks = rank.groups[collective.group].ranks
+        paired = collective.kind in ("send", "recv")
+        if not ranks or (paired and collective.peer is None):
+            raise TorchtwinError(f"{source} does not say whom rank {rank.rank}'s {collective.kind} is with.")
+        if paired:
+            ranks = (rank.rank, ranks[collective.peer or 0])[:: 1 if collective.kind == "send" else -1]
+        tensor = next(iter(op.call.input_tensors), None) if collective.kind == "recv" else None
+        issued[op.outputs[-1].tensor] = len(actions)
+        actions.append(
+            Action(compute_until(index), collective.kind, ranks, collective.message_bytes, 0, tensor)
+        )
+        if collective.blocking:
+            actions.append(Action(0.0, "wait", awaited=len(actions) - 1))
+    return (*actions, Action(compute_until(-1), "end"))
+
+
+def _compute_clocks(step: Step, communicating: "np.typing.NDArray[np.bool_]", what: str) -> Floats:
+    """Seconds of compute up to each op and to the end, on the host and on the device. The slower one counts."""
+    columns = []
+    if step.host is not None:
+        times = np.nan_to_num(step.host.gap_us) + np.nan_to_num(step.host.duration_us) * ~communicating
+        columns.append(np.append(times, step.host.tail_us))
+    if len(step.kernels):
+        kernels = step.kernels
+        own = (kernels.op != NONE) & (kernels.kind != KernelKind.COMMUNICATION)
+        columns.append(np.bincount(kernels.op[own], kernels.duration_us[own], len(communicating) + 1))
+    if not columns:
+        raise TorchtwinError(f"{what} has no timings. Make the twin with `torchtwin capture` under torchrun.")
+    clocks: Floats = np.cumsum(columns, axis=1) * 1e-6
+    return clocks

@@ -1,0 +1,90 @@
+"""When each of a rank's transfers starts and ends. It keeps no clock: callers say what time it is."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from torchtwin.hardware.clusters import Cluster
+from torchtwin.hardware.network import Transfer
+from torchtwin.hardware.sharing import SharedLinks
+
+_DIRECTIONS = {"send": ("out",), "recv": ("in",)}
+_GLOO_WORKERS = 2
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    operation: str
+    transfer: Transfer
+    lane: Hashable
+    """Transfers of one lane start in order, as those of one communicator do."""
+    ready: float | None = None
+    """When the last rank arrives, once that is known."""
+    started: float | None = None
+    alone_s: float = 0.0
+    ended: float | None = None
+    on_end: Callable[[float], None] | None = None
+
+
+@dataclass(slots=True)
+class _Lane:
+    free: int
+    waiting: deque[Booking] = field(default_factory=deque)
+
+
+class Schedule:
+    def __init__(self, cluster: Cluster, ended: Callable[[float, float], None]) -> None:
+        links = {"intra": cluster.intra_node, "inter": cluster.inter_node}
+        bursts: dict[Hashable, float] = {
+            (name, direction): link.burst / link.bandwidth
+            for name, link in links.items()
+            for direction in ("in", "out")
+            if link and link.burst
+        }
+        self._links = SharedLinks[Booking](bursts)
+        self._width = _GLOO_WORKERS if cluster.library == "gloo" else 1
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._crowded: dict[Hashable, _Lane] = {}
+        self._ended = ended
+
+    def add(self, booking: Booking) -> None:
+        if booking.lane not in self._lanes:
+            self._lanes[booking.lane] = _Lane(1 if booking.operation in _DIRECTIONS else self._width)
+        self._crowded[booking.lane] = lane = self._lanes[booking.lane]
+        lane.waiting.append(booking)
+
+    def advance(self, now: float) -> float:
+        """Start and end all that is due, and say when the next thing is."""
+        while True:
+            start, key = math.inf, None
+            for name, lane in self._crowded.items():
+                ready = lane.waiting[0].ready
+                if lane.free and ready is not None and ready < start:
+                    start, key = ready, name
+            end = self._links.next_end()
+            if min(start, end) > now:
+                return min(start, end)
+            for booking, moment in self._links.advance(min(start, end)):
+                self._end(booking, moment)
+            if start < end:
+                self._start(key)
+
+    def _start(self, key: Hashable) -> None:
+        lane = self._lanes[key]
+        booking = lane.waiting.popleft()
+        lane.free -= 1
+        if not lane.waiting:
+            del self._crowded[key]
+        transfer, busy = booking.transfer, dict[Hashable, float]()
+        for direction in _DIRECTIONS.get(booking.operation, ("in", "out")):
+            busy["intra", direction], busy["inter", direction] = transfer.intra_s, transfer.inter_s
+        booking.started = self._links.now
+        booking.alone_s = self._links.start(booking, transfer.seconds, busy)
+
+    def _end(self, booking: Booking, moment: float) -> None:
+        booking.ended = moment
+        self._lanes[booking.lane].free += 1
+        self._ended(booking.started or moment, moment)
+        if booking.on_end:
+            booking.on_end(moment)

@@ -1,0 +1,73 @@
+"""What an emulation is told, and what it reports."""
+
+from msgspec import Struct
+
+from torchtwin.emulation.peer_scripts import Action
+from torchtwin.hardware.clusters import Cluster
+
+DEFAULT_TIMEOUT_S = 30.0
+
+
+class World(Struct, frozen=True, kw_only=True):
+    cluster: Cluster
+    size: int
+    rank: int = 0
+    real_ranks: tuple[int, ...] = ()
+    """All the ranks that run for real, if there are several."""
+    meeting_file: str = ""
+    """Where those find each other."""
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    straggler: float = 1.0
+    """How many times as long one absent rank takes to compute."""
+    jitter: float = 0.0
+    """The standard deviation of each absent rank's compute time, as a share of it."""
+    peers: dict[int, tuple[Action, ...]] = {}
+    """What each rank of this one's pipeline does in a step."""
+
+    def variables(self) -> dict[str, str]:
+        """What torchrun would set. LOCAL_RANK counts the real ranks, because scripts pick their GPU by it."""
+        per_node = min(self.cluster.gpus_per_node, self.size)
+        variables = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": (self.real_ranks or (self.rank,)).index(self.rank),
+            "LOCAL_WORLD_SIZE": per_node,
+            "GROUP_RANK": self.rank // per_node,
+            "GROUP_WORLD_SIZE": -(-self.size // per_node),
+            "ROLE_RANK": self.rank,
+            "ROLE_WORLD_SIZE": self.size,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": 29500,
+        }
+        return {name: str(value) for name, value in variables.items()}
+
+
+class Run(Struct, frozen=True):
+    """For the hook inside the user's command."""
+
+    world: World
+    skip: int
+    step_on: str | None
+    steps: int | None
+    seconds: float
+
+
+class Tally(Struct):
+    count: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+
+
+class Split(Struct, frozen=True):
+    """A stretch of one rank's time, in seconds."""
+
+    total: float
+    exposed: float
+    """Spent waiting for communication. The rest of the total is compute."""
+    hidden: float
+    """In which transfers were under way and the rank was computing."""
+    peer_wait: float
+    """The part of `exposed` before the other ranks had arrived."""
+    overrun: float
+    """The part of `exposed` after the modelled end, in which this machine was still moving the data."""
+    operations: dict[str, Tally]

@@ -1,0 +1,141 @@
+"""All that the emulation needs of PyTorch's private parts."""
+
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import FileStore as FileStore
+from torch._C._distributed_c10d import HashStore
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._C._distributed_c10d import Store as Store
+from torch.distributed import distributed_c10d as c10d
+
+from torchtwin.launch.torch_hooks import Undo, replace
+
+MakeGroup = Callable[[int, tuple[int, ...], str], dist.ProcessGroup]
+"""From this rank's position, the global ranks and the group's name."""
+
+_C: Any = torch._C
+
+
+def replace_groups(make_group: MakeGroup, rank: int, world_size: int) -> list[Undo]:
+    """Every process group from now on comes from `make_group`, and nothing waits for other ranks to join."""
+
+    def rendezvous(url: str, asked_rank: int = -1, asked_size: int = -1, **_: Any) -> Iterator[Any]:
+        yield (
+            HashStore(),
+            (rank if asked_rank < 0 else asked_rank),
+            (world_size if asked_size < 0 else asked_size),
+        )
+
+    def new_group(
+        size: int, position: int, ranks: list[int], backend: str, store: Any, group_name: Any, **named: Any
+    ) -> tuple[Any, Any]:
+        tag = named.get("pg_tag")
+        if tag and (existing := c10d._find_pg_by_ranks_and_tag(tag, ranks)):
+            return existing, c10d._world.pg_map[existing][1]
+        if ranks and rank not in ranks:
+            return c10d.GroupMember.NON_GROUP_MEMBER, None
+        if backend == dist.Backend.NCCL and not dist.is_nccl_available():
+            backend = dist.Backend.GLOO  # told of NCCL, PyTorch and scripts would reach for CUDA
+        group = make_group(position, tuple(ranks or range(size)), group_name)
+        group._set_group_desc(named.get("group_desc") or "undefined")
+        store, world = PrefixStore(f"{group_name}/", store), c10d._world
+        world.pg_map[group], world.pg_names[group] = (backend, store), group_name
+        world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
+        world.pg_to_tag[group] = f"user:{tag}" if tag else f"ptd:{group_name}"
+        for key in [world.pg_to_tag[group], *([] if tag else [""])]:
+            world.tags_to_pg.setdefault(key, []).append(group)
+        _C._distributed_c10d._register_process_group(group_name, group)
+        return group, store
+
+    return [
+        replace(c10d, "rendezvous", lambda _: rendezvous),
+        replace(c10d, "_new_process_group_helper", lambda _: new_group),
+        replace(c10d, "_is_barrier_after_init", lambda _: lambda: 0),
+        # It warns that NCCL is missing, which does not matter here.
+        replace(c10d, "_get_default_timeout", lambda _: lambda backend: dist.default_pg_timeout),
+    ]
+
+
+def local_gloo(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+    gloo = _C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    return gloo(store, rank, size, options)
+
+
+def unseen(action: Callable[[], None]) -> None:
+    """Run it as a backend's own work runs: out of sight of autograd, of modes and of the profiler's ops."""
+    with torch.inference_mode(), _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        action()
+
+
+def raw(tensor: Tensor) -> Tensor | None:
+    """Its memory, under a tensor whose changes autograd does not count. None where it has no memory."""
+    if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
+        tensor = tensor.trigger_wait()
+    if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    return tensor if tensor.is_sparse else tensor.data
+
+
+def around_end_of_backward(first: Callable[[], None], last: Callable[[], None]) -> None:
+    """If a backward pass is running, call `first` when its compute is over, and `last` after its callbacks.
+
+    DDP waits for its gradients in such a callback, in C++, where the wait itself cannot be seen.
+    """
+    if _C._current_graph_task_id() >= 0:
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(first)
+        queue(lambda: queue(last))
+
+
+def backward_pass() -> int:
+    return int(_C._current_graph_task_id())
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """torch.compile would trace into it, and into all that it calls, after a graph break."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def spin_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def answer_for_absent_stages(
+    is_absent: Callable[[int], bool], inputs_from: Callable[[int], Any]
+) -> Undo | None:
+    """Pipeline stages that were given no shapes ask their neighbours. None if pipelining is not imported."""
+    stages: Any = sys.modules.get("torch.distributed.pipelining.stage")
+    if stages is None or not hasattr(stages.PipelineStage, "_recv_meta"):
+        return None
+    shapes: Any = sys.modules["torch.distributed.pipelining._utils"]
+
+    def wrap(receive: Callable[..., Any]) -> Callable[..., Any]:
+        def answered(stage: Any, source: int) -> Any:
+            rank = stage._resolve_peer_global_rank(source)
+            if not is_absent(rank):
+                return receive(stage, source)
+            if source > stage.stage_index:
+                return shapes._StageBackwardMeta(shapes._derive_grad_metas(stage._stage_meta.outputs))
+            metas = []
+            for spec in inputs_from(rank):
+                dtype = getattr(torch, spec.dtype)
+                metas.append(
+                    shapes._TensorMeta(
+                        torch.Size(spec.shape), spec.actual_strides, dtype, dtype.is_floating_point
+                    )
+                )
+            return shapes._StageForwardMeta(tuple(metas))
+
+        return answered
+
+    return replace(stages.PipelineStage, "_recv_meta", wrap)

@@ -1,0 +1,224 @@
+"""Making this process one rank of a cluster. Plain torch.distributed calls are then emulated."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import takewhile
+from time import perf_counter
+
+import torch
+import torch.distributed as dist
+
+from torchtwin.emulation import cores, objects, torch_private
+from torchtwin.emulation.communicator import Communicator, lost_touch
+from torchtwin.emulation.device_clock import DeviceClock, DeviceSpans, Event, mark_now
+from torchtwin.emulation.exchange import Exchange
+from torchtwin.emulation.group import EmulatedGroup
+from torchtwin.emulation.host_clock import Flight, HostClock
+from torchtwin.emulation.laggards import Laggards
+from torchtwin.emulation.ledger import Ledger
+from torchtwin.emulation.peers import Peers
+from torchtwin.emulation.settings import Split, World
+from torchtwin.emulation.torch_private import FileStore, PrefixStore, Store
+from torchtwin.emulation.work import EmulatedWork
+from torchtwin.errors import TorchtwinError
+from torchtwin.hardware.network import Network
+from torchtwin.launch.torch_hooks import Undo
+from torchtwin.twin.calls import TensorSpec
+
+_LONE_STAGE = (
+    "sends and receives with absent ranks took only their time on the network, so pipeline bubbles are "
+    "missing. Give --peers a twin of the job to include them."
+)
+
+
+@contextmanager
+def emulated(world: World, backend: str = "gloo") -> Iterator["Emulation"]:
+    """Inside it, torch.distributed is initialised, as `world.rank` of `world.size`."""
+    if dist.is_initialized():
+        raise TorchtwinError(
+            "torch.distributed is already initialised here, so a cluster cannot be emulated."
+        )
+    emulation = Emulation(world)
+    try:
+        dist.init_process_group(backend)
+        yield emulation
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        emulation.close()
+
+
+@dataclass(frozen=True)
+class _Moment:
+    host_s: float
+    event: Event | None
+
+
+@dataclass(frozen=True)
+class Lap:
+    """The time between two calls of `Emulation.lap`. A GPU may not have reached its end yet."""
+
+    begin: _Moment
+    end: _Moment
+    ledger: Ledger
+    spans: DeviceSpans | None
+
+    def is_over(self) -> bool:
+        return self.end.event is None or bool(self.end.event.query())
+
+    def split(self) -> Split:
+        """Call it once. It waits for the GPU."""
+        begin, end = self.begin, self.end
+        if begin.event is None or end.event is None:
+            return self.ledger.split(begin.host_s, end.host_s)
+        end.event.synchronize()
+        if self.spans:
+            self.spans.enter_into(self.ledger, begin.event, begin.host_s)
+        return self.ledger.split(begin.host_s, begin.host_s + begin.event.elapsed_time(end.event) / 1e3)
+
+
+class Emulation:
+    """From now until `close`, the process groups that this process makes are emulated."""
+
+    def __init__(
+        self,
+        world: World,
+        on_failure: Callable[[TorchtwinError], None] | None = None,
+        on_joining: Callable[[], None] | None = None,
+    ) -> None:
+        self.world, self.network = world, Network(world.cluster)
+        self.clock = HostClock(world.cluster, on_failure)
+        self.notes: dict[str, None] = {}
+        self._joined, self._on_joining = False, on_joining
+        self.peers: Peers | None = None
+        self.laggards: Laggards | None = None
+        self.times_on_device = not (world.peers or world.real_ranks or world.straggler > 1 or world.jitter)
+        """Other ranks' arrivals are known by the host's clock only, which then times GPU tensors too."""
+        self._real_ranks = world.real_ranks or (world.rank,)
+        self._device_clock: DeviceClock | None = None
+        self._store: Store | None = None
+        self._backward, self._awaited = -1, list[Flight]()
+        self._answers_stages = False
+        self._last = _Moment(perf_counter(), None)
+        self._undos: list[Undo] = [
+            *torch_private.replace_groups(self._make_group, world.rank, world.size),
+            *objects.stand_in_for_sources(self._real_ranks, self.note),
+        ]
+        for owner in (EmulatedGroup, EmulatedWork):
+            for method in filter(inspect.isfunction, vars(owner).values()):
+                torch_private.hide_from_compiler(method)
+
+    def lap(self) -> Lap:
+        """End a step and begin the next."""
+        on_device = self.times_on_device and torch.cuda.is_initialized()
+        if torch.cuda.is_initialized() and not on_device:
+            torch.cuda.synchronize()
+        begin, self._last = self._last, _Moment(perf_counter(), mark_now() if on_device else None)
+        spans = self._device_clock.take_spans() if self._device_clock else None
+        return Lap(begin, self._last, self.clock.take_ledger(self._last.host_s), spans)
+
+    def play_peers(self) -> None:
+        """Call it at the start of each step, once the script's own start is over."""
+        if len(self.world.peers) > 1:
+            with self.clock.changed:
+                self.peers = self.peers or Peers(self.world, self.network, perf_counter())
+                self.peers.step_began()
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def close(self) -> None:
+        self.clock.close()
+        while self._undos:
+            self._undos.pop()()
+
+    def device_clock(self) -> DeviceClock:
+        if self._device_clock is None:
+            self._device_clock = DeviceClock(self._once_after_backward)
+            self._undos.append(self._device_clock.undo)
+        return self._device_clock
+
+    def waited(self, began: float, resumed: float, transfer_ended: float) -> None:
+        self.clock.ledger.stalls.append((began, resumed))
+        if self.laggards:
+            self.laggards.waited(began, transfer_ended)
+
+    def expect_wait_after_backward(self, flight: Flight) -> None:
+        if torch_private.backward_pass() < 0:
+            return
+        self._awaited.append(flight)
+        began: list[float] = []
+
+        def account() -> None:
+            flights, self._awaited = self._awaited, []
+            ended = max((flight.done_at for flight in flights), default=0.0)
+            self.waited(began[0], max(began[0], ended), ended)
+
+        self._once_after_backward(lambda: began.append(perf_counter()), account)
+
+    def meet_absent_stage(self) -> None:
+        if not self.world.peers:
+            self.note(_LONE_STAGE)
+        if not self._answers_stages:
+            undo = torch_private.answer_for_absent_stages(
+                lambda r: r not in self._real_ranks, self._inputs_from
+            )
+            self._answers_stages = undo is not None
+            self._undos += [undo] if undo else []
+
+    def _inputs_from(self, sender: int) -> list[TensorSpec]:
+        """What this stage receives for one micro-batch."""
+        script = self.world.peers.get(self.world.rank, ())
+        first = next((n for n, a in enumerate(script) if a.kind == "recv" and a.ranks[0] == sender), None)
+        if first is None:
+            raise self.clock.fail(
+                f"the pipeline stage on rank {self.world.rank} asks absent rank {sender} for the shapes of its "
+                "inputs. Give --peers a twin of the job, or give PipelineStage input_args and output_args."
+            )
+        receives = takewhile(lambda action: action.kind == "recv", script[first:])
+        return [action.tensor for action in receives if action.tensor and action.ranks[0] == sender]
+
+    def _once_after_backward(self, first: Callable[[], None], last: Callable[[], None]) -> None:
+        if self._backward != torch_private.backward_pass():
+            self._backward = torch_private.backward_pass()
+            torch_private.around_end_of_backward(first, last)
+
+    def _make_group(self, position: int, ranks: tuple[int, ...], name: str) -> EmulatedGroup:
+        if not dist.is_initialized():
+            self._join(position, len(ranks))
+        real = {place: rank for place, rank in enumerate(ranks) if rank in self._real_ranks}
+        exchange = self._connect(real, position, name) if len(real) > 1 else None
+        communicator = Communicator(self, position, ranks, exchange)
+        return EmulatedGroup(position, len(ranks), name, communicator.issue)
+
+    def _join(self, rank: int, size: int) -> None:
+        world = self.world
+        if (rank, size) != (world.rank, world.size):
+            raise self.clock.fail(
+                f"the script asks to be rank {rank} of {size}, but is emulated as rank {world.rank} of "
+                f"{world.size}. Let init_process_group read RANK and WORLD_SIZE from the environment."
+            )
+        if self._joined:
+            return
+        if self._on_joining:
+            self._on_joining()
+        if world.cluster.cores and not torch.cuda.is_available():
+            place = world.real_ranks.index(rank) if world.real_ranks else None
+            self._undos.append(cores.confine(world.cluster.cores, place))
+        if world.straggler > 1 or world.jitter:
+            self.laggards = Laggards(world.straggler, world.jitter, perf_counter())
+        self._joined, self._last = True, _Moment(perf_counter(), None)
+
+    def _connect(self, real: dict[int, int], position: int, name: str) -> Exchange:
+        self._store = self._store or FileStore(self.world.meeting_file, -1)
+        count = self._store.add(f"{self.world.rank}/{name}/{sorted(real.values())}", 1)
+        store = PrefixStore(f"{name}/{sorted(real.values())}/{count}", self._store)
+        store.set_timeout(timedelta(seconds=self.world.timeout_s))
+        try:
+            return Exchange(store, real, position, self.world.timeout_s)
+        except RuntimeError as error:
+            what = f"rank {self.world.rank}'s making of a process group"
+            raise self.clock.fail(lost_touch(what, error, self.world.timeout_s)) from None
