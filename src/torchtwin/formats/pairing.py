@@ -1,13 +1,15 @@
 """Which files belong together, from their first bytes and their names."""
 
+import re
 from collections import defaultdict
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from torchtwin.formats import execution_trace, profiler_trace
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.registry import EXECUTION_TRACE, PROFILER_TRACE, Format, format_of, unrecognised
 from torchtwin.formats.traces.groups import MAX_RANKS
+
+_KIND_WORD = re.compile("e[tg]|exec(ution)?|kineto|prof(iler?)?|traces?|host|device|pt|pytorch|json|gz")
 
 
 class Input(NamedTuple):
@@ -24,6 +26,10 @@ class Input(NamedTuple):
     def files(self) -> list[InputFile]:
         return [self.file] if self.partner is None else [self.file, self.partner]
 
+    def apart(self) -> list["Input"]:
+        partners = [] if self.partner is None else [Input(self.partner, EXECUTION_TRACE, self.process)]
+        return [self._replace(partner=None), *partners]
+
 
 def identify(file: InputFile) -> Input:
     entry = format_of(file)
@@ -39,26 +45,31 @@ def identify(file: InputFile) -> Input:
 
 def pair(inputs: list[Input]) -> list[Input]:
     """Each execution trace joins the profiler trace of its process, if there is one."""
-    paired = list(inputs)
-    free: defaultdict[int | None, list[int]] = defaultdict(list)
-    for index, entry in enumerate(inputs):
-        if entry.format is PROFILER_TRACE:
-            free[entry.process].append(index)
+    free: defaultdict[int | None, dict[InputFile, Input]] = defaultdict(dict)
+    by_stem = {}
+    for entry in inputs:
+        if entry.format is PROFILER_TRACE and entry.partner is None:
+            free[entry.process][entry.file] = by_stem[_stem(entry.file)] = entry
     recorded = [entry for entry in inputs if entry.format is EXECUTION_TRACE]
-    joined = set()
-    for entry, rank in zip(recorded, ranks_from_names(recorded), strict=True):
-        keys = list(free) if entry.process is None else [entry.process, None]
-        # Processes on different hosts can have the same id.
-        candidates = [
-            index for key in keys for index in free[key] if rank is None or inputs[index].rank == rank
-        ]
-        candidates = candidates or [index for key in keys for index in free[key]]
-        if candidates:
-            best = max(candidates, key=lambda index: _likeness(entry.file, inputs[index].file))
-            free[inputs[best].process].remove(best)
-            paired[best] = inputs[best]._replace(partner=entry.file)
-            joined.add(entry.file)
-    return [entry for entry in paired if entry.file not in joined]
+    partners: dict[InputFile, InputFile] = {}
+    # Processes on different hosts can have the same id, so those that their names pair go first.
+    ranked = zip(recorded, ranks_from_names(recorded), strict=True)
+    for entry, rank in sorted(ranked, key=lambda item: _stem(item[0].file) not in by_stem):
+        pools = list(free.values()) if entry.process is None else [free[entry.process], free[None]]
+        best = by_stem.get(_stem(entry.file))
+        if best is None or not any(best.file in pool for pool in pools):
+            candidates = [other for pool in pools for other in pool.values()]
+            candidates = [other for other in candidates if other.rank == rank] or candidates
+            best = max(candidates, key=lambda other: _likeness(entry.file, other.file), default=None)
+        if best is not None:
+            del free[best.process][best.file]
+            partners[best.file] = entry.file
+    joined = set(partners.values())
+    return [
+        entry._replace(partner=partners.get(entry.file, entry.partner))
+        for entry in inputs
+        if entry.file not in joined
+    ]
 
 
 def ranks_from_names(inputs: list[Input]) -> list[int | None]:
@@ -76,6 +87,12 @@ def ranks_from_names(inputs: list[Input]) -> list[int | None]:
     return ranks
 
 
-def _likeness(one: InputFile, other: InputFile) -> tuple[int, float]:
-    shared = len(set(one.numbers) & set(other.numbers))
-    return shared, SequenceMatcher(None, str(one), str(other)).ratio()
+def _stem(file: InputFile) -> tuple[str, ...]:
+    """Its path without the words that say which kind of trace it is."""
+    return tuple(
+        word for word in re.findall("[a-z]+|[0-9]+", str(file).lower()) if not _KIND_WORD.fullmatch(word)
+    )
+
+
+def _likeness(one: InputFile, other: InputFile) -> tuple[int, int]:
+    return len(set(one.numbers) & set(other.numbers)), len(set(_stem(one)) & set(_stem(other)))

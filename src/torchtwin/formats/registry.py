@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.formats import execution_trace, op_list, profiler_trace
+from torchtwin.formats import chakra, execution_trace, op_list, profiler_trace
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.traces.events import Trace
 from torchtwin.twin import file as twin_file
@@ -30,6 +30,7 @@ FORMATS = (
     TWIN,
     EXECUTION_TRACE,
     PROFILER_TRACE,
+    Format("Chakra file", chakra.recognises, chakra.read),
     Format("op list", op_list.recognises, _whole(op_list.read)),
 )
 

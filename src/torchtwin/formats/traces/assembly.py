@@ -7,7 +7,7 @@ import numpy as np
 from torchtwin.formats.traces import collectives
 from torchtwin.formats.traces.events import DeviceEvent, Trace
 from torchtwin.formats.traces.groups import MAX_RANKS, GroupTable
-from torchtwin.formats.traces.host_times import HostClock
+from torchtwin.formats.traces.host_times import HostClock, was_observed
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.outline import Found, Outline, outline
 from torchtwin.formats.traces.programs import Programs
@@ -37,6 +37,7 @@ _DEFAULT_STREAMS = (7, 0)
 def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -> Twin:
     """`rank` is used if the trace does not say its own."""
     found = outline(trace)
+    trace.observed = was_observed(trace)
     number, world_size = _position(trace, found, rank, least_world_size)
     groups = GroupTable(trace, world_size)
     communication = Communication(groups, found.places, trace.accelerator or "cpu")
@@ -55,7 +56,7 @@ def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -
             ops, [threads.number(op.node.thread) for op in ops], _op_streams(ops, streams)
         )
         if trace.timed:
-            host, start_us = clock.times(ops, *span), trace.clock_us + span.start
+            host, start_us = clock.times(ops, span.start, span.host_end), trace.clock_us + span.start
             steps.append(Step(program, (span.end - span.start) / 1000, host, own_kernels, start_us=start_us))
         else:
             steps.append(Step(program, kernels=own_kernels))
@@ -99,7 +100,7 @@ def _position(trace: Trace, found: Outline, rank: int | None, least_world_size: 
         }
         messages = [collectives.described(events) for events in described]
         sizes = [
-            max(m.group_size or 0, len(m.input_splits), max(m.members, default=-1) + 1) for m in messages
+            max(m.group_size or 0, len(m.input_splits), max((*m.members, m.rank or 0)) + 1) for m in messages
         ]
         world_size = world_size or max([least_world_size, *sizes])
         claims = {

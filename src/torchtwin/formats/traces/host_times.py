@@ -1,5 +1,8 @@
 """When the host ran each op, and how much of the time between ops was the script's own."""
 
+from statistics import median
+from typing import NamedTuple
+
 import numpy as np
 
 from torchtwin.formats.traces.events import Trace
@@ -8,27 +11,44 @@ from torchtwin.formats.traces.waits import transfers_within
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.timings import HostTimes
 
-_IDLE_OPERATORS = ("aten::as_strided", "aten::empty", "aten::view")
-_SAMPLED_NODES = 20_000
+
+class _Overhead(NamedTuple):
+    """Recording costs time at each event, and leaves the caches cold for the script's own code."""
+
+    own_share: float
+    """Of a short gap, what is left when nothing records."""
+    most_per_event_us: float
+    """A gap that is longer than this accounts for is the script's own work."""
+
+
+# From host-bound CPU steps, against the same steps unprofiled. See docs/accuracy/traces.md.
+_PROFILER = _Overhead(0.35, 25.0)
+_OBSERVER = _Overhead(0.14, 100.0)
+_PYTHON_CALL_US = 1.0
+# aten::as_strided does nothing but get recorded: under 1 µs with the profiler, over 10 with the observer.
+_IDLE_OPERATOR, _OBSERVED_IDLE_US = "aten::as_strided", 5.0
+_SAMPLED_NODES = 10_000
+
+
+def was_observed(trace: Trace) -> bool:
+    """Whether the execution trace observer ran too. A profiler trace alone shows it only by its slowness."""
+    sample = trace.nodes[:_SAMPLED_NODES]
+    idle = [node.end - node.start for node in sample if node.signature.name == _IDLE_OPERATOR]
+    return trace.observed or (
+        trace.origin == "profiler_trace" and len(idle) > 2 and median(idle) > _OBSERVED_IDLE_US
+    )
 
 
 class HostClock:
     def __init__(self, trace: Trace, outline: Outline) -> None:
         self._transfers = outline.transfers
-        self._observed = trace.observed
+        self._overhead = _OBSERVER if trace.observed else _PROFILER
         self._between = np.array(outline.between)
         self._python_calls = np.sort(np.array(trace.python_calls))
-        idle = [
-            node.end - node.start
-            for node in trace.nodes[:_SAMPLED_NODES]
-            if node.signature.name in _IDLE_OPERATORS
-        ]
-        self.event_us = float(np.percentile(idle, 25)) if idle else 0.0
 
     def times(self, ops: list[Found], start: float, end: float) -> HostTimes:
         starts = np.array([found.start for found in ops] + [end])
         ends = np.array([start] + [found.end for found in ops])
-        durations = ends[1:] - starts[:-1]
         free_from = np.minimum(np.maximum.accumulate(ends), starts)
         # A gap in which a transfer ended was spent waiting for it.
         for transfer in transfers_within(self._transfers, start, end):
@@ -36,12 +56,12 @@ class HostClock:
             if free_from[at] < transfer.end:
                 free_from[at] = min(transfer.end, starts[at])
         gaps = self._own_work(free_from, starts)
-        return HostTimes(starts[:-1] - start, durations, gaps[:-1], float(gaps[-1]))
+        return HostTimes(starts[:-1] - start, ends[1:] - starts[:-1], gaps[:-1], float(gaps[-1]))
 
     def _own_work(self, since: Floats, until: Floats) -> Floats:
-        events = 1 + _count_between(self._between, since, until)
-        overhead = events * self.event_us + 0.5 * _count_between(self._python_calls, since, until)
-        return np.maximum(until - since - overhead, 0.0)
+        most = (1 + _count_between(self._between, since, until)) * self._overhead.most_per_event_us
+        most += _count_between(self._python_calls, since, until) * _PYTHON_CALL_US
+        return np.maximum((until - since) * self._overhead.own_share, until - since - most)
 
 
 def _count_between(times: Floats, since: Floats, until: Floats) -> Floats:

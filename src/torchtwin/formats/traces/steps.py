@@ -12,6 +12,8 @@ from torchtwin.twin.program import NONE
 class Span(NamedTuple):
     start: float
     end: float
+    host_end: float
+    """Where a span is stretched to the end of the device's work, the host was done before it."""
 
 
 def cut_into_steps(trace: Trace, outline: Outline) -> tuple[list[Span], list[list[Found]]]:
@@ -49,9 +51,9 @@ def index_at(spans: list[Span], starts: list[float], time: float) -> int:
 
 def _marked_spans(trace: Trace, outline: Outline) -> list[Span]:
     if trace.timed:
-        return [Span(node.start, node.end) for node in outline.steps]
+        return [Span(node.start, node.end, node.end) for node in outline.steps]
     starts = [node.start for node in outline.steps]
-    return [Span(*pair) for pair in zip(starts, [*starts[1:], float("inf")], strict=False)]
+    return [Span(start, end, end) for start, end in zip(starts, [*starts[1:], float("inf")], strict=False)]
 
 
 def _members(spans: list[Span], ops: list[Found]) -> list[list[Found]]:
@@ -67,9 +69,9 @@ def _whole_span(trace: Trace) -> Span:
     if trace.window is not None:
         start, end = trace.window
         own = [kernel for kernel in trace.kernels if kernel.launch and start <= kernel.launch.start <= end]
-        return Span(start, max([end, *(kernel.start + kernel.duration for kernel in own)]))
+        return Span(start, max([end, *(kernel.start + kernel.duration for kernel in own)]), end)
     # A module's event may have begun long before the profiler did.
     nodes = [node for node in trace.nodes if node.signature.role is not Role.MODULE] or trace.nodes
     starts = [events[0].start for events in (nodes, trace.kernels) if events]
     ends = [node.end for node in nodes] + [kernel.start + kernel.duration for kernel in trace.kernels]
-    return Span(min(starts), max(ends))
+    return Span(min(starts), max(ends), max(ends[: len(nodes)], default=min(starts)))

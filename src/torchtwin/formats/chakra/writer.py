@@ -1,0 +1,57 @@
+"""Writing a twin as Chakra files, one for each rank."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from torchtwin import progress
+from torchtwin.formats.chakra import messages
+from torchtwin.formats.chakra.graph import Graph
+from torchtwin.formats.protobuf_messages import varint
+from torchtwin.twin import file as twin_file
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.model import Rank, Twin
+
+VERSION = "0.0.4"
+GROUPS_FILE = "comm_groups.json"
+
+
+def write_chakra(twin: Twin, folder: Path, prefix: str = "chakra") -> list[Path]:
+    """Write each rank's typical step as PREFIX.RANK.et, and the process groups. Returns the files."""
+    # Simulators want numbers for groups, with 0 for the whole job.
+    everyone = tuple(range(twin.world_size))
+    groups = Interned[tuple[tuple[int, ...], str]]([(everyone, "")])
+    paths: list[Path] = []
+    for rank in twin.ranks:
+        progress.report("Writing Chakra files", len(paths), len(twin.ranks))
+        names = [
+            str(groups.number((group.ranks, "" if group.ranks else group.name))) for group in rank.groups
+        ]
+        paths.append(folder / f"{prefix}.{rank.rank}.et")
+        paths[-1].write_bytes(_encode(twin, rank, names))
+    if any(rank.groups for rank in twin.ranks):
+        paths.append(folder / GROUPS_FILE)
+        paths[-1].write_text(
+            json.dumps({number: ranks for number, (ranks, _) in enumerate(groups.values)}) + "\n"
+        )
+    return paths
+
+
+def _encode(twin: Twin, rank: Rank, group_names: list[str]) -> bytes:
+    nodes = b"".join(map(_framed, Graph(rank, group_names).nodes()))
+    metadata = messages.Metadata(version=VERSION)
+    # Chakra has no place for strides, overloads, scopes or other steps, so the rank's twin rides along.
+    environment = msgspec.structs.replace(twin.environment, host=None, command=())
+    packed = twin_file.encode(replace(twin, ranks=(rank,), environment=environment))
+    own = {messages.TWIN_ATTRIBUTE: packed, messages.DIGEST_ATTRIBUTE: hashlib.sha256(nodes).hexdigest()}
+    messages.set_attributes(metadata, schema=f"1.0.2-chakra.{VERSION}", **own)  # type: ignore[arg-type]
+    return _framed(metadata) + nodes
+
+
+def _framed(message: Any) -> bytes:
+    encoded: bytes = message.SerializeToString()
+    return varint(len(encoded)) + encoded

@@ -1,0 +1,1 @@
+"""Summarising a fleet of jobs, and picking those that represent it. Never imports torch."""

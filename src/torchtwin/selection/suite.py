@@ -1,0 +1,83 @@
+"""A suite: a folder with one twin for each picked job, and a manifest that gives their weights."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import PathLike, atomic_folder
+from torchtwin.formats.input_file import as_utf8
+from torchtwin.twin import file as twin_file
+from torchtwin.twin.model import Twin
+
+MANIFEST = "torchtwin-suite.json"
+VERSION = 1
+
+
+class SuiteJob(NamedTuple):
+    name: str
+    weight: float
+    """The share of the fleet that it stands for. A suite's weights sum to one."""
+    path: Path
+    """Of its twin."""
+
+
+class _Entry(Struct):
+    name: str
+    weight: float
+    file: str
+
+
+class _Version(Struct):
+    version: int
+
+
+class _Manifest(_Version):
+    jobs: list[_Entry]
+
+
+def is_suite(path: PathLike) -> bool:
+    try:
+        return Path(path, MANIFEST).is_file()
+    except OSError:
+        return False
+
+
+def read_suite(folder: PathLike) -> list[SuiteJob]:
+    path, remedy = Path(folder, MANIFEST), "Write the suite again with `torchtwin fleet`."
+    try:
+        text = as_utf8(path.read_bytes())
+        if (version := msgspec.json.decode(text, type=_Version).version) != VERSION:
+            raise TorchtwinError(
+                f"{path} is in version {version} of the suite format, and this torchtwin reads version "
+                f"{VERSION}. Upgrade torchtwin."
+            )
+        entries = msgspec.json.decode(text, type=_Manifest, strict=False).jobs
+    except OSError as error:
+        raise TorchtwinError(f"cannot read {path}: {error.strerror}. {remedy}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise TorchtwinError(f"{path} is damaged: {error}. {remedy}") from error
+    total = sum(entry.weight for entry in entries)
+    if not 0 < total < math.inf or any(entry.weight < 0 for entry in entries):
+        raise TorchtwinError(f"{path} needs at least one job, and weights that are positive. {remedy}")
+    for entry in entries:
+        if Path(entry.file).name != entry.file or not Path(folder, entry.file).is_file():
+            raise TorchtwinError(f"{path} lists {entry.file}, which is not a file in its folder. {remedy}")
+    return [SuiteJob(entry.name, entry.weight / total, Path(folder, entry.file)) for entry in entries]
+
+
+def write_suite(folder: PathLike, jobs: Iterable[tuple[str, float, Twin]], *, force: bool) -> None:
+    """Each job is its name, its weight and its twin."""
+    with atomic_folder(folder, force=force) as draft:
+        entries: list[_Entry] = []
+        for name, weight, twin in jobs:
+            stem = re.sub(r"[^A-Za-z0-9]+", "-", re.sub(r"(\.(pt|trace|json|gz|twin|et))+$", "", name))
+            entries.append(_Entry(name, weight, f"{len(entries) + 1:02}-{stem[-60:].strip('-')}.twin"))
+            twin_file.save(twin, draft / entries[-1].file)
+        manifest = msgspec.json.format(msgspec.json.encode(_Manifest(VERSION, entries)))
+        (draft / MANIFEST).write_bytes(manifest + b"\n")
