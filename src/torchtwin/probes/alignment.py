@@ -8,6 +8,11 @@ from torchtwin.probes.profiler import HostEvent
 
 _ANCHOR = 3
 """How many ops in a row must agree before two sequences count as back in step."""
+_OTHER_FORMS = {
+    "aten::_index_put_impl_": "aten::index_put",
+    "aten::_reshape_alias": "aten::view",
+    "aten::new_zeros": "aten::zeros",
+}
 _NOT_OPERATORS = ("autograd::engine::", "torch::", "profiler::", "CppNode<", "prim::")
 
 
@@ -25,8 +30,8 @@ def operators_among(events: Sequence[HostEvent]) -> Iterator[HostEvent]:
 
 
 def match_key(name: str) -> str:
-    """Under a mode, autograd takes the out-of-place form of some operators. They still match."""
-    return name.replace("_index_put_impl_", "index_put").removesuffix("_")
+    """Under a mode, PyTorch takes another form of some operators, mostly out of place. They still match."""
+    return _OTHER_FORMS.get(name, name).removesuffix("_")
 
 
 def align(left: Sequence[Hashable], right: Sequence[Hashable]) -> list[tuple[int, int]]:

@@ -2,19 +2,19 @@
 
 import mmap
 import time
-from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
 import torch
 
 from torchtwin.probes.profiler import Profiler
+from torchtwin.standalone import host
 
 USUAL_EVENT_COST = 2.0
 """What a profiler event costs among real work, against its cost in a tight loop."""
 EVENT_COST_RANGE = (0.75, 4.0)
 
-_CALLS = 200
+_CALLS = 100
 
 
 class Overheads(NamedTuple):
@@ -24,32 +24,31 @@ class Overheads(NamedTuple):
     release_us_per_byte: float
 
 
-def measure_overheads(*, can_profile: bool) -> Overheads:
-    return Overheads(event_us() if can_profile else 0.0, _call_us(), _release_us_per_byte())
+def measure_overheads(unit_us: float, *, can_profile: bool) -> Overheads:
+    """At the moment when a unit of host work takes `unit_us`."""
+    event = event_units() if can_profile else 0.0
+    return Overheads(event * unit_us, _call_units() * unit_us, _release_us_per_byte())
 
 
-def event_us() -> float:
-    plain_us = _call_us()
+def event_units() -> float:
+    plain = _call_units()
     profiler = Profiler(cuda=False)
-    profiled_us = _call_us()
+    profiled = _call_units()
     profiler.stop()
-    return max(profiled_us - plain_us, 0.0)
+    return max(profiled - plain, 0.0)
 
 
-def _call_us() -> float:
+def _call_units() -> float:
+    """In units of host work, timed in turns with it, so that the machine's changing speed cancels."""
     tensor = torch.empty(1, 1, device="cpu")
     alias = torch.ops.aten.alias.default._op
-    return _each_us(lambda: alias(tensor))
-
-
-def _each_us(action: Callable[[], object]) -> float:
-    times = []
-    for _ in range(9):
+    ratios = []
+    for _ in range(21):
         started = time.perf_counter()
         for _ in range(_CALLS):
-            action()
-        times.append((time.perf_counter() - started) * 1e6 / _CALLS)
-    return median(times)
+            alias(tensor)
+        ratios.append((time.perf_counter() - started) * 1e6 / _CALLS / host.unit_us())
+    return median(ratios)
 
 
 def _release_us_per_byte(nbytes: int = 8 << 20) -> float:

@@ -1,6 +1,5 @@
 """Running steps when asked, and answering with what they took. The same code measures a script and a replay."""
 
-import resource
 import time
 from collections.abc import Generator
 from typing import Any
@@ -12,6 +11,7 @@ from torchtwin.launch.link import Link
 from torchtwin.launch.pacing import Request, Round
 from torchtwin.probes.memory import PeakMeter
 from torchtwin.standalone.clock import StepClock
+from torchtwin.standalone.pages import page_faults
 
 
 class Pacer:
@@ -79,7 +79,3 @@ class Pacer:
 
 def gpu_meter(device: str) -> Meter:
     return Meter(None if device == "cpu" else torch.cuda.get_device_properties(device).uuid)
-
-
-def page_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

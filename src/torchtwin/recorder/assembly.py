@@ -1,18 +1,19 @@
 """Turning a tape into a program: numbering tensors, and working out how long each storage was held."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from msgspec.structs import replace
 
+from torchtwin.recorder.profiled import Measurement
 from torchtwin.recorder.tape import Entry, Storage, Tape, View
 from torchtwin.twin.builder import Interned, ProgramBuilder
+from torchtwin.twin.calls import Call
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.program import HANDED_ON, KEPT, NONE, Content, Op, Operand, Program, Scope
 
 
 class Assembly:
-    def __init__(self, tape: Tape, in_place: Iterable[int] = ()) -> None:
+    def __init__(self, tape: Tape, measurement: Measurement | None) -> None:
+        """The measurement shows where the recorder itself changed the path that autograd took."""
         self._tape = tape
         self._last_use: dict[Storage, int] = {}
         for index, entry in enumerate(tape.entries):
@@ -22,8 +23,13 @@ class Assembly:
         self._same_view: dict[View, View] = {}
         self._same_storage: dict[Storage, Storage] = {}
         self._successor: dict[Storage, Storage] = {}
-        for index in in_place:
-            self._make_in_place(index, tape.entries[index])
+        for index, entry in enumerate(tape.entries if measurement else ()):
+            if measurement and index in measurement.in_place:
+                self._make_in_place(index, entry)
+            elif (
+                measurement and entry.call.name == "aten::clone" and np.isnan(measurement.duration_us[index])
+            ):
+                self._drop_gradient_copy(index, entry)
 
     def program(self) -> Program:
         builder, tensors, storages = ProgramBuilder(), Interned[View](), Interned[Storage]()
@@ -79,25 +85,41 @@ class Assembly:
     def _make_in_place(self, index: int, entry: Entry) -> None:
         """Under a mode, autograd sums gradients into a new tensor. Otherwise it reuses one of the two."""
         call = entry.call
-        if call.writes or len(entry.outputs) != 1 or not entry.inputs:
-            return
-        result, specs = entry.outputs[0], call.input_operands
         swappable = call.name == "aten::add" and len(entry.inputs) == 2
         for position in (0, 1) if swappable else (0,):
-            view, storage = entry.inputs[position], entry.inputs[position].storage
-            if storage is None or result.storage is None or specs[position] != call.output_operands[0]:
-                continue
-            is_spare = (
-                storage.made_by_op and storage.born >= self._tape.first and self._last_use[storage] == index
-            )
-            is_shared = sum(other.storage is storage for other in entry.inputs) > 1
-            if not is_spare or is_shared or (view.offset, storage.nbytes) != (0, result.storage.nbytes):
-                continue
-            args = (call.args[1], call.args[0], *call.args[2:]) if position else call.args
-            entry.inputs = entry.inputs[::-1] if position else entry.inputs
-            entry.call = replace(call, name=f"{call.name}_", args=args, writes=(0,))
-            first = self._same_storage.get(storage, storage)
-            self._same_view[result] = self._same_view.get(view, view)
-            self._same_storage[result.storage] = first
-            self._successor[first] = result.storage
-            return
+            if not call.writes and self._reuse_input(index, entry, position):
+                args = (call.args[1], call.args[0], *call.args[2:]) if position else call.args
+                entry.inputs = entry.inputs[::-1] if position else entry.inputs
+                entry.call = replace(call, name=f"{call.name}_", args=args, writes=(0,))
+                return
+
+    def _drop_gradient_copy(self, index: int, entry: Entry) -> None:
+        """A watched sparse gradient is copied into `.grad`. An unwatched one is just kept."""
+        accumulates = any(scope.name.endswith("AccumulateGrad") for scope in entry.place.scopes)
+        if accumulates and self._reuse_input(index, entry, 0):
+            entry.call = Call("aten::detach", "", entry.call.args[:1], entry.call.outputs)
+            entry.elapsed_us = 0.0
+
+    def _reuse_input(self, index: int, entry: Entry, position: int) -> bool:
+        """Make an op's result the same tensor as one of its inputs, if nothing else needs that input."""
+        if len(entry.outputs) != 1 or not entry.inputs:
+            return False
+        view, result = entry.inputs[position], entry.outputs[0]
+        storage = view.storage
+        if (
+            storage is None
+            or result.storage is None
+            or (view.offset, storage.nbytes) != (0, result.storage.nbytes)
+        ):
+            return False
+        is_spare = (
+            storage.made_by_op and storage.born >= self._tape.first and self._last_use[storage] == index
+        )
+        is_shared = sum(other.storage is storage for other in entry.inputs) > 1
+        if not is_spare or is_shared or entry.call.input_operands[position] != entry.call.output_operands[0]:
+            return False
+        first = self._same_storage.get(storage, storage)
+        self._same_view[result] = self._same_view.get(view, view)
+        self._same_storage[result.storage] = first
+        self._successor[first] = result.storage
+        return True

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from torchtwin.launch.steps import Shapes
-from torchtwin.probes.pacer import page_faults
 from torchtwin.probes.profiler import Profiler, now_us
+from torchtwin.standalone import host
 from torchtwin.standalone.clock import StepClock
+from torchtwin.standalone.pages import page_faults
 
 
 class Duty(Enum):
@@ -24,8 +25,11 @@ class Duty(Enum):
 
 
 # Both kinds come early, for short scripts, and then alternate, so that a drift in speed touches both.
-MEASURING = tuple(Duty.TIME if letter == "t" else Duty.PROFILE for letter in "tpptttpptttpptttt")
-FEWEST_MEASURED = 6
+MEASURING = tuple(
+    Duty.TIME if letter == "t" else Duty.PROFILE for letter in "tpptttpptttpptttttttttpptttttttttttt"
+)
+BUDGETS_S = {6: 20.0, 17: 4.0}
+"""From this many measured steps on, measuring stops once it has taken this long."""
 
 
 @dataclass
@@ -35,18 +39,22 @@ class Observation:
     shapes: Shapes = ()
     page_faults: int = 0
     end_us: float = 0.0
+    host_unit_us: float = 0.0
+    """How fast the host was around this step. On a shared machine that changes by the second."""
     start_us: float = field(init=False)
 
     def __post_init__(self) -> None:
         self._cuda = torch.cuda.is_initialized()
         self._clock = StepClock(self._cuda)
         self._stop: Any = None
+        self.host_unit_us = host.unit_us() / 2
         self.page_faults = -page_faults()
         self._start, self.start_us = self._clock.mark(), now_us()
 
     def end(self, shapes: Shapes = ()) -> None:
         self.end_us, self._stop = now_us(), self._clock.mark()
         self.page_faults += page_faults()
+        self.host_unit_us += host.unit_us() / 2
         self.shapes = shapes
 
     @property

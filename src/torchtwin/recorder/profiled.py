@@ -39,7 +39,7 @@ class Measurement:
     events_inside: Floats
     """How many events the profiler wrote during each op, and so how much of its overhead fell there."""
     events_before: Floats
-    in_place: list[int]
+    in_place: set[int]
     """Ops that were recorded out of place, but run in place when nothing is recording."""
     kernels: Kernels
     unseen: list[UnseenWork]
@@ -78,11 +78,11 @@ def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
         gap_us,
         inside,
         before,
-        [
+        {
             i
             for i, event in matched.items()
             if event.name.endswith("_") and event.name != entries[i].call.name
-        ],
+        },
         _kernels(matched, step),
         _unseen(roots, operators, set(matched.values())),
         2 * len(pairs) / max(len(visible) + len(operators), 1),

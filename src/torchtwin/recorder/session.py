@@ -1,5 +1,6 @@
 """One capture: warm-up, the recorded steps, and then the steps that are timed and profiled."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 
@@ -7,13 +8,10 @@ import torch
 
 from torchtwin.launch.steps import Shapes
 from torchtwin.probes import profiler
-from torchtwin.recorder.observations import FEWEST_MEASURED, MEASURING, Duty, Observation
+from torchtwin.recorder.observations import BUDGETS_S, MEASURING, Duty, Observation
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.twin_maker import Findings, make_twin, rank_and_world
-from torchtwin.standalone import host
 from torchtwin.twin.model import Twin
-
-_MEASURING_BUDGET_US = 20e6
 
 
 class Session:
@@ -56,7 +54,6 @@ class Session:
             self.is_complete = True
             return
         if duty in (Duty.TIME, Duty.PROFILE):
-            self._findings.host_unit_samples.append(host.unit_us())
             duty = self._start_profiler() if duty is Duty.PROFILE else duty
             self._findings.script_was_profiling |= self._profiler is None and profiler.is_running()
         self._current = Observation(duty, self._profiler)
@@ -79,7 +76,10 @@ class Session:
         spent_us = sum(each.end_us - each.start_us for each in self._findings.of(Duty.TIME, Duty.PROFILE))
         # Ranks must all stop at the same step, so they cannot go by their own clocks.
         alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        out_of_time = alone and measured >= FEWEST_MEASURED and spent_us > _MEASURING_BUDGET_US
+        passed = [seconds for steps, seconds in BUDGETS_S.items() if measured >= steps]
+        out_of_time = (
+            spent_us > min(passed, default=math.inf) * 1e6 if alone else len(passed) == len(BUDGETS_S)
+        )
         return None if out_of_time or measured >= len(MEASURING) else MEASURING[measured]
 
     def _switch_recorder(self, duty: Duty | None, *, keep_last: bool) -> None:

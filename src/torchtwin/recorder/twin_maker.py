@@ -15,7 +15,6 @@ from torchtwin.recorder.host_times import host_times
 from torchtwin.recorder.observations import Duty, Observation
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Tape
-from torchtwin.standalone import host
 from torchtwin.twin.model import Group, Rank, Step, Twin
 from torchtwin.twin.timings import NO_KERNELS
 
@@ -28,7 +27,6 @@ class Findings:
     tapes: list[Tape] = field(default_factory=list)
     """One for each recorded step, and then that of the step after them, which may be cut short."""
     groups: tuple[Group, ...] = ()
-    host_unit_samples: list[float] = field(default_factory=list)
     script_has_profiler: bool = False
     script_was_profiling: bool = False
     rank: int = 0
@@ -47,7 +45,10 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def make_twin(findings: Findings) -> Twin:
-    overheads = measure_overheads(can_profile=bool(findings.of(Duty.PROFILE)) and not profiler.is_running())
+    unit_us = median(each.host_unit_us for each in findings.of(Duty.PROFILE) or findings.observations)
+    overheads = measure_overheads(
+        unit_us, can_profile=bool(findings.of(Duty.PROFILE)) and not profiler.is_running()
+    )
     sessions = {each.profiler for each in findings.of(Duty.PROFILE) if each.profiler}
     events = {session: session.events() for session in sessions}
     notes: list[str] = []
@@ -56,7 +57,6 @@ def make_twin(findings: Findings) -> Twin:
         for tape, recorded in zip(findings.tapes, findings.of(Duty.RECORD), strict=False)
     )
     notes += _notes_on_the_run(findings, steps)
-    unit_us = median(findings.host_unit_samples or [host.unit_us()])
     environment = describe_environment(unit_us, overheads.call_us)
     ranks = (Rank(findings.rank, steps, findings.groups),)
     return Twin(ranks, "capture", findings.world_size, environment, notes=tuple(dict.fromkeys(notes)))
@@ -97,8 +97,8 @@ def _make_step(
     step_ms = median(each.step_ms for each in plain) if plain else None
     slowdown_us = None
     if step_ms is not None and best and plain_alike == profiled_alike and not len(best.kernels):
-        slowdown_us = (median(each.step_ms for each in profiled) - step_ms) * 1000
-    assembly = Assembly(tape, best.in_place if best else ())
+        slowdown_us = _slowdown_us(plain, profiled)
+    assembly = Assembly(tape, best)
     released = assembly.released_bytes() * (0 if best and len(best.kernels) else 1)
     return Step(
         assembly.program(),
@@ -117,6 +117,15 @@ def _make_step(
         median_low(each.page_faults for each in plain) if plain else None,
         time.time() * 1e6 - profiler.now_us() + (spans[0].start_us if spans else recorded.start_us),
     )
+
+
+def _slowdown_us(plain: list[Observation], profiled: list[Observation]) -> float:
+    """How much the profiler lengthened a step, judged by plain steps at which the host was about as fast."""
+    changes = []
+    for step in profiled:
+        nearest = sorted(plain, key=lambda each: abs(each.host_unit_us - step.host_unit_us))
+        changes.append(step.step_ms - median(each.step_ms for each in nearest[: len(plain) // 2 + 1]))
+    return median(changes) * 1000
 
 
 def _most_alike(candidates: list[Observation], recorded: Observation) -> tuple[list[Observation], bool]:

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from torchtwin.probes.alignment import align, operators_among
-from torchtwin.probes.overheads import USUAL_EVENT_COST, event_us
+from torchtwin.probes.overheads import USUAL_EVENT_COST, event_units
 from torchtwin.probes.profiler import Events
 from torchtwin.replayer.script import Script
 from torchtwin.results.replay import OperatorTime, OpNote
+from torchtwin.standalone import host
 from torchtwin.twin.model import Step
 from torchtwin.twin.program import NONE, Program
 from torchtwin.twin.timings import KernelKind
@@ -55,7 +56,7 @@ def operator_times(step: Step, script: Script, events: Events) -> list[OperatorT
         return []
     ops = [(index, name) for index, name in script.replayed.items() if index not in script.substituted]
     seen = sorted(operators_among(events.roots), key=lambda event: event.start_us)
-    overhead_us = event_us() * USUAL_EVENT_COST
+    overhead_us = event_units() * host.unit_us() * USUAL_EVENT_COST
     totals: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
     for i, j in align([name for _, name in ops], [event.name for event in seen]):
         (index, name), event = ops[i], seen[j]

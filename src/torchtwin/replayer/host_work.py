@@ -3,12 +3,12 @@
 import numpy as np
 
 from torchtwin.standalone import host
-from torchtwin.twin.calls import Call, operands_in
+from torchtwin.twin.calls import Call, TensorSpec
 from torchtwin.twin.columns import Ints
 from torchtwin.twin.model import Environment, Step
 
 _SMALLEST_PIECE_UNITS = 16
-_USUAL_CALL_UNITS = 5.0
+_USUAL_CALL_UNITS = 2.8
 """What calling an operator costs where the twin does not say. The ratio varies little between hosts."""
 
 
@@ -32,8 +32,10 @@ def host_units(step: Step, environment: Environment) -> Ints:
 
 
 def _call_weight(call: Call) -> float:
-    """Against a call with one tensor in and one out."""
-    numbers = sum(
-        len(argument) if isinstance(argument, tuple) else 1 for argument in call.args if argument is not None
-    )
-    return 0.6 + 0.1 * numbers + 0.1 * sum(1 for _ in operands_in(call.outputs))
+    """What calling it costs among real work, against the plainest call in a tight loop.
+
+    Fitted to the time between operators in profiled replays of a small Llama, MLP, CNN and GRU.
+    """
+    lists = sum(isinstance(argument, tuple) for argument in call.args)
+    scalars = sum(not isinstance(argument, tuple | TensorSpec | None) for argument in call.args)
+    return 1.25 + 0.5 * scalars + 1.25 * lists + 0.15 * len(call.output_tensors)

@@ -16,7 +16,7 @@ from torchtwin.replayer.stage import RUNTIME
 from torchtwin.standalone import host, operators
 from torchtwin.standalone.timing import Benchmark
 from torchtwin.standalone.workspace import Workspace
-from torchtwin.twin.lifetimes import lifetimes
+from torchtwin.twin.lifetimes import lifetimes, main_device
 from torchtwin.twin.model import Environment, Step
 from torchtwin.twin.retyping import retype
 
@@ -32,6 +32,7 @@ class Replica:
         self.script = rehearse(self.step.program, self._lives, device, communicate=communicate)
         self._units = host_units(self.step, environment)
         self._units_spent = 0
+        self.page_faults = (step.page_faults or 0) if main_device(step.program) == "cpu" else 0
 
     def code(self, suffix: str = "") -> Code:
         program, compiled = self.step.program, self._options.compile
@@ -51,7 +52,7 @@ class Replica:
         workspace = Workspace(self.device)
         workspace.set_host_work(self._options.host)
         workspace.network = network
-        return Benchmark(names["make_inputs"], names["step"], workspace)
+        return Benchmark(names["make_inputs"], names["step"], workspace, self.page_faults)
 
     def host_ms(self) -> float:
         """What the last benchmark's host work takes on this machine, just now."""

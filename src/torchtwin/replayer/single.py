@@ -13,6 +13,7 @@ from torchtwin.replayer.microbenchmarks import time_each_call
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.replica import Replica
 from torchtwin.results.replay import ReplayResult
+from torchtwin.standalone.pages import steady_allocator
 from torchtwin.standalone.switches import switched
 from torchtwin.twin.lifetimes import main_device
 from torchtwin.twin.model import Environment, Step
@@ -35,6 +36,7 @@ def prepared(
     load_custom_operators(options.imports)
     with (
         switched(settings_for(environment, options.threads)) as refused,
+        steady_allocator(),
         torch.cuda.device(device) if device != "cpu" else nullcontext(),
         torch.random.fork_rng([] if device == "cpu" else [torch.cuda.current_device()]),
     ):

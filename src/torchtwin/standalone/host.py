@@ -25,8 +25,9 @@ def host(units: int) -> None:
         layer(unit, layer.settings["shift"], shift=unit)
 
 
-def unit_us(units: int = 1000) -> float:
+def unit_us() -> float:
     """What a unit takes at this moment."""
+    host(32)
     started = time.perf_counter()
-    host(units)
-    return (time.perf_counter() - started) * 1e6 / units
+    host(256)
+    return (time.perf_counter() - started) * 1e6 / 256

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from .clock import StepClock
+from .pages import FreshPages, page_faults
 from .streams import Streams
 from .workspace import Workspace
 
@@ -19,8 +20,16 @@ _SLOW_STEP_S = 2.0
 
 
 class Benchmark:
-    def __init__(self, make_inputs: StepFunction, step: StepFunction, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        make_inputs: StepFunction,
+        step: StepFunction,
+        workspace: Workspace,
+        recorded_page_faults: int = 0,
+    ) -> None:
         self.workspace = workspace
+        self._recorded_page_faults = recorded_page_faults if workspace.device.type == "cpu" else 0
+        self._pages = FreshPages(0)
         self._step = step
         self._clock = StepClock(workspace.device.type == "cuda")
         self._steps_run = 0
@@ -29,10 +38,13 @@ class Benchmark:
 
     def warm_up(self) -> int:
         """Returns how many iterations would take about three seconds."""
-        seconds = self._slowest(self._time_on_host())
-        if seconds < _SLOW_STEP_S:
-            self.run(2)
-            seconds = self._slowest(self._time_on_host())
+        samples = [self._sample()]
+        if self._slowest(samples[0][0]) < _SLOW_STEP_S:
+            samples += [self._sample() for _ in range(3)]
+        seconds, own_faults = map(min, zip(*samples, strict=True))
+        # The largest blocks are always fresh, here as in the original.
+        self._pages.count = max(self._recorded_page_faults - int(own_faults), 0)
+        seconds = self._slowest(seconds)
         return min(max(math.ceil(_BUDGET_S / seconds), _ITERATIONS[0]), _ITERATIONS[1])
 
     def run(self, iterations: int, each: Callable[[int], None] | None = None) -> list[float]:
@@ -59,11 +71,13 @@ class Benchmark:
         with torch.no_grad():
             for _ in range(times):
                 self._step(self.workspace)
+                self._pages.touch()
 
-    def _time_on_host(self) -> float:
-        started = time.perf_counter()
+    def _sample(self) -> tuple[float, float]:
+        """The seconds and page faults of one step."""
+        started, faults = time.perf_counter(), page_faults()
         self.run(1)
-        return time.perf_counter() - started
+        return time.perf_counter() - started, page_faults() - faults
 
     def _slowest(self, seconds: float) -> float:
         network = self.workspace.network

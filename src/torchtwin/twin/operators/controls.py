@@ -160,10 +160,8 @@ def _sparse_coordinates(call: Call) -> Iterator[Control]:
 def _grouped_mm(offsets: int) -> _Rule:
     def rule(call: Call) -> Iterator[Control]:
         left, right = _spec(call.args[0]), _spec(call.args[1])
-        if len(left.shape) == 3:
-            total = right.shape[-1]
-        else:
-            total = left.shape[0] if len(right.shape) == 3 else left.shape[1]
+        by_rows = left.shape[0 if len(right.shape) == 3 else 1]
+        total = right.shape[-1] if len(left.shape) == 3 else by_rows
         # Kernels need each group of a reduced or innermost dimension to begin on 16 bytes.
         aligned = left.device != "cpu" and len(right.shape) == 2
         step = 16 // item_bytes(left.dtype) if aligned else 1

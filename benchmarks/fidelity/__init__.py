@@ -1,0 +1,1 @@
+"""How close replays come to ordinary scripts."""
