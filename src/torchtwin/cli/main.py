@@ -52,7 +52,7 @@ def _parse(arguments: list[str]) -> Namespace:
     parser = _parser(own[0] if own else "")
     options, extra = parser.parse_known_args(own or ["--help"])
     takes_command = getattr(options, "takes_command", False)
-    if takes_command and not user_command:
+    if takes_command and not user_command and not getattr(options, "command_is_optional", False):
         example = " ".join(extra) or "python train.py"
         raise TorchtwinError(f"put your command after `--`, as in: torchtwin {own[0]} ... -- {example}")
     if not takes_command:
