@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline")
 TARGETS = {"wait": "2% and 5%", "cpu": "5% and 10%"}
 # Wider on the faster links, so that communication is a good part of every step.
-WIDTHS = {"loopback": 512, "2gbit": 512, "500mbit": 256}
+WIDTHS = {"loopback": 384, "2gbit": 384, "500mbit": 256}
 STEPS = 5
 
 
@@ -53,7 +53,7 @@ def capture_pipeline(folder, compute, width):
     twin = folder / f"pipeline-{compute}-{width}.twin"
     if not twin.exists():
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-        script = [HERE / "pipeline.py", "--compute", compute, "--width", str(width), "--steps", "100"]
+        script = [HERE / "pipeline.py", "--compute", compute, "--width", str(width), "--steps", "25"]
         command = [sys.executable, "-m", "torchtwin", "capture", "-o", twin, "--", *launcher, *script]
         subprocess.run(command, check=True, capture_output=True)
     return str(twin)
@@ -72,6 +72,7 @@ def compare(real, emulated, rounds):
         "real_ms": median(real_rounds),
         "emulated_ms": statistics.median(emulated_steps),
         "error": 100 * (statistics.median(emulated_steps) / median(real_rounds) - 1),
+        "real_rounds_ms": [statistics.median(steps) for steps in real_rounds],
         "noise": 100 * abs(median(real_rounds[::2]) / median(real_rounds[1::2]) - 1),
     }
 
@@ -117,7 +118,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--compute", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--calibration-seconds", type=int, default=20)
+    parser.add_argument("--calibration-seconds", type=int, default=30)
     parser.add_argument("--keep", type=Path, metavar="DIR")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, worker(End([], {})) as emulated:

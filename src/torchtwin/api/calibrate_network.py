@@ -31,7 +31,7 @@ def calibrate_network(
     ranks: int | None = None,
     per_node: int | None = None,
     backend: str | None = None,
-    seconds: float = 20.0,
+    seconds: float = 30.0,
 ) -> NetworkCalibration:
     """Fit a cluster file to nccl-tests logs. `op`, `ranks` and `per_node` describe tables with no header.
 

@@ -1,113 +1,172 @@
-"""Timing one operation on one process group. Every member makes the same calls, and gets the same figures."""
+"""Timing operations on one process group. Every member makes the same calls, and gets the same figures.
 
+On CPUs they are timed as a step meets them: in a chain, with pauses between. gloo now and then stalls until
+the scheduler's next tick, and a step adds those stalls up, so what counts is the mean.
+"""
+
+import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from torchtwin.hardware.algorithms import bus_factor
-from torchtwin.hardware.clusters import Operation
+from torchtwin.hardware.clusters import Curve, Operation
 
 OPERATIONS: dict[Operation, float] = {
-    "all_reduce": 3,
-    "all_gather": 2,
-    "reduce_scatter": 2,
     "send": 2,
+    "all_reduce": 3,
+    "all_gather": 2.5,
+    "reduce_scatter": 2.5,
     "all_to_all": 1,
-    "broadcast": 1,
-    "barrier": 0.1,
+    "broadcast": 0.7,
+    "barrier": 0.2,
 }
-"""With the share of the time that each is given."""
+"""With the share of the time that each is given. Sends come first, because they show a rate limiter."""
 
-_SMALLEST = 256
-_LARGEST = {"cpu": 2**26, "cuda": 2**30}
-_FEWEST_RUNS, _MOST_RUNS = 3, 25
-_PAUSE_S = 0.002
-_RATE_PROBE_S, _REFILL_S = 0.04, 0.04
+_SIZES = {"cpu": (2**10, 2**15, *(2**n for n in range(17, 27))), "cuda": tuple(2**n for n in range(10, 31))}
+_ONE_WAY = ("send", "broadcast")
+_PASSES = 6
+_PAUSE_S, _LONGEST_PAUSE_S = 0.003, 0.04
 _QUEUED_ON_GPU = 20
+_WORK_S = (0.008, 0.04)
+_MEETING_BYTES = 2**19
+
+Call = Callable[[int], object]
+"""Takes the position that sends, where only one does."""
 
 
 class Timing(NamedTuple):
     operation: Operation
     nbytes: int
     seconds: float
-    cpu_s: float
-    receiver_cpu_s: float
+    cpu_s: float = 0.0
+    receiver_cpu_s: float = 0.0
 
 
 class CollectiveTimer:
     def __init__(self, group: Any, device: torch.device, ranks: int) -> None:
+        self.rate_limit: tuple[float, float] | None = None
+        """The bandwidth and the burst of a limiter on the way, once sends have shown one."""
         self._group, self._device, self._ranks = group, device, ranks
         self._position = dist.get_rank(group)
         self._pause_s = _PAUSE_S
+        self._random = random.Random(0)
+        self._matrices = torch.ones(3, 256, 256)
+        self._buffers = torch.zeros(2, 0, device=device)
 
-    def find_rate_limit(self) -> tuple[float, float]:
-        """The bandwidth and the burst of a rate limiter on the way. The burst is 0 if there is none."""
+    def measure(self, seconds: float, report: Callable[[int, int], None]) -> list[Timing]:
+        """Every operation at every size that fits in about that time."""
         if self._device.type != "cpu":
-            return 0.0, 0.0
-        nbytes, alone = 2**16, 0.0
-        while alone < _RATE_PROBE_S and nbytes < _LARGEST["cpu"] // 2:
-            nbytes *= 2
-            alone = min(self._run_once(self._call("all_reduce", nbytes), 0.0)[0] for _ in range(2))
-        call = self._call("all_reduce", nbytes)
-        # After a pause, the first of two runs has the burst to spend and the second has not.
-        pairs = [[self._run_once(call, _REFILL_S, runs)[0] for runs in (1, 2)] for _ in range(4)]
-        first, both = (min(times) for times in zip(*pairs, strict=True))
-        steady = both - first
-        cpu_s = self._run_once(call, 0.0)[1]
-        if cpu_s > 0.7 * steady:
-            return 0.0, 0.0  # the CPU sets the pace
-        bandwidth = nbytes * bus_factor("all_reduce", self._ranks) / steady
-        saved = max(steady - first, 0.0)
-        self._pause_s = max(_PAUSE_S, min(1.2 * saved, _REFILL_S))
-        return bandwidth, saved * bandwidth if saved > 0.002 * steady else 0.0
+            cells = [(operation, nbytes) for operation in OPERATIONS for nbytes in self._sizes(operation)]
+            return [Timing(*cell, self._time_on_gpu(self._call(*cell))) for cell in cells]
+        total = sum(OPERATIONS.values())
+        plan = {
+            cell: runs for op in OPERATIONS for cell, runs in self._plan(op, seconds * OPERATIONS[op] / total)
+        }
+        # The machine has slow spells. In passes over everything, a spell does not fall on one size alone.
+        passes: dict[tuple[Operation, int], list[tuple[float, ...]]] = {cell: [] for cell in plan}
+        count = max(1, min(_PASSES, int(seconds)))
+        for number in range(count):
+            report(number, count)
+            for cell, runs in plan.items():
+                passes[cell].append(self._chain(cell[0], self._call(*cell), max(1, round(runs / count))))
+        timings = [
+            Timing(*cell, *map(_middle_mean, zip(*rows, strict=True))) for cell, rows in passes.items()
+        ]
+        self.rate_limit = _rate_limit([timing for timing in timings if timing.operation == "send"])
+        return [
+            t
+            for op in OPERATIONS
+            for t in _smoothed([timing for timing in timings if timing.operation == op])
+        ]
 
-    def sweep(self, operation: Operation, seconds: float) -> list[Timing]:
-        """Growing sizes, until the next would not fit in the time."""
-        timings: list[Timing] = []
-        nbytes = 0 if operation == "barrier" else _SMALLEST * self._ranks
-        left = seconds
-        while nbytes <= _LARGEST[self._device.type]:
-            call = self._call(operation, nbytes)
-            first = self._measure(call)[0] + self._pause_s
-            runs = max(_FEWEST_RUNS, min(_MOST_RUNS, int(seconds / 12 / first)))
-            columns = zip(*(self._measure(call) for _ in range(runs)), strict=True)
-            timings.append(Timing(operation, nbytes, *map(_typical, columns)))
-            left -= (runs + 1) * (timings[-1].seconds + self._pause_s)
-            if not nbytes or (nbytes >= 2**20 and 2 * (_FEWEST_RUNS + 1) * timings[-1].seconds > left):
+    def _sizes(self, operation: Operation) -> list[int]:
+        unit = 4 * self._ranks
+        return (
+            [0] if operation == "barrier" else [-(-size // unit) * unit for size in _SIZES[self._device.type]]
+        )
+
+    def _plan(self, operation: Operation, seconds: float) -> list[tuple[tuple[Operation, int], float]]:
+        """Sizes grow until they are slow. Each gets the same time, and so the quick ones get more runs."""
+        tried: list[Timing] = []
+        for nbytes in self._sizes(operation):
+            tried.append(Timing(operation, nbytes, *self._chain(operation, self._call(operation, nbytes), 1)))
+            if nbytes >= 2**21 and tried[-1].seconds > seconds / 80:
                 break
-            nbytes *= 4 if nbytes < 2**17 else 2
-        return timings
+        if operation == "send" and (limit := _rate_limit(tried)):
+            self._pause_s = min(max(_PAUSE_S, 1.5 * limit[1] / limit[0]), _LONGEST_PAUSE_S)
+        return [((operation, t.nbytes), seconds / len(tried) / (t.seconds + self._pause_s)) for t in tried]
 
-    def _measure(self, call: Callable[[], object]) -> list[float]:
-        if self._device.type == "cpu":
-            # In a step, a collective follows compute, and finds the transport's threads asleep.
-            return self._run_once(call, self._pause_s)
-        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        call()  # lines the ranks' streams up
-        begin.record()
-        for _ in range(_QUEUED_ON_GPU):
-            call()
-        end.record()
-        end.synchronize()
-        return [max(row[0] for row in self._shared(begin.elapsed_time(end) / 1e3 / _QUEUED_ON_GPU)), 0.0, 0.0]
+    def lag_curve(self, seconds: float) -> Curve:
+        """How much later ranks meet when all compute before a collective than one alone would be ready.
 
-    def _run_once(self, call: Callable[[], object], pause_s: float, runs: int = 1) -> list[float]:
-        """Seconds from the last rank's start, and the CPU time of the first and of the last rank."""
-        dist.barrier(self._group)
-        time.sleep(pause_s)
-        cpu, began = time.process_time(), time.perf_counter()
-        for _ in range(runs):
-            call()
-        rows = self._shared(time.perf_counter() - began, time.process_time() - cpu)
-        # Whoever came last waited least. A sender, though, may return before its data has arrived.
-        one_way = isinstance(call, _OneWay)
-        seconds = rows[-1][0] if one_way else statistics.mean(row[0] for row in rows)
-        return [seconds, rows[0][1] if one_way else statistics.mean(row[1] for row in rows), rows[-1][1]]
+        They slow each other, and the slowest sets the pace. Both figures are microseconds.
+        """
+        unit_s = self._shared(min(self._work(4) for _ in range(3)) / 4)[0][0]
+        call = self._call("all_reduce", _MEETING_BYTES)
+        points = []
+        for work_s in _WORK_S:
+            repeats, runs = max(1, round(work_s / unit_s)), max(2, round(0.06 / work_s))
+            alone, lags = [], []
+            for _ in range(max(1, round(seconds / len(_WORK_S) / (3 * runs * (work_s + 0.003))))):
+                alone.append(self._shared(0 if self._position else self._work(repeats * runs) / runs)[0][0])
+                idle = self._chain("all_reduce", call, runs)[0]
+                began = time.perf_counter()
+                for _ in range(runs):
+                    self._work(repeats)
+                    call(0)
+                lags.append(self._shared((time.perf_counter() - began) / runs)[0][0] - alone[-1] - idle)
+            points.append((round(1e6 * statistics.median(alone)), max(1.0, 1e6 * statistics.median(lags))))
+        return tuple(points)
+
+    def _chain(self, operation: Operation, call: Call, runs: int) -> tuple[float, float, float]:
+        """Seconds, and CPU seconds in sending and in receiving, for one run."""
+        one_way = operation in _ONE_WAY
+        runs += runs % 2 if one_way else 0
+        paused, cpu = 0.0, [0.0, 0.0]
+        self._shared(0.0)
+        began = time.perf_counter()
+        for run in range(runs):
+            # A sender may return before its data has arrived, so the two ends take turns.
+            sender = (self._ranks - 1) * (run % 2) if one_way else self._position
+            pause_s = self._pause_s * self._random.uniform(0.6, 1.4)
+            if sender == self._position:
+                before = time.perf_counter()
+                time.sleep(pause_s)
+                self._work(1)  # ranks that only slept would arrive closer together than those of any script
+                paused += time.perf_counter() - before
+            before = time.process_time()
+            call(sender)
+            cpu[sender != self._position] += time.process_time() - before
+        rows = self._shared(time.perf_counter() - began, paused, *cpu)
+        wall, paused, sending, receiving = (sum(column) for column in zip(*rows, strict=True))
+        if one_way:
+            seconds = max(row[0] for row in rows) - paused
+            return max(seconds / runs, 1e-6), sending / runs, receiving / runs
+        return (wall - paused) / runs / self._ranks, sending / runs / self._ranks, 0.0
+
+    def _work(self, repeats: int) -> float:
+        began = time.perf_counter()
+        for _ in range(repeats):
+            torch.mm(self._matrices[0], self._matrices[1], out=self._matrices[2])
+        return time.perf_counter() - began
+
+    def _time_on_gpu(self, call: Call) -> float:
+        times = []
+        for _ in range(3):
+            begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            call(0)  # lines the ranks' streams up
+            begin.record()
+            for _ in range(_QUEUED_ON_GPU):
+                call(0)
+            end.record()
+            end.synchronize()
+            times.append(max(row[0] for row in self._shared(begin.elapsed_time(end) / 1e3 / _QUEUED_ON_GPU)))
+        return statistics.median(times)
 
     def _shared(self, *figures: float) -> list[list[float]]:
         rows = torch.zeros(self._ranks, len(figures), dtype=torch.float64, device=self._device)
@@ -116,45 +175,58 @@ class CollectiveTimer:
         shared: list[list[float]] = rows.tolist()
         return shared
 
-    def _call(self, operation: Operation, nbytes: int) -> Callable[[], object]:
-        group, last = self._group, self._ranks - 1
-        share = torch.zeros(nbytes // 4 // self._ranks, device=self._device)
-        whole = share.repeat(self._ranks)
-        if operation in ("send", "broadcast"):
-            return _OneWay(operation, whole, group, self._position, last)
-        other = torch.zeros_like(whole) if operation == "all_to_all" else whole
+    def _call(self, operation: Operation, nbytes: int) -> Call:
+        group = self._group
+        if self._buffers.shape[1] < nbytes // 4:
+            self._buffers = torch.zeros(2, nbytes // 4, device=self._device)
+        whole, other = self._buffers[:, : nbytes // 4]
+        share = other[: len(whole) // self._ranks]
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        calls: dict[Operation, Callable[[], object]] = {
-            "all_reduce": lambda: dist.all_reduce(whole, group=group),
-            "all_gather": lambda: gather(whole, share, group=group),
-            "reduce_scatter": lambda: scatter(share, whole, group=group),
-            "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
-            "barrier": lambda: dist.barrier(group),
+        calls: dict[Operation, Call] = {
+            "all_reduce": lambda _: dist.all_reduce(whole, group=group),
+            "all_gather": lambda _: gather(whole, share, group=group),
+            "reduce_scatter": lambda _: scatter(share, whole, group=group),
+            "all_to_all": lambda _: dist.all_to_all_single(other, whole, group=group),
+            "broadcast": lambda sender: dist.broadcast(whole, group=group, group_src=sender),
+            "send": partial(self._between_ends, whole),
+            "barrier": lambda _: dist.barrier(group),
         }
         return calls[operation]
 
-
-@dataclass(frozen=True)
-class _OneWay:
-    """From the first rank to the last, or to all."""
-
-    operation: Operation
-    tensor: torch.Tensor
-    group: Any
-    position: int
-    last: int
-
-    def __call__(self) -> None:
-        if self.operation == "broadcast":
-            dist.broadcast(self.tensor, group=self.group, group_src=0)
-        elif self.position == 0:
-            dist.send(self.tensor, group=self.group, group_dst=self.last)
-        elif self.position == self.last:
-            dist.recv(self.tensor, group=self.group, group_src=0)
+    def _between_ends(self, tensor: torch.Tensor, sender: int) -> None:
+        receiver = self._ranks - 1 - sender
+        if self._position == sender:
+            dist.send(tensor, group=self._group, group_dst=receiver)
+        elif self._position == receiver:
+            dist.recv(tensor, group=self._group, group_src=sender)
 
 
-def _typical(values: tuple[float, ...]) -> float:
-    """A step adds many collectives up, so their mean counts, though not that of a stall from outside."""
-    kept = sorted(values)[: max(1, len(values) - 1 - len(values) // 10)]
-    return statistics.mean(kept)
+def _rate_limit(sends: list[Timing]) -> tuple[float, float] | None:
+    """A limiter's burst shows as a line of time against size that passes below the origin."""
+    from scipy.stats import theilslopes
+
+    limited = [timing for timing in sends if timing.seconds > max(3 * timing.receiver_cpu_s, 0.003)]
+    if len(limited) < 3:
+        return None
+    slope, intercept, *_ = theilslopes(
+        [t.seconds for t in limited], [t.nbytes for t in limited], method="joint"
+    )
+    saved_s = sends[0].seconds - intercept
+    return (1 / slope, saved_s / slope) if slope > 0 and saved_s > 3e-4 else None
+
+
+def _middle_mean(values: tuple[float, ...]) -> float:
+    return statistics.mean(sorted(values)[1:-1] if len(values) > 3 else values)
+
+
+def _smoothed(timings: list[Timing]) -> list[Timing]:
+    """Each is averaged with the line through its neighbours, which leaves latency plus size over rate as it is."""
+    smoothed = list(timings)
+    for index in range(1, len(timings) - 1):
+        low, own, high = timings[index - 1 : index + 2]
+        share = (own.nbytes - low.nbytes) / (high.nbytes - low.nbytes)
+        figures = zip(low[2:], own[2:], high[2:], strict=True)
+        blended = ((middle + first + share * (last - first)) / 2 for first, middle, last in figures)
+        smoothed[index] = Timing(own.operation, own.nbytes, *blended)
+    return smoothed

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from torchtwin import progress
-from torchtwin.calibration.collective_timer import OPERATIONS, CollectiveTimer, Timing
+from torchtwin.calibration.collective_timer import CollectiveTimer, Timing
 from torchtwin.calibration.network_fit import fit_links, with_corrections
 from torchtwin.calibration.samples import Sample
 from torchtwin.errors import TorchtwinError
@@ -25,6 +26,7 @@ from torchtwin.hardware.cluster_files import preset_with_gpu
 from torchtwin.hardware.clusters import Cluster, Curve, Layout, Operation
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_LAG_SHARE = 0.2
 _PATIENCE = timedelta(seconds=90)
 
 
@@ -57,17 +59,18 @@ def measure_network(
         groups = _groups(nodes)
         timings: dict[Layout, list[Timing]] = {}
         limits: dict[Layout, tuple[float, float]] = {}
+        lag_us: Curve = ()
         for layout, members in groups.items():
             group = dist.new_group(members)
             if rank in members:
                 timer = CollectiveTimer(group, device, layout.ranks)
-                limits[layout] = timer.find_rate_limit()
-                timings[layout] = []
-                for done, operation in enumerate(OPERATIONS):
-                    if rank == 0:
-                        progress.report(f"timing {layout.ranks} ranks: operation", done, len(OPERATIONS))
-                    share = OPERATIONS[operation] / sum(OPERATIONS.values()) / len(groups)
-                    timings[layout] += timer.sweep(operation, seconds * share)
+                report = partial(progress.report, f"timing {layout.ranks} ranks: pass")
+                share = (1 - _LAG_SHARE) / len(groups)
+                timings[layout] = timer.measure(seconds * share, (lambda *_: None) if rank else report)
+                if timer.rate_limit:
+                    limits[layout] = timer.rate_limit
+                if backend == "gloo" and layout.ranks == world_size:
+                    lag_us = timer.lag_curve(seconds * _LAG_SHARE)
             dist.barrier()
     if rank:
         return Measured(backend, world_size, None, [])
@@ -79,7 +82,7 @@ def measure_network(
         cluster = replace(fit_links(samples, "nccl", like=like), target=like.target if like else None)
     else:
         cluster = with_corrections(_with_limits(fit_links(samples, "gloo"), limits), samples)
-        cluster = replace(cluster, cores=_cores(places), cpu_us=_cpu_curves(timings))
+        cluster = replace(cluster, cores=_cores(places), cpu_us=_cpu_curves(timings), lag_us=lag_us)
     return Measured(backend, world_size, cluster, samples)
 
 
@@ -153,9 +156,8 @@ def _groups(nodes: list[str]) -> dict[Layout, list[int]]:
 def _with_limits(cluster: Cluster, limits: dict[Layout, tuple[float, float]]) -> Cluster:
     # The smallest group on each side comes last, and is the plainest view of its link.
     for layout, (bandwidth, burst) in sorted(limits.items(), reverse=True):
-        if burst:
-            link = replace(cluster.link(layout.side), bandwidth=bandwidth, burst=burst)
-            cluster = replace(cluster, **{layout.side: link})
+        link = replace(cluster.link(layout.side), bandwidth=float(bandwidth), burst=float(burst))
+        cluster = replace(cluster, **{layout.side: link})
     return cluster
 
 

@@ -101,7 +101,8 @@ class HostClock:
             while True:
                 due = self._schedule.advance(now := perf_counter())
                 if flight.is_done(now):
-                    return
+                    done, flight.on_done = flight.on_done, None
+                    break
                 if due == math.inf and flight.moved and flight.booking.ended is None:
                     self.fail(
                         f"{flight.name} would wait for ever: in the --peers twin, the other ranks are "
@@ -112,6 +113,8 @@ class HostClock:
                 due = min(due, flight.paid_at if flight.paid_at > now else math.inf)
                 if due - now > _SPIN_S:
                     self.changed.wait(min(due - now - _SPIN_S, _LONGEST_NAP_S))
+        if done:
+            done(None)
 
     def take_ledger(self, now: float) -> Ledger:
         with self.changed:
@@ -181,8 +184,9 @@ class HostClock:
                 return partial(self._move, flight, move)
             if flight.is_done(now) or self._failure:
                 del self._tended[flight]
-                if flight.on_done:
-                    return partial(flight.on_done, self._failure)
+                done, flight.on_done = flight.on_done, None
+                if done:
+                    return partial(done, self._failure)
         return None
 
     def _move(self, flight: Flight, move: Callable[[], None]) -> None:

@@ -2,13 +2,18 @@
 
 import random
 from statistics import NormalDist
+from time import thread_time
+
+from torchtwin.emulation.settings import World
+from torchtwin.hardware.network import interpolate
 
 
 class Laggards:
     """Absent ranks do the same compute as this one, at their own speeds, and catch up whenever all wait."""
 
-    def __init__(self, straggler: float, jitter: float, now: float) -> None:
-        self._slowness, self._jitter = straggler - 1, jitter
+    def __init__(self, world: World, now: float) -> None:
+        self._slowness, self._jitter, self._lag_us = world.straggler - 1, world.jitter, world.cluster.lag_us
+        self._cpu_resumed = thread_time()
         self._random = random.Random(0)
         self._luck = self._random.random()
         self._resumed = now
@@ -17,13 +22,22 @@ class Laggards:
     def lag(self, now: float, absent: int) -> float:
         # The largest of `absent` normal draws, from one uniform draw that holds until the next wait.
         worst = NormalDist().inv_cdf(min(max(self._luck ** (1 / absent), 1e-12), 1 - 1e-12))
-        computed = now - self._resumed
-        return max(0.0, self._behind + self._slowness * computed, self._jitter * worst * computed)
+        return max(self._behind_at(now), self._jitter * worst * (now - self._resumed), 0.0)
 
     def waited(self, began: float, ended: float) -> None:
         """This rank waited from `began` for a transfer that ended at `ended`."""
-        behind = self._behind + self._slowness * (began - self._resumed)
-        self._resumed = max(began, ended)
+        behind = self._behind_at(began)
+        self._resumed, self._cpu_resumed = max(began, ended), thread_time()
         self._behind = max(began + behind, ended) - self._resumed
         if ended > began:
             self._luck = self._random.random()
+
+    def _behind_at(self, now: float) -> float:
+        computed = max(now - self._resumed, 0.0)
+        behind = self._behind + self._slowness * computed
+        if self._lag_us:
+            # Ranks disturb each other while they keep their CPUs busy, and not while they wait for a device.
+            busy_us = 1e6 * min(max(thread_time() - self._cpu_resumed, 0.0), computed)
+            share = busy_us / max(1e6 * computed, self._lag_us[0][0], 1)
+            behind += 1e-6 * interpolate(self._lag_us, busy_us) * share
+        return behind

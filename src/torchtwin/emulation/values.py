@@ -99,8 +99,7 @@ class Values:
             tensor.copy_(tensor.long() * self._members // real)
         elif tensor.dim() < 2 and tensor.element_size() > 1:
             # Counts and losses add up. Activations would be multiplied again in every layer, and overflow.
-            scaled = tensor * (self._members / real)
-            torch.where(scaled.isinf(), tensor, scaled, out=tensor)
+            _scale_unless_infinite(tensor, self._members / real)
 
     def _spread(self, part: Part, shares: dict[int, Tensor]) -> None:
         _tile(part.output, shares[self._real[0]])
@@ -109,6 +108,16 @@ class Values:
         if part.output_splits and not self._exchange:
             own = piece(part.output, self._position, self._members, part.output_splits)
             _tile(own, shares[self._position])
+
+
+def _scale_unless_infinite(tensor: Tensor, factor: float) -> None:
+    if not tensor.is_cpu:  # reading a value would make the host wait for the device
+        scaled = tensor * factor
+        torch.where(scaled.isinf(), tensor, scaled, out=tensor)
+    elif tensor.numel():
+        least, most = torch.aminmax(tensor)
+        if max(-least.item(), most.item()) * factor < torch.finfo(tensor.dtype).max:
+            tensor.mul_(factor)
 
 
 def _is_vote(tensor: Tensor) -> bool:

@@ -208,8 +208,8 @@ class Emulation:
         if world.cluster.cores and not torch.cuda.is_available():
             place = world.real_ranks.index(rank) if world.real_ranks else None
             self._undos.append(cores.confine(world.cluster.cores, place))
-        if world.straggler > 1 or world.jitter:
-            self.laggards = Laggards(world.straggler, world.jitter, perf_counter())
+        if world.straggler > 1 or world.jitter or world.cluster.lag_us:
+            self.laggards = Laggards(world, perf_counter())
         self._joined, self._last = True, _Moment(perf_counter(), None)
 
     def _connect(self, real: dict[int, int], position: int, name: str) -> Exchange:

@@ -69,7 +69,7 @@ def read_cluster(top: Table, folder: Path | None = None) -> Cluster:
         target = str(folder / target)
     host = top.table("host")
     if host is not None:
-        host.allow(("cores", "cpu_us"))
+        host.allow(("cores", "lag_us", "cpu_us"))
     cpu = None if host is None else host.table("cpu_us")
     return Cluster(
         gpus_per_node=gpus_per_node,
@@ -81,6 +81,7 @@ def read_cluster(top: Table, folder: Path | None = None) -> Cluster:
         corrections=tuple(_corrections(top.table("correction"))),
         cores=None if host is None else host.get("cores", typed_files.number),
         cpu_us={} if cpu is None else {name: cpu.require(name, _curve, "[]") for name in _operations(cpu)},
+        lag_us=() if host is None else host.get("lag_us", _curve) or (),
         source=top.source,
     )
 
@@ -97,8 +98,10 @@ def cluster_text(cluster: Cluster, comments: Iterable[str] = ()) -> str:
         if link := getattr(cluster, side):
             given = [key for key in keys if key == "latency" or getattr(link, key)]
             lines += ["", f"[{side}]", *(f'{key} = "{_spell(key, getattr(link, key))}"' for key in given)]
-    if cluster.cores:
-        lines += ["", "[host]", f"cores = {cluster.cores:.3g}"]
+    if cluster.cores or cluster.lag_us:
+        lines += ["", "[host]", *([f"cores = {cluster.cores:.3g}"] if cluster.cores else [])]
+    if cluster.lag_us:
+        lines.append(f"lag_us = {_spell_curve(cluster.lag_us)}  # [compute, the slowest rank's lag after it]")
     if cluster.cpu_us:
         lines += ["", "[host.cpu_us]  # [bytes sent in one step, microseconds of CPU]"]
         lines += [f"{operation} = {_spell_curve(curve)}" for operation, curve in cluster.cpu_us.items()]

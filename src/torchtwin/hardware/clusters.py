@@ -27,7 +27,7 @@ Operation = Literal[
 Library = Literal["textbook", "nccl", "gloo"]
 Side = Literal["intra_node", "inter_node"]
 Curve = tuple[tuple[float, float], ...]
-"""Points of (bytes, value), in ascending order."""
+"""Points of (size, value), in ascending order."""
 
 
 class Link(Struct, frozen=True, kw_only=True):
@@ -102,6 +102,8 @@ class Cluster(Struct, frozen=True, kw_only=True):
     """Of one rank, where its compute and its transfers compete for them."""
     cpu_us: dict[Operation, Curve] = {}
     """The CPU time that a rank spends on a step of an operation, by the bytes that it sends in that step."""
+    lag_us: Curve = ()
+    """How far the slowest rank falls behind, by the microseconds that the ranks have computed on their CPUs."""
     source: str = "the cluster"
     """What messages call it."""
 

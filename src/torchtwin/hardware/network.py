@@ -42,7 +42,7 @@ class Network:
         route = min(candidates, key=lambda route: route.seconds(nbytes))
         sent = nbytes * bus_factor(operation, layout.ranks)
         ratio = math.prod(
-            _interpolate(measured.ratios, sent / bus_factor(operation, measured.nodes * measured.per_node))
+            interpolate(measured.ratios, sent / bus_factor(operation, measured.nodes * measured.per_node))
             ** weight
             for measured, weight in corrections
         )
@@ -68,7 +68,7 @@ class Network:
             return 0.0
         count = steps(operation, ranks)
         beyond = max(1.0, sent / count / max(curve[-1][0], 1)) if len(curve) > 1 else 1.0
-        return count * _interpolate(curve, sent / count) * beyond * 1e-6
+        return count * interpolate(curve, sent / count) * beyond * 1e-6
 
 
 def _weigh(measured: list[Correction], layout: Layout) -> list[tuple[Correction, float]]:
@@ -87,7 +87,7 @@ def _weigh(measured: list[Correction], layout: Layout) -> list[tuple[Correction,
     return [(correction, 1 / (1 + abs(distance) / 4)) for distance, correction in below + above]
 
 
-def _interpolate(curve: Curve, nbytes: float) -> float:
+def interpolate(curve: Curve, nbytes: float) -> float:
     """Straight between points on logarithmic axes, and level beyond the ends."""
     position = bisect_left(curve, (nbytes,))
     if position in (0, len(curve)):

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     live = parser.add_argument_group("for a live run")
     live.add_argument("--backend", choices=("nccl", "gloo"), help="default: nccl where there is a GPU")
     live.add_argument(
-        "--seconds", type=at_least(1), default=20, metavar="N", help="about how long to measure (default: 20)"
+        "--seconds", type=at_least(1), default=30, metavar="N", help="about how long to measure (default: 30)"
     )
 
 
