@@ -6,6 +6,7 @@ PYTHON is the interpreter of an environment that has HolisticTraceAnalysis.
 """
 
 import argparse
+import compileall
 import gzip
 import os
 import re
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 TRACE = "traces/public/hta/trace_diff/control/control.json.gz"
@@ -90,6 +92,8 @@ if __name__ == "__main__":
     if options.write:
         lengthen(trace, options.write, options.copies[0])
     else:
+        # As pip does when it installs, and as it did for HolisticTraceAnalysis.
+        compileall.compile_dir(find_spec("torchtwin").submodule_search_locations[0], quiet=1)
         if options.hta:
             against_hta(trace, options.hta, options.repeats)
         growth(trace, options.copies)

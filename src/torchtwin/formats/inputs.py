@@ -12,8 +12,9 @@ import msgspec
 from torchtwin import progress
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.formats import execution_trace, profiler_trace
 from torchtwin.formats.input_file import InputFile
-from torchtwin.formats.pairing import Input, identify, pair, ranks_from_names
+from torchtwin.formats.pairing import Input, identify, pair, profiler_cycles, ranks_from_names
 from torchtwin.formats.registry import EXECUTION_TRACE, PROFILER_TRACE, format_of
 from torchtwin.formats.traces.assembly import assemble
 from torchtwin.formats.traces.events import Trace
@@ -35,34 +36,32 @@ def read_inputs(inputs: Inputs, *, salvage: bool = False) -> Twin:
     for path in paths:
         found = _inputs_in(path, salvage, notes) if path.is_dir() else [InputFile(path, salvage=salvage)]
         files |= {Path(os.path.realpath(file.path)): file for file in found}
-    twin = read_run(pair([identify(file) for file in files.values()]))
+    twin = _read_run(pair([identify(file) for file in files.values()]))
     return replace(twin, notes=(*notes, *twin.notes))
 
 
-def read_run(inputs: list[Input]) -> Twin:
-    """One twin from inputs that are paired already."""
+def _read_run(inputs: list[Input]) -> Twin:
     _refuse_strangers(inputs)
-    named = ranks_from_names(inputs)
+    cycles = profiler_cycles(inputs)
+    named = ranks_from_names([entries[0] for entries in cycles])
     world_size = 1 + max(rank or 0 for rank in named)
-    twins, holders = list[Twin](), dict[int, Input]()
-    for entry, rank in zip(inputs, named, strict=True):
-        progress.report("Reading ranks", len(twins), len(inputs))
-        twins.append(_read(entry, rank, world_size))
+    twins, holders, sizes = list[Twin](), dict[int, Input](), dict[int, Input]()
+    for (entry, *later), rank in zip(cycles, named, strict=True):
+        progress.report("Reading ranks", len(twins), len(cycles))
+        twins.append(_read(entry, later, rank, world_size))
         for own in twins[-1].ranks:
             if (other := holders.setdefault(own.rank, entry)) is not entry:
                 raise TorchtwinError(f"{other.file} and {entry.file} each hold rank {own.rank}. {_ONE_RUN}")
-    sizes = {
-        twin.world_size: entry
-        for twin, entry in zip(twins, inputs, strict=True)
-        if entry.rank is not None and twin.world_size > entry.rank + 1
-    }
+        # A trace that gives its rank and no world size is taken to be the last rank.
+        if entry.rank is not None and twins[-1].world_size > max(entry.rank + 1, world_size):
+            sizes[twins[-1].world_size] = entry
     if len(sizes) > 1:
         (one, first), (two, second) = list(sizes.items())[:2]
         raise TorchtwinError(
             f"{first.file} is from a job of {one} ranks, and {second.file} from one of {two}. {_ONE_RUN}"
         )
     twin = join_ranks(twins)
-    if len(inputs) > 1 and len(twin.ranks) < twin.world_size:
+    if len(cycles) > 1 and len(twin.ranks) < twin.world_size:
         missing = [str(number) for number in range(twin.world_size) if number not in holders]
         listed = ", ".join(missing[:8]) + ", …" * (len(missing) > 8)
         twin = replace(
@@ -109,22 +108,23 @@ def _refuse_strangers(inputs: list[Input]) -> None:
         )
 
 
-def _read(entry: Input, rank: int | None, world_size: int) -> Twin:
+def _read(entry: Input, later: list[Input], rank: int | None, world_size: int) -> Twin:
     with _without_collector():
         try:
             content = entry.format.read(entry.file)
             if isinstance(content, Trace):
+                for cycle in later:
+                    content.extend(profiler_trace.read(cycle.file))
                 if entry.partner is not None:
-                    recorded = EXECUTION_TRACE.read(entry.partner)
-                    assert isinstance(recorded, Trace)
-                    content = link(recorded, content)
+                    content = link(execution_trace.read(entry.partner), content)
                 content = assemble(content, rank, world_size)
         except (msgspec.MsgspecError, RecursionError, OverflowError) as error:
             names = " or ".join(map(str, entry.files))
             raise TorchtwinError(
                 f"{names} holds a value that no trace should: {error}. Record it again."
             ) from error
-    return replace(content, notes=(*(note for file in entry.files for note in file.notes), *content.notes))
+    notes = [note for each in (entry, *later) for file in each.files for note in file.notes]
+    return replace(content, notes=(*notes, *content.notes))
 
 
 @contextmanager

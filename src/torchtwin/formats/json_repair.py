@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 _NAME = re.compile(r'("name"\s*:\s*)"(.*?)"(?=\s*,\s*"(?:ctrl_deps|id|pid|tid|ph|ts|cat)"\s*:)', re.DOTALL)
 _LONE_STRING = re.compile(r'("(?:values|inputs)"\s*:\s*\[)"(.*?)"(?=\]\s*,\s*"(?:input_)?shapes")', re.DOTALL)
+_OTHER_FIELD = re.compile(r'"(?:inputs|outputs|attrs|args|dur|rf_id|parent)"\s*:')
 _NO_VALUE = re.compile(r'("\s*:)\s*(?=[,}])')
 _NOT_FINITE = re.compile(r"(?<=[\[,:])\s*(-?(?:inf|nan|Infinity|NaN))(?=\s*[,\]}])")
 _BAD_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|\\')
@@ -15,6 +16,8 @@ def _quoted(match: re.Match[str]) -> str:
     try:
         json.loads(f'"{match[2]}"')
     except ValueError:
+        if _OTHER_FIELD.search(match[2]):
+            return match[0]
         return match[1] + json.dumps(match[2])
     return match[0]
 

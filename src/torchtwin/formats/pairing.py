@@ -72,6 +72,20 @@ def pair(inputs: list[Input]) -> list[Input]:
     ]
 
 
+def profiler_cycles(inputs: list[Input]) -> list[list[Input]]:
+    """A profiler with a schedule writes a file for each cycle. They are listed together, and any other alone."""
+    cycles: defaultdict[object, list[Input]] = defaultdict(list)
+    for entry in inputs:
+        repeats = entry.format is PROFILER_TRACE and entry.process is not None
+        # In containers, ranks that do not give their number may share a process id too.
+        named = entry.file.path.name.rpartition(".pt.trace")[0].rpartition(".")[0]
+        key = (entry.file.path.parent, named or entry.file.pattern, entry.process, entry.rank)
+        cycles[key if repeats and (named or entry.rank is not None) else entry.file].append(entry)
+    return [
+        sorted(own, key=lambda entry: (entry.partner is None, entry.file.numbers)) for own in cycles.values()
+    ]
+
+
 def ranks_from_names(inputs: list[Input]) -> list[int | None]:
     """For several files whose names differ only in their numbers: the number that tells them apart."""
     ranks: list[int | None] = [None] * len(inputs)

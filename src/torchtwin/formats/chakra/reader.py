@@ -96,6 +96,8 @@ class _Reader:
             self._add_kernel(record, name, attributes)
         elif "rf_id" in attributes or record.type == NodeType.METADATA:
             self._add_recorded(record, name, attributes)
+        elif record.type == NodeType.COMPUTE and name.startswith(("c10d::", "cuda::")):
+            return  # the launch of a collective, or a wait, in an edited file of ours
         elif node := self._tree.add(record.id, None, "node", {}, _NO_VALUES, _NO_VALUES):
             node.signature, node.tensors = _synthetic(record.type, name, attributes), None
             self._durations[node] = record.duration_micros

@@ -12,8 +12,9 @@ from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.outline import Found, Outline, outline
 from torchtwin.formats.traces.programs import Programs
 from torchtwin.formats.traces.steps import Span, cut_into_steps, index_at
-from torchtwin.formats.traces.waits import Communication, events_of
+from torchtwin.formats.traces.waits import Communication, events_of, without_transport
 from torchtwin.twin.builder import Interned
+from torchtwin.twin.calls import Call, Unknown
 from torchtwin.twin.model import Rank, Step, Twin
 from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import NO_KERNELS, KernelKind, Kernels
@@ -23,6 +24,10 @@ _INFERRED = (
     "Give the execution trace of the same run too, for the true ones."
 )
 _NO_SHAPES = "The trace was taken without shapes, so it cannot be replayed. Profile with record_shapes=True."
+_NO_VALUES = (
+    "The trace has shapes but no other arguments, as before PyTorch 2.1. Some are worked out from the shapes; "
+    "ops that need the others, such as views, cannot be replayed."
+)
 _OBSERVED = (
     "The execution trace observer slowed the host, so the recorded step time is too long, and the time "
     "between operators is a low estimate."
@@ -39,41 +44,45 @@ def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -
     found = outline(trace)
     trace.observed = was_observed(trace)
     number, world_size = _position(trace, found, rank, least_world_size)
-    groups = GroupTable(trace, world_size)
+    groups = GroupTable(trace, number, world_size)
     communication = Communication(groups, found.places, trace.accelerator or "cpu")
     spans, members = cut_into_steps(trace, found)
-    left_out = _operators(found.ops) - sum(map(_operators, members))
-    members = [_numbered(communication.resolve(ops), index) for index, ops in enumerate(members)]
+    signatures = {op.signature for op in found.ops if op.signature.role < Role.LAUNCH}
+    in_steps = set().union(*members)
+    left_out = sum(op.signature in signatures for op in found.ops if op not in in_steps)
+    members = [
+        _numbered(communication.resolve(without_transport(ops, found)), index)
+        for index, ops in enumerate(members)
+    ]
     owners = _owners(trace.kernels, found.ops, communication.stands_for)
     streams = _stream_numbers(trace.kernels)
     kernels = _kernels_by_step(trace, owners, spans, streams)
+    for op in found.ops if trace.waits else ():
+        if op.stream is not None:
+            streams.number(op.stream)  # now, so that it does not depend on which step is built first
 
     programs, clock = Programs(found.places, trace.accelerator), HostClock(trace, found)
-    threads = Interned[int | str]([node.thread for node in found.steps[:1]])
+    threads = Interned[int | str](
+        dict.fromkeys([node.thread for node in found.steps[:1]] + [op.node.thread for op in found.ops])
+    )
     steps = []
     for span, ops, own_kernels in zip(spans, members, kernels, strict=False):
-        program = programs.program(
-            ops, [threads.number(op.node.thread) for op in ops], _op_streams(ops, streams)
-        )
+        program = programs.program(ops, threads, streams)
         if trace.timed:
             host, start_us = clock.times(ops, span.start, span.host_end), trace.clock_us + span.start
             steps.append(Step(program, (span.end - span.start) / 1000, host, own_kernels, start_us=start_us))
         else:
             steps.append(Step(program, kernels=own_kernels))
 
-    shapes = any(
-        call.args
-        for step in steps
-        for call in step.program.calls
-        if not call.name.startswith(("c10d::", "cuda::"))
-    )
+    shapes = any(signature.call.args for signature in signatures)
     inferred = trace.origin == "profiler_trace" and shapes
     notes = {
         _INFERRED: inferred,
         _NO_SHAPES: trace.origin == "profiler_trace"
         and not shapes
-        and any(op.signature.name.startswith("aten::") for op in found.ops),
-        "The trace has no operators: it was taken without ProfilerActivity.CPU.": not _operators(found.ops),
+        and any(signature.name.startswith("aten::") for signature in signatures),
+        "The trace has no operators: it was taken without ProfilerActivity.CPU.": not signatures,
+        _NO_VALUES: inferred and any(_lost_sizes(signature.call) for signature in signatures),
         _OBSERVED: trace.observed,
         _GROUP_GUESSED: groups.guessed,
         f"{trace.name}: {left_out:,} ops lie outside its steps, and are left out.": left_out
@@ -114,8 +123,8 @@ def _position(trace: Trace, found: Outline, rank: int | None, least_world_size: 
     return own, min(max(world_size, own + 1), MAX_RANKS)
 
 
-def _operators(ops: list[Found]) -> int:
-    return sum(found.signature.role < Role.LAUNCH for found in ops)
+def _lost_sizes(call: Call) -> bool:
+    return call.name.startswith("aten::") and Unknown("int[]") in call.args
 
 
 def _numbered(ops: list[Found], step: int) -> list[Found]:
@@ -151,20 +160,6 @@ def _stream_numbers(kernels: list[DeviceEvent]) -> Interned[object]:
     by_use = [stream for stream, _ in uses.most_common()]
     defaults = [stream for stream in by_use if stream[1] in _DEFAULT_STREAMS]
     return Interned[object]((defaults or by_use)[:1] or [None])
-
-
-def _op_streams(ops: list[Found], streams: Interned[object]) -> list[int]:
-    """An op that launched nothing is on the stream that its thread used last."""
-    current: dict[int | str, int] = {}
-    numbers = []
-    for found in ops:
-        if found.stream is None:
-            numbers.append(current.get(found.node.thread, 0))
-        else:
-            numbers.append(streams.number(found.stream))
-            if found.launches:
-                current[found.node.thread] = numbers[-1]
-    return numbers
 
 
 def _kernels_by_step(

@@ -138,6 +138,13 @@ class Trace:
     environment: Environment = field(default_factory=Environment)
     notes: list[str] = field(default_factory=list)
 
+    def extend(self, other: "Trace") -> None:
+        """Add another stretch of time from the same process."""
+        self.nodes = sorted(self.nodes + other.nodes, key=lambda node: node.start)
+        self.kernels = sorted(self.kernels + other.kernels, key=lambda kernel: kernel.start)
+        self.waits |= other.waits
+        self.python_calls += other.python_calls
+
 
 def kernel_kind(name: str, category: str = "kernel") -> KernelKind:
     category, lowered = category.lower(), name[:40].lower()

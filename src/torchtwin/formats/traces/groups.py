@@ -48,7 +48,8 @@ def strided_members(first: Any, stride: Any, size: int | None) -> tuple[int, ...
 class GroupTable:
     """Numbers a rank's groups in the order of their first use, so that like ranks make the same calls."""
 
-    def __init__(self, trace: Trace, world_size: int) -> None:
+    def __init__(self, trace: Trace, rank: int, world_size: int) -> None:
+        self._rank = rank
         self._declared, self._world_size = trace.groups, world_size
         self._everyone = tuple(range(world_size)) if trace.world_size or world_size > 1 else ()
         self._distinct = list(dict.fromkeys(trace.groups.values()))
@@ -76,5 +77,6 @@ class GroupTable:
             declared = max(fitting, key=lambda group: len(group.ranks or everyone), default=None)
         if declared is not None:
             return Group(declared.ranks or message.members or everyone, declared.name, declared.backend)
-        members = message.members or (everyone if size in (None, self._world_size) else ())
+        by_size = {None: everyone, self._world_size: everyone, 1: (self._rank,)}
+        members = message.members or by_size.get(size, ())
         return Group(members, message.group or "")

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from torchtwin.formats.traces.events import Identity, Signature
+from torchtwin.formats.traces.events import Identity, Node, Signature
 from torchtwin.formats.traces.flow import Flow, Tensor, reach_bytes, with_lost_number
+from torchtwin.formats.traces.names import SPARSE_CONSTRUCTOR
 from torchtwin.formats.traces.outline import Found
 from torchtwin.twin.calls import Atom, Call, TensorSpec, map_atoms
 from torchtwin.twin.dtypes import is_integer
+from torchtwin.twin.operators.arguments import tensor_at
 
 _OPS_SEARCHED = 64
 
@@ -49,7 +51,7 @@ class Identities:
                 call, outputs=tuple(outputs), arguments_known=call.arguments_known or bool(outputs)
             )
         if any(spec.is_sparse for spec in inputs + outputs):
-            call = self._with_sparse_sizes(call, identities)
+            call = self._with_sparse_sizes(call, identities, [found.node, *(found.parts or ())])
             inputs, outputs = call.input_tensors, call.output_tensors
 
         given, taken = list(zip(identities, inputs, strict=False)), identities[len(inputs) :]
@@ -124,11 +126,13 @@ class Identities:
                     return addresses.index(address) < len(call.input_tensors)
         return False
 
-    def _with_sparse_sizes(self, call: Call, identities: list[Identity]) -> Call:
+    def _with_sparse_sizes(self, call: Call, identities: list[Identity], nodes: list[Node]) -> Call:
         """The trace gives a sparse tensor's shape alone. The rest follows from what it was made of."""
         specs, count = call.input_tensors + call.output_tensors, len(call.input_tensors)
         dense = [spec for spec in specs if not spec.is_sparse]
         device = dense[0].device if dense else "cpu"
+        makers = [node.signature.call for node in nodes if node.signature.name == SPARSE_CONSTRUCTOR]
+        values = tensor_at(makers[-1], 4) if makers else None
         for at, (identity, spec) in enumerate(zip(identities, specs, strict=True)):
             if not spec.is_sparse:
                 continue
@@ -140,8 +144,8 @@ class Identities:
                 nnz = sum(source.nnz for source in sources) if call.base_name == "add" else sources[0].nnz
                 coalesced = sources[0].coalesced or "coalesce" in call.name
                 spec = replace(sources[0], dtype=spec.dtype, shape=spec.shape, nnz=nnz, coalesced=coalesced)
-            elif at >= count and len(dense) == 2 and dense[1].shape and "sparse_coo_tensor" in call.name:
-                spec = replace(spec, device=device, nnz=dense[1].shape[0], dense_dims=len(dense[1].shape) - 1)
+            elif at >= count and values and values.shape:
+                spec = replace(spec, device=device, nnz=values.shape[0], dense_dims=len(values.shape) - 1)
             else:
                 spec = replace(spec, device=device)
             specs[at] = self._sparse[identity.tensor] = spec

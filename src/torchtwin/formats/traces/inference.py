@@ -13,12 +13,14 @@ from msgspec.structs import replace
 
 from torchtwin.formats.traces.events import Signature
 from torchtwin.formats.traces.flow import Flow, Tensor, with_lost_number
-from torchtwin.formats.traces.names import PREPARATIONS, Role
+from torchtwin.formats.traces.names import ALLOCATIONS, Role
 from torchtwin.formats.traces.outline import Found
 from torchtwin.formats.traces.profiler_arguments import UNTYPED
+from torchtwin.formats.traces.recovery import likely_result, needs_result, recovered
 from torchtwin.formats.traces.results import infer_results
 from torchtwin.formats.traces.schemas import Schema
 from torchtwin.twin.calls import Atom, Call, Symbol, TensorSpec, map_atoms
+from torchtwin.twin.operators.work import is_view
 from torchtwin.twin.program import Phase
 
 _CANDIDATES = 6
@@ -65,25 +67,17 @@ class Plans:
     def traits(self, signature: Signature) -> tuple[list[TensorSpec], bool, bool]:
         """Its input tensors; whether some lack a dtype; and whether it launches nothing on any device."""
         if (traits := self._traits.get(signature)) is None:
-            specs, schema = signature.call.input_tensors, signature.schema
-            passive = (
-                schema is None
-                or not schema.results
-                or schema.results[0][0] in "AB"
-                or not all(spec.numel for spec in specs)
-            )
-            passive = (passive and not signature.call.writes) or signature.name in (
-                *PREPARATIONS,
-                "aten::_unsafe_view",
-            )
-            passive &= signature.name not in ("aten::_local_scalar_dense", "aten::zero_", "aten::fill_")
+            specs = signature.call.input_tensors
+            passive = _is_passive(signature, specs)
             traits = self._traits[signature] = (specs, any(spec.dtype == UNTYPED for spec in specs), passive)
         return traits
 
-    def plan(self, signature: Signature, device: str, copies: str, dtypes: tuple[str, ...]) -> _Plan:
-        key = (signature, device, copies, dtypes)
+    def plan(
+        self, signature: Signature, device: str, copies: str, dtypes: tuple[str, ...], result: tuple[int, ...]
+    ) -> _Plan:
+        key = (signature, device, copies, dtypes, result)
         if (plan := self._plans.get(key)) is None:
-            call = signature.call
+            call = recovered(signature.call, result)
             call = _placed(with_lost_number(call) or call, signature.schema, device, copies, dtypes)
             results = infer_results(call, signature.schema)
             call = replace(call, outputs=results.outputs) if results.outputs else call
@@ -98,8 +92,8 @@ class Plans:
 
 
 class Inference:
-    def __init__(self, flow: Flow, plans: Plans) -> None:
-        self._flow, self._plans = flow, plans
+    def __init__(self, flow: Flow, plans: Plans, ops: list[Found]) -> None:
+        self._flow, self._plans, self._ops = flow, plans, ops
         self._made: defaultdict[Key, list[_Known]] = defaultdict(list)
         self._saved: defaultdict[Key, list[_Known]] = defaultdict(list)
         self._dtypes: dict[tuple[int, ...], str] = {}
@@ -117,7 +111,11 @@ class Inference:
                 else device
             )
         dtypes = self._list_dtypes(specs) if untyped else ()
-        plan = self._plans.plan(found.signature, device, found.copies, dtypes)
+        result: tuple[int, ...] = ()
+        if needs_result(call := found.signature.call):
+            later = self._ops[found.row + 1 : found.row + 1 + _CANDIDATES]
+            result = likely_result(call, (spec for op in later for spec in op.signature.call.input_tensors))
+        plan = self._plans.plan(found.signature, device, found.copies, dtypes, result)
         taken: list[_Known] = []
         for slot in plan.inputs:
             taken.append(self._input(slot, phase, taken))
@@ -178,6 +176,13 @@ class Inference:
         """A list's tensors are taken to be like the latest tensor that has the shape of one of them."""
         seen = (self._dtypes.get(spec.shape) for spec in specs if spec.dtype == UNTYPED and spec.numel)
         return (next(filter(None, seen), "float32"),)
+
+
+def _is_passive(signature: Signature, specs: list[TensorSpec]) -> bool:
+    """Whether launching nothing says nothing of its device: a view, an allocation, or what we do not know."""
+    if signature.schema is None or not all(spec.numel for spec in specs):
+        return True
+    return is_view(signature.call) or signature.name in (*ALLOCATIONS, "aten::record_stream")
 
 
 def _slot(spec: TensorSpec, strides_known: bool, written: bool) -> _Slot:

@@ -122,6 +122,7 @@ def _aten(names: str) -> frozenset[str]:
 
 
 ALLOCATIONS = _aten("empty empty_like empty_strided new_empty new_empty_strided resize_")
+SPARSE_CONSTRUCTOR = "aten::_sparse_coo_tensor_with_dims_and_tensors"
 PREPARATIONS = ALLOCATIONS | _aten(
     "zeros zeros_like new_zeros zero_ fill_ select slice as_strided view _reshape_alias detach lift_fresh "
     "_local_scalar_dense unsqueeze squeeze t transpose permute expand alias record_stream"

@@ -59,13 +59,14 @@ class NodeTree:
 
     def finish(self) -> Trace:
         trace, depths = self.trace, dict[int | None, int]()
+        if any(signature.name.startswith("gloo:") for signature in self._signatures.values()):
+            self._nest_by_exits()
         for number in sorted(self._nodes):
             for own in self._with_unplaced_parents(number, depths):
                 node, parent = self._nodes[own], self._parents[own]
-                # A node whose parent is missing belongs to its thread. Gloo's event may outlive its caller.
+                # A node whose parent is missing belongs to its thread.
                 if parent is not None and parent in depths:
-                    above = self._nodes[parent]
-                    node.parent = above.parent if above.signature.name.startswith("gloo:") else above
+                    node.parent = self._nodes[parent]
                 depths[own] = depths.get(parent, 0) + 1
                 if depths[own] > MAX_DEPTH:
                     raise too_deep(trace.name)
@@ -73,7 +74,7 @@ class NodeTree:
                 trace.nodes.append(node)
         self._fill_in_times()
         for kernel, launchers in zip(trace.kernels, self._launchers, strict=True):
-            if above := next((self._nodes[number] for number in launchers if number in self._nodes), None):  # type: ignore[assignment]
+            if above := next((self._nodes[number] for number in launchers if number in self._nodes), None):
                 kernel.launch = Node(
                     _LAUNCH, above.thread, above.start, above.start, above.order, parent=above
                 )
@@ -81,6 +82,27 @@ class NodeTree:
         trace.nodes.sort(key=attrgetter("start", "order"))
         trace.accelerator = "cuda" if trace.kernels else None
         return trace
+
+    def _nest_by_exits(self) -> None:
+        """Gloo's events outlive their callers, and PyTorch then gives later nodes the wrong parent.
+
+        Ids follow the order in which nodes began and the file that in which they ended, which settles it.
+        """
+        exits = {number: position for position, number in enumerate(self._nodes)}
+        in_order = [
+            exits[number] < exits[parent] for number, parent in self._parents.items() if parent in exits
+        ]
+        if sum(in_order) < len(in_order) / 2:
+            return  # another tool has sorted the file
+        stacks: dict[int | str, list[int]] = {}
+        for number, node in sorted(self._nodes.items()):
+            if node.signature.name.startswith("gloo:"):
+                continue
+            stack = stacks.setdefault(node.thread, [])
+            while stack and exits[stack[-1]] < exits[number]:
+                stack.pop()
+            self._parents[number] = stack[-1] if stack else None
+            stack.append(number)
 
     def _with_unplaced_parents(self, number: int | None, placed: dict[int | None, int]) -> list[int]:
         """Outermost first. Ids follow the order of the calls, except after Chakra's linker."""

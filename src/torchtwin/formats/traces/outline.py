@@ -20,6 +20,8 @@ _ALLOCATES, _CALLS, _WORKS, _COMMUNICATES, _LAUNCHES, _CASTS, _REPEATS, _DELEGAT
 )
 _AT_ANY_DEPTH = _ALLOCATES | _CALLS | _WORKS | _COMMUNICATES
 
+_MAKERS = names.ALLOCATIONS | {names.SPARSE_CONSTRUCTOR}
+
 GRAPH_LAUNCH = FixedSignature(Call("cuda::graph_launch", arguments_known=False))
 RECORD_EVENT = FixedSignature(calls.RECORD_EVENT, Role.EVENT)
 STREAM_WAIT_EVENT = FixedSignature(calls.STREAM_WAIT_EVENT, Role.EVENT)
@@ -161,7 +163,7 @@ class _Outliner:
             if role >= launch:
                 self._runtime_call(node)
             elif node.op != NONE:
-                if role is collective or (node.tensors and signature.name in names.ALLOCATIONS):
+                if role is collective or (node.tensors and signature.name in _MAKERS):
                     found = ops[node.op]
                     found.parts = found.parts or []
                     found.parts.append(node)

@@ -1,14 +1,36 @@
 """The program of one step, from its ops."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from torchtwin.formats.traces.flow import Flow, Tensor
 from torchtwin.formats.traces.identities import Identities
 from torchtwin.formats.traces.inference import Inference, Plans
 from torchtwin.formats.traces.outline import Found, Place
-from torchtwin.twin.builder import ProgramBuilder
+from torchtwin.twin.builder import Interned, ProgramBuilder
 from torchtwin.twin.calls import Call, Handle
 from torchtwin.twin.program import NONE, Content, Program
+
+
+class _Deferred(Program):
+    """A program that is built when it is first looked into. Most commands use one step of the many in a trace."""
+
+    def __init__(self, length: int, build: Callable[[], Program]) -> None:
+        vars(self).update(_length=length, _build=build)
+
+    def __len__(self) -> int:
+        return int(vars(self)["_length"])
+
+    def __getattr__(self, name: str) -> object:
+        built = vars(self)["_build"]()
+        vars(self).clear()
+        vars(self).update(vars(built))
+        object.__setattr__(self, "__class__", Program)
+        return getattr(self, name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Program, (self.calls, self.scopes, self.sources, self.contents, self.stored)
 
 
 class Programs:
@@ -16,8 +38,16 @@ class Programs:
         self._places, self._plans = places, Plans(accelerator)
         self._built: dict[object, Program] = {}
 
-    def program(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
-        """Steps of a profiler trace that have the same events share one."""
+    def program(self, ops: list[Found], threads: Interned[int | str], streams: Interned[object]) -> Program:
+        def build() -> Program:
+            return self._shared(
+                ops, [threads.number(found.node.thread) for found in ops], _op_streams(ops, streams)
+            )
+
+        return _Deferred(len(ops), build)
+
+    def _shared(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
+        """Steps of a profiler trace that have the same events share their columns."""
         if any(found.tensors for found in ops):
             return self._build(ops, threads, streams)
         events = [
@@ -38,7 +68,7 @@ class Programs:
 
     def _build(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
         builder, flow = ProgramBuilder(), Flow()
-        identities, inference = Identities(flow, ops), Inference(flow, self._plans)
+        identities, inference = Identities(flow, ops), Inference(flow, self._plans, ops)
         scopes, handles = {0: NONE}, dict[Found, Tensor]()
         numbers: dict[int, tuple[int, Call]] = {}
         rows: list[int] = []
@@ -82,3 +112,17 @@ def _operand_rows(builder: ProgramBuilder, operands: list[Tensor], flow: Flow) -
         if tensor.values is not None:
             rows[row, 3] = builder.content(Content(sizes[tensor.storage], values=tensor.values))
     return rows
+
+
+def _op_streams(ops: list[Found], streams: Interned[object]) -> list[int]:
+    """An op that launched nothing is on the stream that its thread used last."""
+    current: dict[int | str, int] = {}
+    numbers = []
+    for found in ops:
+        if found.stream is None:
+            numbers.append(current.get(found.node.thread, 0))
+        else:
+            numbers.append(streams.number(found.stream))
+            if found.launches:
+                current[found.node.thread] = numbers[-1]
+    return numbers

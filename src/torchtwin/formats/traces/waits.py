@@ -1,18 +1,26 @@
 """Turning a trace's communication events into collectives and the waits for them."""
 
 from bisect import bisect_left
+from functools import cache, lru_cache
 
 from torchtwin.formats.traces import collectives
 from torchtwin.formats.traces.collectives import Exchange
 from torchtwin.formats.traces.events import FixedSignature, Node, Signature
 from torchtwin.formats.traces.groups import GroupTable
-from torchtwin.formats.traces.names import Role
-from torchtwin.formats.traces.outline import Found, Place
+from torchtwin.formats.traces.names import PREPARATIONS, Role
+from torchtwin.formats.traces.outline import Found, Outline, Place
 from torchtwin.twin import calls
 from torchtwin.twin.operators.work import is_view
 from torchtwin.twin.program import Phase
 
 WAIT = FixedSignature(calls.WAIT, Role.SYNCHRONIZE)
+_TRANSPORT = PREPARATIONS | {
+    "aten::copy_",
+    "aten::clone",
+    "aten::cat",
+    "aten::split",
+    "aten::split_with_sizes",
+}
 
 
 def events_of(found: Found) -> list[Node]:
@@ -27,6 +35,7 @@ class Communication:
     def __init__(self, groups: GroupTable, places: list[Place], device: str) -> None:
         self._groups, self._places, self._device = groups, places, device
         self._exchanges: dict[tuple[Signature, ...], Exchange | None] = {}
+        self._views = cache(lambda signature: is_view(signature.call))
         self.stands_for: dict[Found, Found] = {}
         """For an event that is no op, the collective to which its kernels belong."""
 
@@ -68,6 +77,7 @@ class Communication:
         by_buffer: dict[object, list[Found]] = {}
         under_way: dict[Found, Phase] = {}
         phase = Phase.FORWARD
+        views = self._views
 
         def wait_for(awaited: list[Found], beside: Found, at: float) -> None:
             for collective in awaited:
@@ -79,7 +89,7 @@ class Communication:
             if under_way:
                 if before is Phase.BACKWARD and phase is Phase.OPTIMIZER:
                     wait_for(list(under_way), result[-1], found.start)
-                elif not is_view(found.signature.call):
+                elif not views(found.signature):
                     for buffer in _buffers(found):
                         wait_for(by_buffer.pop(buffer, []), found, found.start)
             result.append(found)
@@ -105,10 +115,23 @@ def _awaited(
 
 def _buffers(found: Found) -> list[object]:
     """What tells the op's input tensors apart: their storage, or failing that their shape."""
-    specs = found.signature.call.input_tensors
+    shapes = _input_shapes(found.signature)
     if found.tensors is None:
-        return [spec.shape for spec in specs]
-    return [identity.storage for identity in found.signature.identities(found.tensors)[: len(specs)]]
+        return shapes
+    return [identity.storage for identity in found.signature.identities(found.tensors)[: len(shapes)]]
+
+
+@lru_cache(maxsize=4096)
+def _input_shapes(signature: Signature) -> list[object]:
+    return [spec.shape for spec in signature.call.input_tensors]
+
+
+def without_transport(ops: list[Found], outline: Outline) -> list[Found]:
+    """Gloo's threads copy buffers with operators. That is part of the collective, and not the script's work."""
+    if not outline.transfers:
+        return ops
+    own = {found.node.thread for found in ops if found.signature.name not in _TRANSPORT}
+    return [found for found in ops if found.node.thread in own]
 
 
 def transfers_within(transfers: list[Node], start: float, end: float) -> list[Node]:
