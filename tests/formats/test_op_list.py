@@ -39,7 +39,7 @@ def test_the_weight_is_the_side_that_was_not_computed():
 
 
 def test_what_is_added_to_scores_is_a_shared_mask():
-    assert program([SCORES, ADD])[1].call.args[1].shape == (1, 32, 32)
+    assert program([SCORES, ADD])[1].call.args[1].shape == (8, 1, 32)
     assert program([NORM, ADD])[1].call.args[1].shape == (8 * 32 * 32,)
 
 

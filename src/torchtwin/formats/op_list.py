@@ -216,12 +216,14 @@ def _elementwise(query: Query, dtype: str, scores: tuple[int, ...]) -> Call:
     size, op = _size(query, "dim"), str(query.get("op", "")).strip().lower()
     own = other = _tensor(dtype, size)
     if scores and scores[0] * scores[1] * scores[2] == size:
-        own, other = _tensor(dtype, *scores), _tensor(dtype, 1, *scores[1:])
+        own, other = _tensor(dtype, *scores), _tensor(dtype, scores[0], 1, scores[2])
     form, _, verb = op.partition("_")
     if op.startswith("typecast_to_"):
         result = _tensor(_dtype(op.removeprefix("typecast_to_")), *own.shape)
         args: tuple[Argument, ...] = (own, Symbol("dtype", result.dtype), None, None, None, False, None)
         return Call("aten::_to_copy", "", args, (result,))
+    if op == "unspecified_tensor" and own is not other:  # A mask that is not added selects.
+        return Call("aten::where", "self", (_tensor("bool", 1, *scores[1:]), own, _tensor(dtype, 1)), (own,))
     if op == "gelu":
         return Call("aten::gelu", "", (own, "none"), (own,))
     if op in _UNARY:

@@ -83,7 +83,7 @@ _NAMES = {
         polar native_dropout _fused_dropout dropout _masked_scale mse_loss_backward smooth_l1_loss_backward
         huber_loss_backward binary_cross_entropy_backward batch_norm_elemt batch_norm_backward_elemt
         _thnn_fused_lstm_cell _thnn_fused_gru_cell _thnn_fused_lstm_cell_backward_impl _amp_update_scale
-        bucketize searchsorted silu_and_mul gelu_and_mul rotary_embedding""",
+        bucketize searchsorted silu_and_mul gelu_and_mul""",
     Family.FILL: """fill zero zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full
         scalar_tensor arange linspace eye rand rand_like randn randn_like randint randint_like normal uniform
         bernoulli random exponential""",

@@ -1,0 +1,101 @@
+"""The estimate of a step on a CPU that was calibrated: one op after another, each linear in its work."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchtwin.estimator.kernels.lowering_streams import walk_alike
+from torchtwin.estimator.on_gpu import left_out
+from torchtwin.hardware.gpus.target import Cpu
+from torchtwin.results.estimate import EstimateResult, Memory, OperatorCost
+from torchtwin.twin.calls import Call
+from torchtwin.twin.lifetimes import lifetimes, main_device
+from torchtwin.twin.model import Step, Twin
+from torchtwin.twin.operators.arguments import stem
+from torchtwin.twin.operators.convolutions import convolution
+from torchtwin.twin.operators.families import IDLE_FAMILIES, Family, family
+from torchtwin.twin.operators.traffic import traffic
+from torchtwin.twin.operators.work import flops
+
+PAGE_FAULT = "page_fault"
+
+_CACHE_BYTES = 16e6
+
+
+def cost_keys(call: Call) -> Iterator[str]:
+    """The entries of a CPU's costs that could price a call, the most particular first."""
+    kind, tensors = family(call), call.input_tensors + call.output_tensors
+    if kind in IDLE_FAMILIES:
+        yield "view"
+    name, variant = stem(call).removeprefix("_foreach_").strip("_").lower(), ""
+    if kind in (Family.ELEMENTWISE, Family.COPY) and not walk_alike([spec for spec in tensors if spec.shape]):
+        # Rows that stay whole are copied as fast as anything. A transpose is not.
+        turned = (
+            len({spec.actual_strides[-1] > 1 and spec.shape[-1] > 1 for spec in tensors if spec.shape}) > 1
+        )
+        variant = "/turned" if turned else ""
+    elif shape := convolution(call):
+        variant = "/depthwise" if shape.groups > 1 and shape.groups == shape.in_channels else ""
+    elif "backward" in name:
+        variant = "/backward"
+    dtype = tensors[0].dtype if tensors else "float32"
+    general = Family.ELEMENTWISE if kind is Family.FOREACH else kind
+    for suffix in (f"{variant}/{dtype}", variant, f"/{dtype}", ""):
+        if not suffix.endswith("/float32"):
+            yield from (f"{name}{suffix}", f"{general.value}{suffix}")
+    yield "other"
+
+
+def cost_terms(call: Call) -> list[float]:
+    """How much of each of CPU_TERMS a call takes."""
+    read, written = traffic(call)
+    work = flops(call) or max(read, written) / 4
+    return [1, work / 1e6, read / 1e6, written / 1e6, max(read + written - _CACHE_BYTES, 0) / 1e6]
+
+
+def estimate_on_cpu(twin: Twin, step: Step, cpu: Cpu, host_us: float | None = None) -> EstimateResult:
+    program, totals = step.program, defaultdict[tuple[str, Family, bool], list[float]](lambda: [0, 0.0])
+    for call, count in zip(program.calls, program.call_counts.tolist(), strict=True):
+        if call.collective is None and count:
+            key = next(key for key in cost_keys(call) if key in cpu.costs)
+            total = totals[call.name, family(call), key != "other" and call.arguments_known]
+            total[0] += count
+            total[1] += count * float(np.dot(cpu.costs[key], cost_terms(call))) / 1000
+    operators = [
+        OperatorCost(name, kind.value, int(count), time_ms, modelled)
+        for (name, kind, modelled), (count, time_ms) in sorted(totals.items(), key=lambda item: -item[1][1])
+    ]
+    kernel_ms, device = sum(row.time_ms for row in operators), main_device(program)
+    if host_us is not None:
+        host_ms = host_us * len(program) / 1000
+    else:
+        host_ms = (
+            0.0 if step.host is None else (float(np.nansum(step.host.gap_us)) + step.host.tail_us) / 1000
+        )
+    host_ms += (step.page_faults or 0) * cpu.costs.get(PAGE_FAULT, (0.0,))[0] / 1000
+    peak = lifetimes(program).peak_bytes(device) or None
+    warnings = ["A CPU has no power model, so power and energy are unknown."]
+    if twin.environment.threads not in (None, cpu.threads) and device == "cpu":
+        warnings.append(
+            f"The twin was recorded with {twin.environment.threads} threads. {cpu.name} has {cpu.threads}."
+        )
+    return EstimateResult(
+        target=cpu.name,
+        step_ms=kernel_ms + host_ms,
+        power_w=None,
+        energy_j=None,
+        peak_memory_bytes=peak,
+        fits=None if peak is None else peak <= cpu.memory_bytes,
+        devices=twin.world_size,
+        memory=None if peak is None else Memory(cpu.memory_bytes, 0, 0, 0, cpu.memory_bytes - peak),
+        basis=cpu.time.basis,
+        time_error_percent=cpu.time.error_percent,
+        kernel_ms=kernel_ms,
+        host_ms=host_ms,
+        bound="host" if host_ms > kernel_ms else "device",
+        unmodelled_share=sum(row.time_ms for row in operators if not row.modelled) / (kernel_ms or 1),
+        operators=operators,
+        left_out=left_out(step),
+        warnings=warnings,
+    )

@@ -1,0 +1,97 @@
+"""EnergAIzer's measurements: whole passes with their power, and idle power and voltage at each clock."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from torchtwin.estimator.fitting.measurements import RunSet
+from torchtwin.estimator.fitting.tables import read_rows
+from torchtwin.estimator.kernels.shapes import Shape
+from torchtwin.estimator.modelled import lower
+from torchtwin.estimator.workload import Workload, workload_of
+from torchtwin.formats import op_list
+from torchtwin.hardware.gpus import catalog
+from torchtwin.hardware.gpus.target import ClockCurve, Gpu
+from torchtwin.twin.model import Twin
+
+_SET_WEIGHT = 6.0
+_CURVE_POINTS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    set: str
+    board: str
+    family: str
+    clock_set_mhz: float
+    clock_mhz: float
+    """The mean that it ran at, which is lower than was set if it throttled."""
+    time_us: float
+    power_w: float
+    twin: Twin
+    workload: Workload
+
+
+def read_runs(folder: Path) -> list[Run]:
+    runs, lists = [], {}
+    for row in read_rows(folder / "runs_with_power.csv"):
+        if (name := row["oplist"]) not in lists:
+            twin = op_list.read((folder / name).read_bytes(), name)
+            lists[name] = (twin, workload_of(twin, twin.rank().typical_step))
+        clocks = float(row["clock_set_mhz"]), float(row["clock_avg_mhz"])
+        measured = float(row["latency_ms"]) * 1000, float(row["power_w"])
+        runs.append(
+            Run(row["set"], catalog.board_name(row["gpu"]), row["family"], *clocks, *measured, *lists[name])
+        )
+    return runs
+
+
+def run_set(runs: Sequence[Run], gpu: Gpu) -> RunSet:
+    """The runs of one board."""
+    kernels: list[list[Shape]] = [[]]
+    item = np.zeros((len(runs), max(len(run.workload.item) for run in runs)), np.int64)
+    launches = np.zeros(item.shape)
+    for row, run in enumerate(runs):
+        own = run.workload.item
+        item[row, : len(own)], launches[row, : len(own)] = own + len(kernels), run.workload.launches
+        kernels += lower(run.workload, own, gpu)[0]
+    clocks, times, powers = np.array([(run.clock_mhz, run.time_us, run.power_w) for run in runs]).T
+    # A clock sweep repeats a few shapes many times, and must not outvote the other runs.
+    sizes = {name: sum(run.set == name for run in runs) for name in {run.set for run in runs}}
+    weight = np.array([_SET_WEIGHT / len(sizes) / sizes[run.set] for run in runs])
+    return RunSet(gpu.name, "EnergAIzer", kernels, clocks, item, launches, times, powers, weight)
+
+
+def read_curves(folder: Path) -> dict[str, ClockCurve]:
+    """A voltage that was not logged follows from idle power, as it does on the boards where it was."""
+    points = defaultdict(list)
+    for row in read_rows(folder / "idle_power_voltage.csv"):
+        point = (float(row["clock_mhz"]), float(row["idle_power_w"]), float(row["voltage_mv"] or "nan"))
+        points[catalog.board_name(row["gpu"])].append(point)
+    tables = {board: np.array(sorted(rows)).T for board, rows in points.items()}
+    logged = [
+        (idle / idle.min(), volts / volts.min())
+        for _, idle, volts in tables.values()
+        if not np.isnan(volts).any()
+    ]
+    rising = np.concatenate([np.log([idle, volts])[:, volts > 1.02] for idle, volts in logged], axis=1)
+    line = np.polyfit(rising[0], rising[1], deg=1)
+    curves = {}
+    for board, (clock, idle, volts) in tables.items():
+        idle = np.minimum.accumulate(idle[::-1])[
+            ::-1
+        ]  # A reading taken before the GPU had settled is too high.
+        voltage = (
+            np.exp(np.polyval(line, np.log(idle / idle[0]))) if np.isnan(volts).any() else volts / volts[0]
+        )
+        clocks = np.append(clock[0], np.linspace(clock[-1] / 2, clock[-1], _CURVE_POINTS - 1))
+        columns = (
+            clocks.round(),
+            np.interp(clocks, clock, idle).round(1),
+            np.interp(clocks, clock, voltage).clip(1).round(3),
+        )
+        curves[board] = ClockCurve(*(tuple(column.tolist()) for column in columns))
+    return curves

@@ -1,0 +1,1 @@
+"""Targets: the devices that a step can be estimated on."""

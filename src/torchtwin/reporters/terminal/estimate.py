@@ -1,0 +1,140 @@
+"""An estimate as text."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from torchtwin.reporters import wording
+from torchtwin.reporters.terminal.blocks import facts, headline, line, table
+from torchtwin.reporters.terminal.targets import trust
+from torchtwin.reporters.wording import UNKNOWN, duration, share, size
+from torchtwin.results.estimate import EstimateResult, Sweep, TargetRow, Utilization
+
+_OPERATORS_SHOWN = 8
+_POINTS_SHOWN = 10
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def render(result: EstimateResult) -> Iterator[RenderableType]:
+    if len(result.targets) > 1:
+        yield from _comparison(result.targets)
+    else:
+        drawing = "" if result.power_w is None else f" at {_watts(result.power_w)}"
+        fits = {True: ", and it fits", False: ", but it does not fit in memory", None: ""}[result.fits]
+        yield headline(f"Estimated on {result.target}: {duration(result.step_ms)} a step{drawing}{fits}.")
+        yield facts(_facts(result))
+        yield _operators(result)
+    if result.sweep:
+        yield from _sweep(result.target, result.sweep)
+
+
+def _facts(result: EstimateResult) -> Iterator[tuple[str, str]]:
+    parts = f"{duration(result.kernel_ms)} of kernels, {duration(result.host_ms)} on the host"
+    yield "Time", f"{parts}: bound by the {result.bound}"
+    if result.clock_mhz is not None:
+        yield (
+            "Clock",
+            f"{result.clock_mhz:.0f} MHz{', held down by the power limit' if result.throttled else ''}",
+        )
+    if result.energy_j is not None:
+        yield "Energy", f"{_joules(result.energy_j)} a step on {wording.counted(result.devices, 'device')}"
+    if watts := result.power_over_time_w:
+        bars = "".join(_BARS[min(int(level / max(watts) * len(_BARS)), len(_BARS) - 1)] for level in watts)
+        yield "Power", f"{bars} {min(watts):.0f} to {_watts(max(watts))}"
+    if result.utilization:
+        yield "Utilisation", ", ".join(f"{unit} {level:.0%}" for unit, level in _units(result.utilization))
+    if memory := result.memory:
+        extra = memory.context_bytes + memory.allocator_slack_bytes + memory.communication_bytes
+        beside = f", {size(extra)} of context, slack and buffers" if extra else ""
+        left = f"{size(abs(memory.headroom_bytes))} {'free of' if result.fits else 'more than'}"
+        yield (
+            "Memory",
+            f"{size(result.peak_memory_bytes)} of tensors{beside}: {left} {size(memory.capacity_bytes)}",
+        )
+    if result.cost_per_1000_steps is not None:
+        yield "Cost", f"{_cost(result.cost_per_1000_steps)} for 1,000 steps"
+    if result.scaled_from:
+        yield "Kernels", f"scaled from their times on {result.scaled_from}"
+    power = f"; power {trust(result.power_basis, result.power_error_percent)}" if result.power_basis else ""
+    yield "Basis", f"time {trust(result.basis, result.time_error_percent)}{power}"
+    if result.unmodelled_share:
+        yield "No model", f"{share(result.unmodelled_share)} of the kernel time"
+    if result.left_out:
+        yield "Left out", ", ".join(f"{row.op} × {row.count:,}" for row in result.left_out)
+
+
+def _operators(result: EstimateResult) -> RenderableType:
+    rows = []
+    for row in result.operators[:_OPERATORS_SHOWN]:
+        cells = [
+            row.op,
+            f"{row.count:,}",
+            duration(row.time_ms),
+            share(row.time_ms / (result.kernel_ms or 1)),
+        ]
+        if row.utilization:
+            unit, level = max(_units(row.utilization), key=lambda pair: pair[1])
+            cells += [_watts(row.power_w), f"{unit} {level:.0%}" if row.modelled else "no model"]
+        rows.append(cells)
+    extra = () if result.power_w is None else ("Power", "Busiest unit")
+    return table(("Operator", "Count", "Time", "Share", *extra), rows, text_columns=(0, 5))
+
+
+def _comparison(rows: list[TargetRow]) -> Iterator[RenderableType]:
+    rows = sorted(rows, key=lambda row: (row.fits is False, row.step_ms))
+    priced = any(row.cost_per_1000_steps is not None for row in rows)
+    best = "fits on none of the targets" if rows[0].fits is False else f"is fastest on {rows[0].target}"
+    yield headline(f"The step {best}, by estimate.")
+    cells = [
+        (
+            row.target,
+            duration(row.step_ms),
+            _watts(row.power_w),
+            _joules(row.energy_j),
+            "does not fit" if row.fits is False else size(row.headroom_bytes),
+            trust(row.basis, row.time_error_percent),
+            *([_cost(row.cost_per_1000_steps)] if priced else []),
+        )
+        for row in rows
+    ]
+    headers = ("Target", "Step", "Power", "Energy", "Headroom", "Basis", *(["1,000 steps"] if priced else []))
+    yield table(headers, cells, text_columns=(0, 5))
+
+
+def _sweep(target: str, sweep: Sweep) -> Iterator[RenderableType]:
+    fastest, cheapest = sweep.points[0], sweep.cheapest
+    saved, slower = 1 - cheapest.energy_j / fastest.energy_j, cheapest.step_ms / fastest.step_ms - 1
+    yield headline(
+        f"Within a slowdown of {sweep.max_slowdown_percent:g}%, the cheapest clock of {target} is "
+        f"{cheapest.clock_mhz:.0f} MHz: {share(saved)} less energy, {share(slower)} more time."
+    )
+    frontier = [point for point in sweep.points if point.on_frontier]
+    kept = [fastest, cheapest, frontier[-1], *frontier[:: -(-len(frontier) // _POINTS_SHOWN)]]
+    rows = [
+        (
+            f"{point.clock_mhz:.0f} MHz",
+            duration(point.step_ms),
+            _watts(point.power_w),
+            _joules(point.energy_j),
+        )
+        for point in sweep.points
+        if point in kept
+    ]
+    yield table(("Clock", "Step", "Power", "Energy"), rows, text_columns=())
+    yield line("Lower clocks take more time and save no more energy.")
+
+
+def _units(utilization: Utilization) -> list[tuple[str, float]]:
+    return [(unit, getattr(utilization, unit)) for unit in Utilization.__struct_fields__]
+
+
+def _watts(watts: float | None) -> str:
+    return UNKNOWN if watts is None else f"{watts:.0f} W"
+
+
+def _joules(joules: float | None) -> str:
+    return UNKNOWN if joules is None else f"{joules:,.0f} J" if joules >= 100 else f"{joules:.3g} J"
+
+
+def _cost(cost: float | None) -> str:
+    return "no price" if cost is None else f"{cost:,.2f}" if cost >= 1 else f"{cost:.3g}"

@@ -1,0 +1,117 @@
+"""What `estimate` returns."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from torchtwin.results.base import Provenance, Result
+
+
+class Memory(Struct):
+    """What the device must hold beside the step's tensors, and what is left."""
+
+    capacity_bytes: int
+    context_bytes: int
+    allocator_slack_bytes: int
+    communication_bytes: int
+    headroom_bytes: int
+    """Negative if the step does not fit."""
+
+
+class Utilization(Struct):
+    """Of each unit's peak rate, from 0 to 1."""
+
+    tensor: float
+    vector: float
+    cache: float
+    memory: float
+
+
+class OperatorCost(Struct):
+    """All the runs of one operator."""
+
+    op: str
+    family: str
+    count: int
+    time_ms: float
+    modelled: bool
+    """False if it was priced by its bytes, or scaled by the name of its kernel."""
+    power_w: float | None = None
+    """While it runs. A short kernel can draw more than the limit, which holds for the mean."""
+    energy_j: float | None = None
+    utilization: Utilization | None = None
+
+
+class LeftOut(Struct):
+    op: str
+    count: int
+    reason: str
+
+
+class ClockPoint(Struct):
+    clock_mhz: float
+    step_ms: float
+    power_w: float
+    energy_j: float
+    on_frontier: bool = False
+    """No other clock is both faster and cheaper."""
+
+
+class Sweep(Struct):
+    points: list[ClockPoint]
+    max_slowdown_percent: float
+    cheapest: ClockPoint
+    """The point of least energy among those within that slowdown of the fastest."""
+
+
+class TargetRow(Struct):
+    target: str
+    step_ms: float
+    time_error_percent: float | None
+    power_w: float | None
+    energy_j: float | None
+    fits: bool | None
+    headroom_bytes: int | None
+    basis: str
+    cost_per_1000_steps: float | None
+
+
+class EstimateResult(Result, kw_only=True):
+    """Every figure is for the first target. `targets` compares them all."""
+
+    provenance: Provenance = "estimated"
+    target: str
+    step_ms: float
+    power_w: float | None
+    """The mean, of one device."""
+    energy_j: float | None
+    """Of one step, on all devices."""
+    peak_memory_bytes: int | None
+    """Of the tensors on one device."""
+    fits: bool | None
+    devices: int = 1
+    memory: Memory | None = None
+    basis: str
+    """What the target's constants come from: "fitted", "same chip", "spec sheet" or "calibrated"."""
+    time_error_percent: float | None
+    """The mean absolute error that validation found for such a target."""
+    power_basis: str | None = None
+    power_error_percent: float | None = None
+    scaled_from: str | None = None
+    """The GPU whose measured kernel times were scaled, if the twin has any."""
+    kernel_ms: float
+    host_ms: float
+    bound: Literal["host", "device"]
+    clock_mhz: float | None = None
+    throttled: bool = False
+    utilization: Utilization | None = None
+    unmodelled_share: float = 0.0
+    """Of `kernel_ms`, the part that belongs to operators with no model."""
+    cost_per_1000_steps: float | None = None
+    operators: list[OperatorCost] = field(default_factory=list)
+    """Costliest first."""
+    left_out: list[LeftOut] = field(default_factory=list)
+    power_over_time_w: list[float] = field(default_factory=list)
+    """The mean power in equal parts of the step."""
+    sweep: Sweep | None = None
+    targets: list[TargetRow] = field(default_factory=list)
