@@ -1,3 +1,56 @@
-"""Record one step of a PyTorch job as a twin, and put the twin to work."""
+"""Record one step of a PyTorch job as a twin, and put the twin to work.
+
+The names in `__all__` are the whole public interface. Each is imported when it is first used, so that reading a
+twin never waits for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchtwin.errors import ScriptError, TorchtwinError
+
+if TYPE_CHECKING:
+    from torchtwin.api.calibrate_network import calibrate_network
+    from torchtwin.api.capture import capture
+    from torchtwin.api.collectives import collectives
+    from torchtwin.api.convert import convert
+    from torchtwin.api.demo import demo
+    from torchtwin.api.emulate import emulate
+    from torchtwin.api.estimate import estimate
+    from torchtwin.api.fleet import fleet
+    from torchtwin.api.generate import generate
+    from torchtwin.api.record import record
+    from torchtwin.api.replay import replay
+    from torchtwin.api.show import show
+    from torchtwin.api.targets import targets
+    from torchtwin.api.verify import verify
 
 __version__ = "0.1.0"
+__all__ = [
+    "ScriptError",
+    "TorchtwinError",
+    "calibrate_network",
+    "capture",
+    "collectives",
+    "convert",
+    "demo",
+    "emulate",
+    "estimate",
+    "fleet",
+    "generate",
+    "record",
+    "replay",
+    "show",
+    "targets",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'torchtwin' has no attribute {name!r}")
+        return getattr(import_module(f"torchtwin.api.{name}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

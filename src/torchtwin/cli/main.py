@@ -22,7 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         options = _parse(list(arguments))
         result = _run_command(options)
-        print_result(result, as_json=options.json)
+        if not result.is_printed_elsewhere:
+            print_result(result, as_json=options.json)
     except TorchtwinError as error:
         print_message("error", str(error))
         return BAD_INPUT

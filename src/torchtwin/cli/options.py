@@ -61,6 +61,14 @@ def add_part_options(parser: ArgumentParser) -> None:
     )
 
 
+def add_rank_option(parser: ArgumentParser, help: str) -> None:
+    parser.add_argument("--rank", type=at_least(0), metavar="N", help=help)
+
+
+def add_anonymize_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--anonymize", action="store_true", help="remove names, paths and telling constants")
+
+
 def add_import_option(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--import",

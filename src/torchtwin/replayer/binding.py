@@ -115,6 +115,8 @@ def _bind(call: Call, operator: Any) -> Binding:
     for argument, parameter in given:
         lost = isinstance(argument, Unknown) and parameter.has_default_value()
         value = parameter.default_value if lost else _value(argument, str(parameter.type), slots)
+        if parameter.name == "pin_memory" and not torch.cuda.is_available():
+            value = None
         if not parameter.kwarg_only:
             args.append(value)
         elif not _is_default(value, parameter) and not keyword.iskeyword(parameter.name):

@@ -3,7 +3,8 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import psutil
@@ -13,9 +14,11 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.standalone.switches import Setting
 from torchtwin.twin.lifetimes import Lifetimes
 from torchtwin.twin.model import Environment
-from torchtwin.twin.program import NONE
+from torchtwin.twin.operators.work import flops
+from torchtwin.twin.program import NONE, Program
 
 _GIB = 2**30
+_TOO_MUCH_TO_EMULATE_FLOPS = 20e9
 
 
 def choose_device(asked: str | None, recorded: str) -> str:
@@ -36,6 +39,20 @@ def choose_device(asked: str | None, recorded: str) -> str:
 def settings_for(environment: Environment, threads: int | None) -> dict[str, Setting]:
     recorded = min(environment.threads, usable_cores()) if environment.threads else None
     return {**environment.switches, "threads": max(threads or recorded or torch.get_num_threads(), 1)}
+
+
+def slow_types(program: Program, device: str, chosen: Collection[str]) -> dict[str, str]:
+    """Swaps for the half types that this CPU only emulates, where that would take minutes a step."""
+    is_native = {
+        "bfloat16": torch.ops.mkldnn._is_mkldnn_bf16_supported,
+        "float16": torch.ops.mkldnn._is_mkldnn_fp16_supported,
+    }
+    work: Counter[str] = Counter()
+    for call, count in zip(program.calls, program.call_counts.tolist(), strict=True):
+        work.update({spec.dtype: flops(call) * count for spec in call.input_tensors[:1]})
+    heavy = [name for name in is_native if work[name] > _TOO_MUCH_TO_EMULATE_FLOPS and name not in chosen]
+    has_onednn = torch.backends.mkldnn.is_available()
+    return {name: "float32" for name in heavy if device == "cpu" and not (has_onednn and is_native[name]())}
 
 
 def usable_cores() -> int:

@@ -18,19 +18,24 @@ from torchtwin.replayer.replica import Replica
 from torchtwin.results.replay import ReplayResult
 from torchtwin.standalone.timing import Benchmark
 
+_SLOW_STEP_S = 10
+
 
 def measure(replica: Replica, iterations: int | None, network: Any = None) -> ReplayResult:
     step, script, device = replica.step, replica.script, replica.device
     others_bytes = live_tensor_bytes(device)
     benchmark = replica.benchmark(network)
+    # A step that takes many seconds gains nothing from a warm-up, and loses nothing to the profiler.
+    is_slow = network is None and device == "cpu" and replica.script.work_s > _SLOW_STEP_S
     progress.report("warming up")
-    enough = benchmark.warm_up()
-    count = iterations or enough
+    count = (iterations or 1) if is_slow else benchmark.warm_up()
+    count = iterations or count
     with gpu_meter(device).measuring() as used:
-        times = benchmark.run(count, lambda done: progress.report("replaying", done, count))
+        times = benchmark.run(count - is_slow, lambda done: progress.report("replaying", done, count))
     host_ms = replica.host_ms()
-    progress.report("measuring memory and operators")
-    peak, events = profile(benchmark, device, others_bytes)
+    progress.report("replaying under the profiler, for memory and operator times")
+    peak, events, profiled_ms = profile(benchmark, device, others_bytes, lead_in=not is_slow)
+    times += [profiled_ms] * is_slow
 
     warnings = list(script.warnings)
     if not benchmark.workspace.is_finite():
@@ -64,17 +69,19 @@ def measure(replica: Replica, iterations: int | None, network: Any = None) -> Re
     )
 
 
-def profile(benchmark: Benchmark, device: str, others_bytes: int) -> tuple[int | None, profiler.Events]:
-    """The peak of memory and the events of one step. `others_bytes` were alive before the benchmark was."""
+def profile(
+    benchmark: Benchmark, device: str, others_bytes: int, *, lead_in: bool
+) -> tuple[int | None, profiler.Events, float]:
+    """The peak of memory, the events and the time of a step. `others_bytes` were alive before the benchmark."""
     if profiler.is_running():
-        return None, profiler.Events()
+        return None, profiler.Events(), benchmark.run(1)[0]
     meter = PeakMeter(device)
     with _stderr_muted():  # PyTorch warns of each block that it frees without having seen it allocated
-        benchmark.step()
+        benchmark.step(int(lead_in))
     meter.begin()
-    benchmark.step()
+    step_ms = benchmark.run(1, upkeep=False)[0]
     peak, events = meter.finish()
-    return peak - others_bytes, events
+    return peak - others_bytes, events, step_ms
 
 
 @contextmanager

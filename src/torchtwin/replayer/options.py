@@ -15,3 +15,5 @@ class ReplayOptions(Struct, frozen=True, kw_only=True):
     step: int | None = None
     """Counted from 1. None for the typical one."""
     each_op: bool = False
+    torch_only: bool = False
+    """Leave out custom operators even if they are loaded, as a generated benchmark must."""

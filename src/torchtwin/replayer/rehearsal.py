@@ -4,6 +4,7 @@ An op that fails on made-up values is tried again with safer ones. One that stil
 whatever needed its results gets made-up inputs. So the script that comes out is known to run.
 """
 
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from torchtwin import progress
 from torchtwin.replayer.binding import CannotReplay, Slot, bindings, plain_arguments
@@ -18,13 +20,17 @@ from torchtwin.replayer.coordination import Coordination
 from torchtwin.replayer.script import Expression, Script, Statement, Targets, Variable
 from torchtwin.replayer.stage import Stage
 from torchtwin.replayer.tensors import Tensors
-from torchtwin.standalone.equivalents import find_equivalent
+from torchtwin.standalone.equivalents import TABLE, is_home
 from torchtwin.twin.calls import Call, TensorSpec
 from torchtwin.twin.lifetimes import Lifetimes, main_device
 from torchtwin.twin.operators.controls import Control, controls
-from torchtwin.twin.operators.work import is_view
+from torchtwin.twin.operators.work import flops, is_view
 from torchtwin.twin.program import Op, Operand, Program
 
+_BUILT_IN = ("aten::", "prims::", "quantized::", "_quantized::", "mkldnn::")
+_NOTHING_TO_DO = ("aten::record_stream", "aten::set_", "aten::is_pinned")
+"""Traces have these. Their effect is already in the twin's streams and aliases."""
+_SLOW_OP_S = 0.05
 _SHAPE_CONTROLS = ("mask", "distinct", "runs", "bins", "lengths")
 
 
@@ -49,17 +55,25 @@ class _Plan:
     written: list[int]
     gives_values: bool
     failure: str | None = None
+    seconds: float = 0.0
+    proven: Any = None
+    """For a slow call that has run once, results of the same form with no data."""
 
 
-def rehearse(program: Program, lives: Lifetimes, device: str, *, communicate: bool) -> Script:
+def rehearse(
+    program: Program, lives: Lifetimes, device: str, *, communicate: bool, torch_only: bool
+) -> Script:
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        return _Rehearsal(program, lives, device, communicate).run()
+        return _Rehearsal(program, lives, device, communicate, torch_only).run()
 
 
 class _Rehearsal:
-    def __init__(self, program: Program, lives: Lifetimes, device: str, communicate: bool) -> None:
+    def __init__(
+        self, program: Program, lives: Lifetimes, device: str, communicate: bool, torch_only: bool
+    ) -> None:
+        self._torch_only = torch_only
         self._program, self._device_type = program, torch.device(device).type
-        self._stage = Stage(device)
+        self._device, self._stage = device, Stage(device)
         self._script = self._stage.script
         host_device = None if main_device(program) == "cpu" else "cpu"
         self._tensors = Tensors(program, lives, self._stage, host_device)
@@ -75,7 +89,7 @@ class _Rehearsal:
             if index % 16 == 0:
                 progress.report("rehearsing operators", index, len(self._program))
             try:
-                if not self._coordination.add(index, op):
+                if op.call.name not in _NOTHING_TO_DO and not self._coordination.add(index, op):
                     self._add(index, op)
                 self._script.replayed.setdefault(index, op.call.name)
             except CannotReplay as reason:
@@ -100,7 +114,7 @@ class _Rehearsal:
             for variables in self._candidates(index, op, plan):
                 expression = self._expression(way, op, plan, variables)
                 try:
-                    result = self._stage.evaluate(expression)
+                    result = self._run(op, plan, expression)
                 except Exception as error:  # operators raise every kind
                     errors.append(f"it failed here: {error}")
                     continue
@@ -112,6 +126,21 @@ class _Rehearsal:
                 return
         plan.failure = errors[0]
         raise CannotReplay(plan.failure)
+
+    def _run(self, op: Op, plan: _Plan, expression: Expression) -> Any:
+        """A large matrix product cannot fail on its values, so running it once is enough."""
+        if plan.proven is not None:
+            self._script.work_s += plan.seconds
+            return tree_map_only(torch.Tensor, lambda form: _filled_like(form, self._device), plan.proven)
+        started = time.perf_counter()
+        result = self._stage.evaluate(expression)
+        plan.seconds = time.perf_counter() - started
+        self._script.work_s += plan.seconds
+        if plan.seconds > _SLOW_OP_S and flops(op.call) and not plan.written and not plan.controls:
+            plan.proven = tree_map_only(
+                torch.Tensor, lambda real: torch.empty_like(real, device="meta"), result
+            )
+        return result
 
     def _plan(self, call: Call) -> _Plan:
         written = [operand for position in call.writes for operand in call.operand_range(position)]
@@ -126,8 +155,11 @@ class _Rehearsal:
         return plan
 
     def _ways(self, call: Call) -> Iterator[_Way]:
-        equivalent = find_equivalent(call.name) if call.arguments_known else None
-        note = equivalent and f"runs as {equivalent.runs_as}"
+        equivalent = TABLE.get(call.name) if call.arguments_known else None
+        if self._torch_only and not equivalent and not call.name.startswith(_BUILT_IN):
+            raise CannotReplay("it is not one of PyTorch's own operators")
+        is_native = not equivalent or is_home(equivalent.home, self._device_type)
+        note = f"runs as {equivalent.runs_as}" if equivalent else None
         try:
             found = bindings(call)
         except CannotReplay:
@@ -135,12 +167,13 @@ class _Rehearsal:
                 raise
             found = []
         for operator, args, kwargs in found:
-            finder = "portable" if equivalent and equivalent.native_on else "operator"
+            finder = "portable" if equivalent and equivalent.home else "operator"
             function = self._stage.function(finder, call.name, operator._schema.overload_name)
-            is_native = not equivalent or equivalent.native_on in (None, self._device_type)
             yield _Way(function, args, kwargs, tuple(operator.tags), None if is_native else note)
-        if equivalent:
-            yield _Way(self._stage.function("equivalent", call.name, ""), plain_arguments(call), {}, (), note)
+        if equivalent and (is_native or not found):
+            finder = "portable" if equivalent.home == "fbgemm" and not is_native else "equivalent"
+            args, kwargs = found[0][1:] if found else (plain_arguments(call), {})
+            yield _Way(self._stage.function(finder, call.name, ""), args, kwargs, (), note)
 
     def _candidates(self, index: int, op: Op, plan: _Plan) -> Iterator[list[Variable]]:
         """The variables to pass, and then other choices in case the operator refuses those."""
@@ -233,6 +266,10 @@ class _Rehearsal:
             self._targets(item, each, operands, unchanged) for item, each in zip(shape, padded, strict=False)
         ]
         return tuple((found + [None] * len(values))[: len(values)]) if any(found) else None
+
+
+def _filled_like(form: torch.Tensor, device: str) -> torch.Tensor:
+    return torch.full_like(form, 0.01 if form.is_floating_point() else 0, device=device)
 
 
 def _strides_differ(value: torch.Tensor, spec: TensorSpec) -> bool:

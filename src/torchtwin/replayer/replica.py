@@ -18,6 +18,7 @@ from torchtwin.standalone.timing import Benchmark
 from torchtwin.standalone.workspace import Workspace
 from torchtwin.twin.lifetimes import lifetimes, main_device
 from torchtwin.twin.model import Environment, Step
+from torchtwin.twin.operators.table_lookups import with_plain_lookups
 from torchtwin.twin.retyping import retype
 
 
@@ -26,16 +27,19 @@ class Replica:
         self, step: Step, environment: Environment, options: ReplayOptions, device: str, *, communicate: bool
     ) -> None:
         self.step, self.device, self._options = retype(step, options.dtypes), device, options
-        self.environment = environment
-        self._lives = lifetimes(self.step.program)
-        check_memory(memory_needed(self._lives), device)
-        self.script = rehearse(self.step.program, self._lives, device, communicate=communicate)
+        self._program = with_plain_lookups(self.step.program)
+        self._lives = lifetimes(self._program)
+        self.memory_bytes = memory_needed(self._lives)
+        check_memory(self.memory_bytes, device)
+        self.script = rehearse(
+            self._program, self._lives, device, communicate=communicate, torch_only=options.torch_only
+        )
         self._units = host_units(self.step, environment)
         self._units_spent = 0
         self.page_faults = (step.page_faults or 0) if main_device(step.program) == "cpu" else 0
 
     def code(self, suffix: str = "") -> Code:
-        program, compiled = self.step.program, self._options.compile
+        program, compiled = self._program, self._options.compile
         return write_code(self.script, program, self._lives, self._units, compile=compiled, suffix=suffix)
 
     def benchmark(self, network: Any = None) -> Benchmark:

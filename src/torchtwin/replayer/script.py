@@ -58,6 +58,8 @@ class Script:
     skipped: dict[int, str] = field(default_factory=dict)
     """Why each op that does not run is left out."""
     substituted: dict[int, str] = field(default_factory=dict)
+    work_s: float = 0.0
+    """About how long its operators take on a CPU."""
     warnings: list[str] = field(default_factory=list)
 
 

@@ -5,9 +5,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.replayer.machine import choose_device, load_custom_operators, settings_for
+from torchtwin.replayer.machine import choose_device, load_custom_operators, settings_for, slow_types
 from torchtwin.replayer.measurement import measure
 from torchtwin.replayer.microbenchmarks import time_each_call
 from torchtwin.replayer.options import ReplayOptions
@@ -34,6 +35,8 @@ def prepared(
     recorded = main_device(program)
     device = choose_device(options.device, recorded)
     load_custom_operators(options.imports)
+    swaps = {} if options.torch_only or recorded == "cpu" else slow_types(program, device, options.dtypes)
+    options = replace(options, dtypes=options.dtypes | swaps)
     with (
         switched(settings_for(environment, options.threads)) as refused,
         steady_allocator(),
@@ -42,6 +45,11 @@ def prepared(
     ):
         replica = Replica(step, environment, options, device, communicate=communicate)
         notes = replica.script.warnings
+        notes += [
+            f"This CPU multiplies {old} many times slower than {new}, so {new} ran in its place. "
+            f"--dtype {old}={old} keeps it."
+            for old, new in swaps.items()
+        ]
         if refused:
             notes.append(f"These recorded settings could not be applied: {', '.join(refused)}.")
         if recorded.partition(":")[0] != device.partition(":")[0]:

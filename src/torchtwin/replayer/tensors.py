@@ -23,13 +23,12 @@ _LARGER_THAN_CACHE_BYTES = 2 << 20
 class Tensors:
     def __init__(self, program: Program, lives: Lifetimes, stage: Stage, host_device: str | None) -> None:
         """Tensors of `host_device` stay on the host; the rest go to the device of the replay."""
-        self.reshaped = 0
-        """How many tensors came out in another shape than recorded, and were replaced."""
         self._stage, self._host_device = stage, host_device
         self._variables: dict[int, Variable] = {}
         self._of_storage: defaultdict[int, list[tuple[int, Variable]]] = defaultdict(list)
         self._pins: dict[tuple[int, str], Variable] = {}
         self._specs: dict[Variable, TensorSpec] = {}
+        self._stand_ins: dict[tuple[TensorSpec, object], Variable] = {}
         self._guessed: set[Variable] = set()
         self._read_storages: set[int] = set()
         older = lives.born == NONE
@@ -55,9 +54,8 @@ class Tensors:
         if variable is None and operand.storage in self._older:
             variable = self._input_on_storage(operand, spec)
         else:
-            self.reshaped += variable is not None
             variable = self._alias(op, operand, spec) if variable is None else None
-            variable = variable or self._input(spec, recipe_for(spec, operand.content.values), operand.tensor)
+            variable = variable or self._stand_in(operand, spec)
         self.share(operand, variable)
         return variable
 
@@ -102,13 +100,11 @@ class Tensors:
         if variable.is_input:
             variable.storage = operand.storage
 
-    def forget(self, operand: Operand) -> None:
-        self._variables.pop(operand.tensor, None)
-
     def release(self, storage: int) -> None:
         for tensor, variable in self._of_storage.pop(storage, ()):
             self._variables.pop(tensor, None)
-            self._stage.values.pop(variable, None)
+            if not variable.is_input:
+                self._stage.values.pop(variable, None)
 
     def finish(self) -> None:
         for variable, expression in self._stage.script.inputs.items():
@@ -118,6 +114,15 @@ class Tensors:
     def share(self, operand: Operand, variable: Variable) -> None:
         self._variables[operand.tensor] = variable
         self._of_storage[operand.storage].append((operand.tensor, variable))
+
+    def _stand_in(self, operand: Operand, spec: TensorSpec) -> Variable:
+        """For a result that no statement gives. These stay for good, so like ones share their memory."""
+        key = (spec, operand.content.values)
+        if key not in self._stand_ins:
+            self._stand_ins[key] = self._input(spec, recipe_for(spec, operand.content.values), operand.tensor)
+            if spec.layout == "strided":
+                self._guessed.add(self._stand_ins[key])
+        return self._stand_ins[key]
 
     def _input_on_storage(self, operand: Operand, spec: TensorSpec) -> Variable:
         nbytes = max(self._older[operand.storage], operand.offset * item_bytes(spec.dtype) + spec.span_bytes)

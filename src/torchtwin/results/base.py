@@ -18,6 +18,11 @@ class Result(Struct, kw_only=True):
         """Whether a limit that the user set was passed, which makes the command exit with status 1."""
         return False
 
+    @property
+    def is_printed_elsewhere(self) -> bool:
+        """True in all but one of the processes that a launcher started, which all hold the same result."""
+        return False
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 

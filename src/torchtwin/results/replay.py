@@ -71,3 +71,7 @@ class ReplayResult(Result, kw_only=True):
     exposed_communication_ms: float | None = None
     """Under `cluster`."""
     each_op: list[Microbenchmark] = []
+
+    @property
+    def is_printed_elsewhere(self) -> bool:
+        return self.rank != 0

@@ -25,6 +25,12 @@ class Network:
         self._rank, self._device = dist.get_rank(), device
         self._has_average = device.type == "cuda"
 
+    def begin_step(self) -> None:
+        """For a network that keeps accounts."""
+
+    def end_step(self) -> None:
+        pass
+
     def wait(self, works: Works) -> None:
         for work in works:
             work.wait()

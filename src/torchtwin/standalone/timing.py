@@ -47,11 +47,14 @@ class Benchmark:
         seconds = self._slowest(seconds)
         return min(max(math.ceil(_BUDGET_S / seconds), _ITERATIONS[0]), _ITERATIONS[1])
 
-    def run(self, iterations: int, each: Callable[[int], None] | None = None) -> list[float]:
+    def run(
+        self, iterations: int, each: Callable[[int], None] | None = None, *, upkeep: bool = True
+    ) -> list[float]:
         """The time of each step in milliseconds. The upkeep between steps is not in it."""
         marks = []
         for iteration in range(iterations):
-            self.prepare()
+            if upkeep:
+                self.prepare()
             if each:
                 each(iteration)
             start = self._clock.mark()
@@ -69,9 +72,14 @@ class Benchmark:
 
     def step(self, times: int = 1) -> None:
         with torch.no_grad():
+            network = self.workspace.network
             for _ in range(times):
+                if network is not None:
+                    network.begin_step()
                 self._step(self.workspace)
                 self._pages.touch()
+                if network is not None:
+                    network.end_step()
 
     def _sample(self) -> tuple[float, float]:
         """The seconds and page faults of one step."""

@@ -3,7 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from torchtwin.cli.options import add_dtype_option, add_import_option, add_inputs, add_part_options, at_least
+from torchtwin.cli.options import (
+    add_dtype_option,
+    add_import_option,
+    add_inputs,
+    add_part_options,
+    add_rank_option,
+    at_least,
+)
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin replay job.twin --threads 4"
@@ -18,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", **number, help="CPU threads (default: as recorded)")
     parser.add_argument("--iterations", **number, help="steps to time (default: about 3 seconds of them)")
     parser.add_argument("--step", **number, help="which recorded step, from 1 (default: a typical one)")
-    parser.add_argument("--rank", type=at_least(0), metavar="N", help="replay this one rank")
+    add_rank_option(parser, "replay this one rank")
+    parser.add_argument("--cluster", metavar="FILE", help="emulate the other ranks on this cluster or preset")
     add_part_options(parser)
     parser.add_argument(
         "--no-host", action="store_true", help="leave out the script's work between operators"
@@ -46,6 +54,7 @@ def run(options: Namespace) -> Result:
         dtypes=dict(options.dtypes),
         step=options.step,
         rank=options.rank,
+        cluster=options.cluster,
         each_op=options.each_op,
         salvage=options.salvage,
     )

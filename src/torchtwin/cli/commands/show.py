@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from torchtwin.cli.options import add_inputs, at_least
+from torchtwin.cli.options import add_inputs, add_rank_option
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin show job.twin"
@@ -10,7 +10,7 @@ EXAMPLE = "torchtwin show job.twin"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_inputs(parser)
-    parser.add_argument("--rank", type=at_least(0), metavar="N", help="the rank to show (default: the first)")
+    add_rank_option(parser, "the rank to show (default: the first)")
 
 
 def run(options: Namespace) -> Result:

@@ -179,6 +179,26 @@ def _packed_sequences(query: int, key: int, query_bounds: int) -> _Rule:
     return rule
 
 
+def _table_lookup(indices: int) -> _Rule:
+    def rule(call: Call) -> Iterator[Control]:
+        weights, ids = _spec(call.args[indices - 1]), _spec(call.args[indices])
+        yield Control(_at(call, indices), "indices", _whole(call.args[6]), table_bytes=weights.nbytes)
+        yield Control(_at(call, indices + 1), "bounds", ids.numel)
+
+    return rule
+
+
+def _bounds_check(call: Call) -> Iterator[Control]:
+    yield Control(_at(call, 0), "lengths", _spec(call.args[0]).numel)  # one row in each table
+    yield Control(_at(call, 1), "indices", 1)
+    yield Control(_at(call, 2), "bounds", _spec(call.args[1]).numel)
+
+
+def _permute_sparse_data(call: Call) -> Iterator[Control]:
+    yield Control(_at(call, 0), "indices", _extent(call.args[1], 0))
+    yield Control(_at(call, 1), "lengths", _spec(call.args[2]).numel)
+
+
 def _values(kind: ControlKind, *positions: int) -> _Rule:
     return lambda call: iter([Control(_at(call, position), kind) for position in positions])
 
@@ -217,4 +237,11 @@ _ATEN_RULES: dict[str, _Rule] = {
     "multinomial": _values("probabilities", 0),
 }
 _RULES = {f"aten::{name}": rule for names, rule in _ATEN_RULES.items() for name in names.split()}
-_RULES["transformers::grouped_mm_fallback"] = _grouped_mm(2)
+_RULES |= {
+    "transformers::grouped_mm_fallback": _grouped_mm(2),
+    "torchtwin::table_lookup": _table_lookup(1),
+    "torchtwin::table_lookup_backward": _table_lookup(2),
+    "fbgemm::bounds_check_indices": _bounds_check,
+    "fbgemm::permute_1D_sparse_data": _permute_sparse_data,
+    "fbgemm::permute_2D_sparse_data": _permute_sparse_data,
+}

@@ -1,0 +1,43 @@
+"""Replaying every job of a suite, to one score."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import PathLike
+from torchtwin.results.replay import ReplayResult
+from torchtwin.results.suite import JobScore, SuiteResult
+from torchtwin.selection.suite import read_suite
+
+
+def score_suite(folder: PathLike, replay_job: Callable[[Path], ReplayResult]) -> SuiteResult:
+    jobs, warnings = [], []
+    for job in read_suite(folder):
+        try:
+            result = replay_job(job.path)
+        except TorchtwinError as error:
+            jobs.append(JobScore(job.name, job.weight, None, None, None, str(error)))
+            warnings.append(f"{job.name} did not replay, and is not in the score: {error}")
+            continue
+        jobs.append(
+            JobScore(job.name, job.weight, result.step_ms, result.recorded_step_ms, result.time_coverage)
+        )
+        warnings += [f"{job.name}: {warning}" for warning in result.warnings]
+    ran = [(job.weight, job.step_ms, job.recorded_step_ms) for job in jobs if job.step_ms and job.weight]
+    if not ran:
+        raise TorchtwinError(f"no job of {folder} could be replayed. {' '.join(warnings[:1])}")
+    covered = sum(weight for weight, _, _ in ran)
+    # A weight is a share of the fleet's time, so slowdowns add up by weight.
+    timed = [(weight, step_ms / recorded) for weight, step_ms, recorded in ran if recorded]
+    if len(timed) < len(ran):
+        warnings.append("Jobs with no recorded time are in step_ms, but not in the score.")
+    return SuiteResult(
+        score=sum(weight for weight, _ in timed) / sum(w * slowdown for w, slowdown in timed)
+        if timed
+        else None,
+        step_ms=math.exp(sum(weight * math.log(step_ms) for weight, step_ms, _ in ran) / covered),
+        weight_covered=covered,
+        jobs=jobs,
+        warnings=warnings,
+    )

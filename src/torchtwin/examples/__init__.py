@@ -1,0 +1,1 @@
+"""Ordinary PyTorch scripts to try torchtwin on. They know nothing of it."""

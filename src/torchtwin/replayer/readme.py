@@ -1,0 +1,47 @@
+"""The README that goes out with a generated benchmark."""
+
+import re
+
+import torch
+
+from torchtwin.results.generate import GenerateResult
+from torchtwin.results.replay import OpNote
+
+
+def readme(result: GenerateResult) -> str:
+    took = "" if result.recorded_step_ms is None else f", where a step took {result.recorded_step_ms:,.2f} ms"
+    by_time = (
+        ""
+        if result.time_coverage is None
+        else f", which took {result.time_coverage:.1%} of its profiled time"
+    )
+    version = str(torch.__version__).partition("+")[0]
+    ranks = f"""
+It has {result.ranks} ranks, and starts them on this machine. For several machines, start `benchmark.py` itself
+under `torchrun` or `srun`, with {result.ranks} processes in all.
+"""
+    return f"""# A benchmark of one PyTorch step
+
+`benchmark.py` calls the operators of one step of a real job, with their shapes, types, strides and data flow, on
+made-up values. It holds none of the job's weights, data or code. It needs only PyTorch, and was made with {version}.
+
+    python benchmark.py [--device cpu|cuda] [--threads N] [--iterations N] [--no-host] [--json]
+
+It prints the median time of a step. `--no-host` leaves out the plain Python that stands for the job's own code.
+{ranks if result.ranks > 1 else ""}
+- Recorded on {_code(result.recorded_on)}{took}.
+- It runs {result.ops_replayed:,} of the step's {result.ops_total:,} operators{by_time}.
+- It needs about {result.memory_bytes / 2**20:,.0f} MiB for tensors.
+{_section("Left out", result.skipped)}{_section("Substituted on the machine that made it", result.substituted)}
+Written by torchtwin. `twin_runtime` is under the Apache License 2.0.
+"""
+
+
+def _section(title: str, notes: list[OpNote]) -> str:
+    lines = [f"- {_code(note.op)} × {note.count:,}: {_code(note.reason)}\n" for note in notes]
+    return f"\n## {title}\n\n{''.join(lines)}" if notes else ""
+
+
+def _code(text: str) -> str:
+    """Text from the twin, where Markdown cannot act on it."""
+    return "`" + re.sub(r"[^ -~]|`", "?", text)[:200] + "`"
