@@ -126,9 +126,10 @@ def test_autocast_gives_the_operator_that_ran(tmp_path):
         assert [call.args[0].dtype for call in products] == ["bfloat16"]
 
 
-def test_embedding_bags_keep_their_offsets_and_sparse_gradients(tmp_path):
+@pytest.mark.parametrize("which", [0, 1])
+def test_embedding_bags_keep_their_offsets_and_sparse_gradients(tmp_path, which):
     bag, indices, offsets = nn.EmbeddingBag(100, 4, sparse=True), torch.arange(12), torch.tensor([0, 5, 9])
-    program = step_of(record(tmp_path, lambda: bag(indices, offsets).sum().backward())[0]).program
+    program = step_of(record(tmp_path, lambda: bag(indices, offsets).sum().backward())[which]).program
     lookup = next(op.call for op in program if op.call.name == "aten::_embedding_bag")
     assert list(map(str, lookup.args[:3])) == ["float32[100,4]", "int64[12]", "int64[3]"]
     made = next(spec for op in program for spec in op.call.output_tensors if spec.is_sparse)

@@ -123,3 +123,12 @@ def test_a_bad_manifest(tmp_path, manifest, message):
     (tmp_path / MANIFEST).write_text(json.dumps(manifest), encoding="utf-16")
     with pytest.raises(TorchtwinError, match=message):
         read_suite(tmp_path)
+
+
+def test_an_anonymous_suite_names_no_job(tmp_path):
+    job(tmp_path / "fleet" / "secret.json", "secret::product")
+    fleet(tmp_path / "fleet", output=tmp_path / "suite", anonymize=True)
+    [entry] = read_suite(tmp_path / "suite")
+    assert "secret" not in repr(
+        (entry.name, entry.path.name, list(read_inputs(entry.path).rank().typical_step.program))
+    )

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
@@ -11,10 +12,12 @@ from torchtwin.formats.inputs import read_inputs
 from torchtwin.results.fleet import FleetResult, FleetShare, PickedJob, UnreadableFile, Weighting
 from torchtwin.selection.discovery import find_inputs
 from torchtwin.selection.jobs import Job, group_into_jobs, job_weights
-from torchtwin.selection.picking import mix_error, operator_mixes, pick_jobs
+from torchtwin.selection.picking import Pick, mix_error, operator_mixes, pick_jobs
 from torchtwin.selection.suite import write_suite
 from torchtwin.selection.survey import default_cache, survey
+from torchtwin.twin import anonymity
 from torchtwin.twin.columns import Floats
+from torchtwin.twin.model import Twin
 
 _ROWS = 50
 
@@ -24,6 +27,7 @@ def fleet(
     *,
     pick: int = 5,
     output: PathLike | None = None,
+    anonymize: bool = False,
     weight_by: Weighting = "time",
     workers: int | None = None,
     cache: PathLike | None = None,
@@ -55,12 +59,7 @@ def fleet(
         for job in [jobs[own.job]]
     ]
     if output is not None:
-        firsts = [[file.path for file in jobs[own.job].members[0][0].files] for own in picks]
-        twins = (
-            (job.name, job.weight, read_inputs(paths, salvage=salvage))
-            for job, paths in zip(picked, firsts, strict=True)
-        )
-        write_suite(output, twins, force=force)
+        write_suite(output, _suite_jobs(jobs, picks, salvage, anonymize), force=force)
 
     untimed = sorted({job.name for job in everything} - {job.name for job in jobs})
     warnings = {
@@ -92,6 +91,20 @@ def fleet(
         suite=None if output is None else str(output),
         warnings=[warning for warning, applies in warnings.items() if applies],
     )
+
+
+def _suite_jobs(
+    jobs: list[Job], picks: list[Pick], salvage: bool, anonymize: bool
+) -> Iterator[tuple[str, float, Twin]]:
+    """One rank of each, since that is what a suite replays."""
+    for number, pick in enumerate(picks, 1):
+        job = jobs[pick.job]
+        twin = read_inputs([file.path for file in job.members[0][0].files], salvage=salvage)
+        yield (
+            (f"job {number}", pick.weight, anonymity.anonymize(twin))
+            if anonymize
+            else (job.name, pick.weight, twin)
+        )
 
 
 def _shares(jobs: list[Job], weights: Floats, *, by_shape: bool) -> list[FleetShare]:

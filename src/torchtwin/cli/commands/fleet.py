@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a folder of traces and twins, searched to any depth")
     parser.add_argument("--pick", type=at_least(1), default=5, metavar="N", help="jobs to pick (default: 5)")
     add_output(parser, "SUITE_DIR", "write the picked jobs as a suite for `replay`", required=False)
+    parser.add_argument("--anonymize", action="store_true", help="leave all names out of the suite")
     parser.add_argument(
         "--weight-by",
         choices=("time", "devices", "jobs"),
@@ -37,6 +38,7 @@ def run(options: Namespace) -> Result:
         options.folder,
         pick=options.pick,
         output=options.output,
+        anonymize=options.anonymize,
         weight_by=options.weight_by,
         workers=options.workers,
         cache=options.cache,

@@ -4,11 +4,13 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchtwin.formats.traces.events import Trace
 from torchtwin.formats.traces.outline import Found, Outline
 from torchtwin.formats.traces.waits import transfers_within
 from torchtwin.twin.columns import Floats
+from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import HostTimes
 
 
@@ -19,11 +21,13 @@ class _Overhead(NamedTuple):
     """Of a short gap, what is left when nothing records."""
     most_per_event_us: float
     """A gap that is longer than this accounts for is the script's own work."""
+    pause_us: float
+    """Within a phase, this much more is put down to the observer writing its file or losing its core."""
 
 
 # From host-bound CPU steps, against the same steps unprofiled. See docs/accuracy/traces.md.
-_PROFILER = _Overhead(0.35, 25.0)
-_OBSERVER = _Overhead(0.14, 100.0)
+_PROFILER = _Overhead(0.35, 25.0, 0.0)
+_OBSERVER = _Overhead(0.14, 100.0, 6000.0)
 _PYTHON_CALL_US = 1.0
 # aten::as_strided does nothing but get recorded: under 1 µs with the profiler, over 10 with the observer.
 _IDLE_OPERATOR, _OBSERVED_IDLE_US = "aten::as_strided", 5.0
@@ -42,6 +46,7 @@ def was_observed(trace: Trace) -> bool:
 class HostClock:
     def __init__(self, trace: Trace, outline: Outline) -> None:
         self._transfers = outline.transfers
+        self._phases = [int(place.phase) for place in outline.places]
         self._overhead = _OBSERVER if trace.observed else _PROFILER
         self._between = np.array(outline.between)
         self._python_calls = np.sort(np.array(trace.python_calls))
@@ -55,13 +60,15 @@ class HostClock:
             at = min(int(np.searchsorted(starts, transfer.end)), len(ops))
             if free_from[at] < transfer.end:
                 free_from[at] = min(transfer.end, starts[at])
-        gaps = self._own_work(free_from, starts)
+        phases = np.array([NONE, *(self._phases[found.place] for found in ops), NONE])
+        gaps = self._own_work(free_from, starts, phases[1:] == phases[:-1])
         return HostTimes(starts[:-1] - start, ends[1:] - starts[:-1], gaps[:-1], float(gaps[-1]))
 
-    def _own_work(self, since: Floats, until: Floats) -> Floats:
+    def _own_work(self, since: Floats, until: Floats, within_phase: NDArray[np.bool_]) -> Floats:
         most = (1 + _count_between(self._between, since, until)) * self._overhead.most_per_event_us
         most += _count_between(self._python_calls, since, until) * _PYTHON_CALL_US
-        return np.maximum((until - since) * self._overhead.own_share, until - since - most)
+        short = np.minimum(until - since, most) * self._overhead.own_share
+        return short + np.maximum(until - since - most - within_phase * self._overhead.pause_us, 0)
 
 
 def _count_between(times: Floats, since: Floats, until: Floats) -> Floats:

@@ -62,6 +62,7 @@ class Plans:
     def __init__(self, accelerator: str | None) -> None:
         self.accelerator = accelerator
         self._plans: dict[object, _Plan] = {}
+        self._sparse: dict[tuple[int, ...], TensorSpec] = {}
         self._traits: dict[Signature, tuple[list[TensorSpec], bool, bool]] = {}
 
     def traits(self, signature: Signature) -> tuple[list[TensorSpec], bool, bool]:
@@ -77,10 +78,11 @@ class Plans:
     ) -> _Plan:
         key = (signature, device, copies, dtypes, result)
         if (plan := self._plans.get(key)) is None:
-            call = recovered(signature.call, result)
+            call = self._with_sparse_sizes(recovered(signature.call, result))
             call = _placed(with_lost_number(call) or call, signature.schema, device, copies, dtypes)
             results = infer_results(call, signature.schema)
             call = replace(call, outputs=results.outputs) if results.outputs else call
+            self._sparse |= {spec.shape: spec for spec in call.output_tensors if spec.is_sparse}
             written = {operand for position in call.writes for operand in call.operand_range(position)}
             inputs = [
                 _slot(spec, signature.strides_known, at in written)
@@ -89,6 +91,15 @@ class Plans:
             outputs = [_slot(spec, signature.strides_known, False) for spec in call.output_tensors]
             plan = self._plans[key] = _Plan(call, inputs, outputs, results.same_as, results.shifts)
         return plan
+
+    def _with_sparse_sizes(self, call: Call) -> Call:
+        """A sparse input is taken to be like the latest sparse result of its shape."""
+
+        def completed(atom: Atom) -> Atom:
+            made = self._sparse.get(atom.shape) if isinstance(atom, TensorSpec) and atom.is_sparse else None
+            return replace(atom, nnz=made.nnz, dense_dims=made.dense_dims) if made else atom  # type: ignore[type-var]
+
+        return replace(call, args=map_atoms(call.args, completed)) if self._sparse else call
 
 
 class Inference:
@@ -168,7 +179,7 @@ class Inference:
 
     def _remember(self, known: _Known, key: Key) -> None:
         dtype, shape, device = key
-        self._dtypes[shape], self._devices[dtype, shape] = dtype, device
+        self._dtypes[shape], self._devices[dtype, shape] = dtype.removesuffix("sparse_coo"), device
         if known.phase is Phase.FORWARD:
             self._saved[key].append(known)
 
@@ -189,7 +200,7 @@ def _slot(spec: TensorSpec, strides_known: bool, written: bool) -> _Slot:
     strides = tuple(stride for size, stride in zip(spec.shape, spec.actual_strides, strict=True) if size > 1)
     dense = spec.strides is None or (all(strides) and spec.span_bytes == spec.nbytes)
     return _Slot(
-        (spec.dtype, spec.shape, spec.device),
+        (spec.dtype + spec.layout * spec.is_sparse, spec.shape, spec.device),
         strides if strides_known else None,
         dense,
         spec.span_bytes,

@@ -122,6 +122,8 @@ def _argument(type_name: str, dims: Any, strides: Any, value: Any, kind: str) ->
 
 
 def _tensor(dtype: str, shape: list[int], strides: Any) -> TensorSpec:
+    if shape and strides == [] and dtype != UNTYPED:
+        return TensorSpec(dtype, tuple(shape), layout="sparse_coo")
     return tensor_spec(dtype, shape, strides if is_shape(strides) and len(strides) == len(shape) else None)
 
 

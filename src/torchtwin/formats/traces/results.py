@@ -49,9 +49,23 @@ def _in_place(call: Call, schema: Schema) -> Results:
     return Results(tuple(call.args[position] for position in call.writes), same_as)
 
 
+def _from_sparse(name: str, x: TensorSpec) -> tuple[TensorSpec, ...]:
+    sparse_dims = len(x.shape) - x.dense_dims
+    results = {
+        "indices": tensor_spec("int64", (sparse_dims, x.nnz), None, x.device),
+        "values": tensor_spec(x.dtype, (x.nnz, *x.shape[sparse_dims:]), None, x.device),
+        "coalesce": replace(x, coalesced=True),
+        "clone": x,
+        "detach": x,
+    }
+    return (results[name.lstrip("_")],)
+
+
 def _by_rule(call: Call, schema: Schema) -> Results:
     name, args = call.base_name, call.args
     first: Any = call.argument(0)
+    if isinstance(first, TensorSpec) and first.is_sparse:
+        return Results(_from_sparse(name, first))
     if name in VIEW_RULES:
         found = VIEW_RULES[name](*args)
         views = [found] if isinstance(found, View) else found

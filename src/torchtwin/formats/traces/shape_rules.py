@@ -185,6 +185,14 @@ def _pad(x: TensorSpec, pad: Any, *_: Any) -> TensorSpec:
     return _made(x, [size + added[len(x.shape) - 1 - dim] for dim, size in enumerate(x.shape)])
 
 
+def _sparse(
+    sparse_dims: Any, dense_dims: Any, size: Any, indices: Any, values: TensorSpec, *_: Any
+) -> TensorSpec:
+    return replace(
+        _made(values, size), layout="sparse_coo", nnz=values.shape[0], dense_dims=len(values.shape) - 1
+    )
+
+
 def _repeat(x: TensorSpec, times: Any) -> TensorSpec:
     shape = (1,) * (len(times) - len(x.shape)) + x.shape
     return _made(x, [size * count for size, count in zip(shape, times, strict=True)])
@@ -206,6 +214,12 @@ _RULES: dict[str, Any] = {
     "scalar_tensor": lambda value, *rest: _factory((), *rest),
     "new_empty new_zeros new_ones new_full": lambda x, size, *rest: _like(_made(x, size), *rest),
     "arange": _arange,
+    "_sparse_coo_tensor_with_dims_and_tensors": _sparse,
+    "_embedding_bag_backward": lambda grad, indices, *rest: (
+        _sparse(1, 1, (rest[4], grad.shape[1]), None, _made(grad, (indices.numel, grad.shape[1])))
+        if rest[7] is True
+        else _made(grad, (rest[4], grad.shape[1]))
+    ),
     "mm bmm": _product,
     "addmm baddbmm _addmm_activation": lambda bias, a, b, *_: _product(a, b),
     "mv": lambda a, b: _made(a, a.shape[:1]),
