@@ -23,7 +23,7 @@ WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline")
 TARGETS = {"wait": "2% and 5%", "cpu": "5% and 10%"}
 # Wider on the faster links, so that communication is a good part of every step.
 WIDTHS = {"loopback": 384, "2gbit": 384, "500mbit": 256}
-STEPS = 5
+STEPS = 4
 
 
 @contextmanager

@@ -274,3 +274,11 @@ def test_compiled_code_is_emulated_too(world):
 
     assert reduced(torch.ones(2)).tolist() == [2 * N + 1] * 2
     assert world.lap().split().operations["all_reduce"].count == 1
+
+
+def test_a_sharded_checkpoint_is_left_unwritten(world, tmp_path):
+    import torch.distributed.checkpoint as checkpoint
+
+    checkpoint.save({"weight": torch.ones(4)}, checkpoint_id=tmp_path)
+    assert list(tmp_path.iterdir()) == []
+    assert any("wrote nothing" in note for note in world.notes)

@@ -29,7 +29,8 @@ OPERATIONS: dict[Operation, float] = {
 
 _SIZES = {"cpu": (2**10, 2**15, *(2**n for n in range(17, 27))), "cuda": tuple(2**n for n in range(10, 31))}
 _ONE_WAY = ("send", "broadcast")
-_PASSES = 6
+_PASSES = 7
+_LAG_SHARE = 0.2
 _PAUSE_S, _LONGEST_PAUSE_S = 0.003, 0.04
 _QUEUED_ON_GPU = 20
 _WORK_S = (0.008, 0.04)
@@ -51,6 +52,7 @@ class CollectiveTimer:
     def __init__(self, group: Any, device: torch.device, ranks: int) -> None:
         self.rate_limit: tuple[float, float] | None = None
         """The bandwidth and the burst of a limiter on the way, once sends have shown one."""
+        self.lag_us: Curve = ()
         self._group, self._device, self._ranks = group, device, ranks
         self._position = dist.get_rank(group)
         self._pause_s = _PAUSE_S
@@ -63,17 +65,22 @@ class CollectiveTimer:
         if self._device.type != "cpu":
             cells = [(operation, nbytes) for operation in OPERATIONS for nbytes in self._sizes(operation)]
             return [Timing(*cell, self._time_on_gpu(self._call(*cell))) for cell in cells]
-        total = sum(OPERATIONS.values())
+        total = sum(OPERATIONS.values()) / (1 - _LAG_SHARE)
         plan = {
             cell: runs for op in OPERATIONS for cell, runs in self._plan(op, seconds * OPERATIONS[op] / total)
         }
         # The machine has slow spells. In passes over everything, a spell does not fall on one size alone.
         passes: dict[tuple[Operation, int], list[tuple[float, ...]]] = {cell: [] for cell in plan}
+        lags: dict[float, list[tuple[float, float]]] = {work_s: [] for work_s in _WORK_S}
         count = max(1, min(_PASSES, int(seconds)))
         for number in range(count):
             report(number, count)
             for cell, runs in plan.items():
                 passes[cell].append(self._chain(cell[0], self._call(*cell), max(1, round(runs / count))))
+            for work_s, found in lags.items():
+                found.append(self._lag(work_s, seconds * _LAG_SHARE / count / len(lags)))
+        medians = (map(statistics.median, zip(*found, strict=True)) for found in lags.values())
+        self.lag_us = tuple((round(1e6 * own), max(1.0, 1e6 * lag)) for own, lag in medians)
         timings = [
             Timing(*cell, *map(_middle_mean, zip(*rows, strict=True))) for cell, rows in passes.items()
         ]
@@ -101,27 +108,26 @@ class CollectiveTimer:
             self._pause_s = min(max(_PAUSE_S, 1.5 * limit[1] / limit[0]), _LONGEST_PAUSE_S)
         return [((operation, t.nbytes), seconds / len(tried) / (t.seconds + self._pause_s)) for t in tried]
 
-    def lag_curve(self, seconds: float) -> Curve:
-        """How much later ranks meet when all compute before a collective than one alone would be ready.
+    def _lag(self, work_s: float, seconds: float) -> tuple[float, float]:
+        """The time of some work on one rank alone, and how much later ranks meet when all do it.
 
-        They slow each other, and the slowest sets the pace. Both figures are microseconds.
+        They slow each other, and the slowest sets the pace.
         """
-        unit_s = self._shared(min(self._work(4) for _ in range(3)) / 4)[0][0]
+        repeats = max(1, round(work_s / self._shared(min(self._work(1) for _ in range(5)))[0][0]))
+        runs = max(2, round(seconds / 2 / work_s))
         call = self._call("all_reduce", _MEETING_BYTES)
-        points = []
-        for work_s in _WORK_S:
-            repeats, runs = max(1, round(work_s / unit_s)), max(2, round(0.06 / work_s))
-            alone, lags = [], []
-            for _ in range(max(1, round(seconds / len(_WORK_S) / (3 * runs * (work_s + 0.003))))):
-                alone.append(self._shared(0 if self._position else self._work(repeats * runs) / runs)[0][0])
-                idle = self._chain("all_reduce", call, runs)[0]
-                began = time.perf_counter()
-                for _ in range(runs):
-                    self._work(repeats)
-                    call(0)
-                lags.append(self._shared((time.perf_counter() - began) / runs)[0][0] - alone[-1] - idle)
-            points.append((round(1e6 * statistics.median(alone)), max(1.0, 1e6 * statistics.median(lags))))
-        return tuple(points)
+        idle = self._chain("all_reduce", call, min(runs, 10))[0]
+
+        def alone() -> float:
+            return self._shared(0 if self._position else self._work(repeats * runs // 2) * 2 / runs)[0][0]
+
+        before, began = alone(), time.perf_counter()
+        for _ in range(runs):
+            self._work(repeats)
+            call(0)
+        together = self._shared((time.perf_counter() - began) / runs)[0][0]
+        own = (before + alone()) / 2
+        return own, together - own - idle
 
     def _chain(self, operation: Operation, call: Call, runs: int) -> tuple[float, float, float]:
         """Seconds, and CPU seconds in sending and in receiving, for one run."""

@@ -26,7 +26,6 @@ from torchtwin.hardware.cluster_files import preset_with_gpu
 from torchtwin.hardware.clusters import Cluster, Curve, Layout, Operation
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_LAG_SHARE = 0.2
 _PATIENCE = timedelta(seconds=90)
 
 
@@ -65,12 +64,10 @@ def measure_network(
             if rank in members:
                 timer = CollectiveTimer(group, device, layout.ranks)
                 report = partial(progress.report, f"timing {layout.ranks} ranks: pass")
-                share = (1 - _LAG_SHARE) / len(groups)
-                timings[layout] = timer.measure(seconds * share, (lambda *_: None) if rank else report)
+                timings[layout] = timer.measure(seconds / len(groups), (lambda *_: None) if rank else report)
                 if timer.rate_limit:
                     limits[layout] = timer.rate_limit
-                if backend == "gloo" and layout.ranks == world_size:
-                    lag_us = timer.lag_curve(seconds * _LAG_SHARE)
+                lag_us = timer.lag_us  # the last group is that of all the ranks
             dist.barrier()
     if rank:
         return Measured(backend, world_size, None, [])

@@ -22,6 +22,10 @@ from torchtwin.hardware.network import Transfer
 if TYPE_CHECKING:
     from torchtwin.emulation.world import Emulation
 
+_LONE_STAGE = (
+    "sends and receives with absent ranks took only their time on the network, so pipeline bubbles are "
+    "missing. Give --peers a twin of the job to include them."
+)
 _MOVED_AT_ONCE_BYTES = 2**18
 """Writing this much takes less than waking a thread to do it."""
 _SAME_SIZE_EVERYWHERE = (
@@ -62,8 +66,8 @@ class Communicator:
         except TorchtwinError as error:
             raise self._clock.fail(str(error)) from None
         real = bool(self._exchange and (not paired or request.peer in self._exchange.positions))
-        if paired and not real:
-            self._emulation.meet_absent_stage()
+        if paired and not real and not self._world.peers:
+            self._emulation.note(_LONE_STAGE)
         self._clock.ledger.count(request.kind, nbytes, transfer.steady_s)
         data = _in_memory(request)
         on_gpu = bool(data and data.parts and data.tensors()[0].is_cuda)

@@ -26,6 +26,7 @@ class EmulatedGroup(dist.ProcessGroup):
     def __init__(self, position: int, size: int, name: str, issue: Callable[[Request], dist.Work]) -> None:
         super().__init__(position, size)  # type: ignore[call-arg]
         self._name, self._description, self._submit = name, "", issue
+        self._issued = 0
         self._coalesced: list[dist.Work] | None = None
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, **named: Any) -> dist.Work:
@@ -114,6 +115,9 @@ class EmulatedGroup(dist.ProcessGroup):
         works, self._coalesced = self._coalesced or [], None
         return JoinedWork(works)
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self._issued
+
     def getBackendName(self) -> str:
         # Under the name of a real backend, DDP would look for that backend.
         return "torchtwin"
@@ -136,6 +140,7 @@ class EmulatedGroup(dist.ProcessGroup):
 
     def _issue(self, request: Request) -> dist.Work:
         work = self._submit(request)
+        self._issued += 1
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

@@ -1,5 +1,6 @@
 """The hook that runs inside the user's command, and reports each step of a real rank."""
 
+import math
 import os
 import threading
 from collections import deque
@@ -49,7 +50,9 @@ class _Reporter:
         if measured >= 0 and self._measuring_since is None:
             self._measuring_since = perf_counter()
         elapsed = perf_counter() - (self._measuring_since or perf_counter())
-        enough = measured == self._run.steps or (elapsed > self._run.seconds and measured >= _FEWEST_STEPS)
+        enough = measured >= (self._run.steps or math.inf) or (
+            elapsed > self._run.seconds and measured >= _FEWEST_STEPS
+        )
         if enough and not self._finder.may_train_later:
             self._report(all_steps=True)
             self._last_words("stopped")

@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch.distributed import distributed_c10d as c10d
 
+from torchtwin.emulation.late_patches import LatePatch
 from torchtwin.launch.torch_hooks import Undo, replace
 
 MakeGroup = Callable[[int, tuple[int, ...], str], dist.ProcessGroup]
@@ -110,20 +111,33 @@ def spin_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
-def answer_for_absent_stages(
-    is_absent: Callable[[int], bool], inputs_from: Callable[[int], Any]
-) -> Undo | None:
-    """Pipeline stages that were given no shapes ask their neighbours. None if pipelining is not imported."""
-    stages: Any = sys.modules.get("torch.distributed.pipelining.stage")
-    if stages is None or not hasattr(stages.PipelineStage, "_recv_meta"):
-        return None
-    shapes: Any = sys.modules["torch.distributed.pipelining._utils"]
+def skip_sharded_checkpoints(skipped: Callable[[], None]) -> Undo:
+    """One would lack the absent ranks' shards, and could replace a good one."""
+
+    def patch(saver: Any) -> Undo:
+        def wrap(save: Callable[..., Any]) -> Callable[..., Any]:
+            def skipping(*args: Any, **kwargs: Any) -> Any:
+                if kwargs.get("no_dist") or not dist.is_initialized():
+                    return save(*args, **kwargs)
+                skipped()
+                return saver.Metadata({})
+
+            return skipping
+
+        return replace(saver, "_save_state_dict", wrap)
+
+    return LatePatch("torch.distributed.checkpoint.state_dict_saver", patch).undo
+
+
+def answer_for_absent_stages(is_absent: Callable[[int], bool], inputs_from: Callable[[int], Any]) -> Undo:
+    """Pipeline stages that were given no shapes ask their neighbours."""
 
     def wrap(receive: Callable[..., Any]) -> Callable[..., Any]:
         def answered(stage: Any, source: int) -> Any:
             rank = stage._resolve_peer_global_rank(source)
             if not is_absent(rank):
                 return receive(stage, source)
+            shapes: Any = sys.modules["torch.distributed.pipelining._utils"]
             if source > stage.stage_index:
                 return shapes._StageBackwardMeta(shapes._derive_grad_metas(stage._stage_meta.outputs))
             metas = []
@@ -138,4 +152,9 @@ def answer_for_absent_stages(
 
         return answered
 
-    return replace(stages.PipelineStage, "_recv_meta", wrap)
+    def patch(stages: Any) -> Undo:
+        # Releases that lack it pass shapes as objects, and need them to be given.
+        asks = hasattr(stages.PipelineStage, "_recv_meta")
+        return replace(stages.PipelineStage, "_recv_meta", wrap) if asks else lambda: None
+
+    return LatePatch("torch.distributed.pipelining.stage", patch).undo

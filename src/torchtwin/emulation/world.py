@@ -28,10 +28,7 @@ from torchtwin.hardware.network import Network
 from torchtwin.launch.torch_hooks import Undo
 from torchtwin.twin.calls import TensorSpec
 
-_LONE_STAGE = (
-    "sends and receives with absent ranks took only their time on the network, so pipeline bubbles are "
-    "missing. Give --peers a twin of the job to include them."
-)
+_NO_CHECKPOINT = "torch.distributed.checkpoint wrote nothing, because the absent ranks' shards do not exist."
 
 
 @contextmanager
@@ -101,11 +98,14 @@ class Emulation:
         self._device_clock: DeviceClock | None = None
         self._store: Store | None = None
         self._backward, self._awaited = -1, list[Flight]()
-        self._answers_stages = False
         self._last = _Moment(perf_counter(), None)
         self._undos: list[Undo] = [
             *torch_private.replace_groups(self._make_group, world.rank, world.size),
             *objects.stand_in_for_sources(self._real_ranks, self.note),
+            torch_private.answer_for_absent_stages(
+                lambda rank: rank not in self._real_ranks, self._inputs_from
+            ),
+            torch_private.skip_sharded_checkpoints(lambda: self.note(_NO_CHECKPOINT)),
         ]
         for owner in (EmulatedGroup, EmulatedWork):
             for method in filter(inspect.isfunction, vars(owner).values()):
@@ -158,16 +158,6 @@ class Emulation:
             self.waited(began[0], max(began[0], ended), ended)
 
         self._once_after_backward(lambda: began.append(perf_counter()), account)
-
-    def meet_absent_stage(self) -> None:
-        if not self.world.peers:
-            self.note(_LONE_STAGE)
-        if not self._answers_stages:
-            undo = torch_private.answer_for_absent_stages(
-                lambda r: r not in self._real_ranks, self._inputs_from
-            )
-            self._answers_stages = undo is not None
-            self._undos += [undo] if undo else []
 
     def _inputs_from(self, sender: int) -> list[TensorSpec]:
         """What this stage receives for one micro-batch."""
