@@ -1,6 +1,7 @@
-"""Estimate a step's time, power, energy and memory on a GPU that is not here.
+"""Estimate a step's time, power, energy and memory on a GPU or a cluster that is not here.
 
-`torchtwin targets` lists the GPUs. Give several to compare them.
+`torchtwin targets` lists the GPUs. Give several to compare them. With --cluster, all the ranks of
+the job are simulated together.
 """
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchtwin.cli.options import add_inputs, at_least
+from torchtwin.errors import TorchtwinError
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin estimate step.twin --target h100-sxm --sweep"
@@ -18,7 +20,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         action="append",
-        required=True,
         metavar="NAME|FILE",
         help="a GPU, a target file or 'all'; repeat it, or separate names with commas",
     )
@@ -43,9 +44,30 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--rank", type=at_least(0), metavar="N", help="the rank to estimate (default: the first)"
     )
+    together = parser.add_argument_group("all ranks together")
+    together.add_argument(
+        "--cluster", metavar="FILE", help="a cluster file, or a preset's name; --target replaces its GPU"
+    )
+    together.add_argument(
+        "--straggler",
+        action="append",
+        type=_straggler,
+        metavar="RANK=FACTOR",
+        help="make a rank's work take this many times as long, such as 3=1.2",
+    )
+    together.add_argument(
+        "--batch", type=at_least(1), metavar="N", help="the samples in a step, to show the throughput"
+    )
+    together.add_argument("--timeline", metavar="FILE", help="write the predicted timeline for Perfetto")
+    together.add_argument("--force", action="store_true", help="replace the timeline if it exists")
 
 
 def run(options: Namespace) -> Result:
+    if options.cluster is not None:
+        return _on_cluster(options)
+    if not options.target:
+        raise TorchtwinError("give --target NAME for one GPU, or --cluster FILE for all the ranks of a job.")
+    _refuse(options, ("straggler", "batch", "timeline"), "needs --cluster")
     from torchtwin.api.estimate import estimate
 
     lists = ([given] if Path(given[:255]).is_file() else given.split(",") for given in options.target)
@@ -61,6 +83,43 @@ def run(options: Namespace) -> Result:
         rank=options.rank,
         salvage=options.salvage,
     )
+
+
+def _on_cluster(options: Namespace) -> Result:
+    from torchtwin.api.estimate_cluster import estimate_cluster
+
+    _refuse(
+        options, ("sweep", "max_slowdown", "price", "rank"), "is for one GPU, so it cannot go with --cluster"
+    )
+    if len(options.target or ()) > 1:
+        raise TorchtwinError("a cluster has one kind of GPU. Give --target once at most with --cluster.")
+    return estimate_cluster(
+        options.inputs,
+        options.cluster,
+        target=options.target[0] if options.target else None,
+        clock=options.clock,
+        power_limit=options.power_limit,
+        host_us=options.host_us,
+        stragglers=dict(options.straggler or ()),
+        batch=options.batch,
+        timeline=options.timeline,
+        force=options.force,
+        salvage=options.salvage,
+    )
+
+
+def _refuse(options: Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None and getattr(options, name) is not False:
+            raise TorchtwinError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _straggler(text: str) -> tuple[int, float]:
+    rank, _, factor = text.partition("=")
+    try:
+        return int(rank), float(factor.strip().lower().rstrip("x×"))
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a rank and a factor, such as 3=1.2") from None
 
 
 def _figure(unit: str) -> Callable[[str], float]:

@@ -1,0 +1,1 @@
+"""All the ranks of a job, simulated together on a cluster."""

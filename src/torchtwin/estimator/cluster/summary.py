@@ -1,0 +1,184 @@
+"""The figures of a simulated step."""
+
+from collections import Counter
+from functools import cache
+
+import numpy as np
+
+from torchtwin.estimator.cluster import recorded
+from torchtwin.estimator.cluster.activity import Activity
+from torchtwin.estimator.cluster.job import Job, Simulated
+from torchtwin.estimator.cluster.rank_work import RankWork
+from torchtwin.estimator.cluster.script import Script
+from torchtwin.estimator.cluster.traffic import KINDS
+from torchtwin.estimator.kernels.lowering import product_kernel
+from torchtwin.estimator.memory import memory_on_gpu, peak_bytes
+from torchtwin.hardware.gpus.spec import Spec
+from torchtwin.results.estimate_cluster import ClusterEstimateResult, CollectiveCost, RankEstimate
+from torchtwin.twin.operators.products import Product
+from torchtwin.twin.operators.work import flops
+from torchtwin.twin.program import Program
+
+_NOTABLE_SHARE = 0.02
+
+
+def summarise(simulated: Simulated, batch: int | None) -> ClusterEstimateResult:
+    job, step_s = simulated.job, simulated.step_us * 1e-6
+    machine, world_size = job.machine, job.twin.world_size
+    gpu, tensor_bytes = machine.gpu, cache(lambda work: peak_bytes(work.workload))
+    limit_w, began_us = (
+        machine.settings.power_limit_w or gpu.spec.power_limit_w,
+        max(r.began_us for r in simulated.runs),
+    )
+    rows, watts = [], []
+    for cohort, (work, members) in enumerate(zip(job.works, job.topology.cohorts, strict=True)):
+        activity, peak = Activity.of(simulated, cohort), tensor_bytes(work)
+        groups = {port.group for port in members[0].ports}
+        memory = None if peak is None else memory_on_gpu(peak, len(groups), gpu.spec.memory_bytes)
+        compute, exposed, waiting, idle = (part / 1000 for part in activity.split)
+        watts.append(activity.power_w(began_us, limit_w))
+        rows.append(
+            RankEstimate(
+                ranks=[member.rank for member in members],
+                compute_ms=compute,
+                communication_ms=activity.communication_us / 1000,
+                exposed_communication_ms=exposed,
+                waiting_ms=waiting,
+                idle_ms=idle,
+                host_ms=float(activity.script.host_us.sum()) / 1000,
+                clock_mhz=activity.script.outcome.clock_mhz,
+                power_w=simulated.power_w(cohort),
+                peak_memory_bytes=peak,
+                memory=memory,
+            )
+        )
+    _add_recreation(job, rows)
+    # Ranks that the twin lacks are taken to be like those that it has.
+    weights = np.array(job.sizes) * world_size / sum(job.sizes)
+    work_done = np.array([_arithmetic(work, gpu.spec) for work in job.works]).T @ weights
+    fullest = min(rows, key=lambda row: row.memory.headroom_bytes if row.memory else np.inf)
+    drawn = [each or [row.power_w] * max(map(len, watts)) for each, row in zip(watts, rows, strict=True)]
+
+    def mean(field: str) -> float:
+        return float(np.average([getattr(row, field) for row in rows], weights=weights))
+
+    return ClusterEstimateResult(
+        cluster=machine.cluster.source,
+        target=gpu.name,
+        devices=world_size,
+        nodes=-(-world_size // machine.cluster.gpus_per_node),
+        step_ms=step_s * 1000,
+        power_w=simulated.mean_power_w,
+        energy_j=simulated.energy_j,
+        peak_memory_bytes=max((row.peak_memory_bytes or 0 for row in rows), default=0) or None,
+        fits=None if fullest.memory is None else fullest.memory.headroom_bytes >= 0,
+        memory=fullest.memory,
+        steps_per_s=1 / step_s if step_s else None,
+        samples_per_s=batch / step_s if batch and step_s else None,
+        flops=float(work_done[0]),
+        flop_utilization=float(work_done[1]) / (world_size * step_s) if work_done[0] and step_s else None,
+        compute_ms=mean("compute_ms"),
+        exposed_communication_ms=mean("exposed_communication_ms"),
+        waiting_ms=mean("waiting_ms"),
+        idle_ms=mean("idle_ms"),
+        cluster_power_over_time_w=np.round(weights @ np.array(drawn), 1).tolist(),
+        basis=gpu.time.basis,
+        scaled_from=job.works[0].scaled_from,
+        ranks=rows,
+        collectives=_collectives(simulated),
+        warnings=_warnings(simulated, rows),
+    )
+
+
+def program_flops(program: Program) -> int:
+    return sum(
+        flops(call) * count for call, count in zip(program.calls, program.call_counts.tolist(), strict=True)
+    )
+
+
+def peak_flops(dtype: str, spec: Spec, tf32: bool = False) -> float:
+    """The dense rate of one device at its highest clock."""
+    return (
+        product_kernel(Product(1, 1, 1, 1, dtype), spec, tf32).flops_per_cycle
+        * spec.sms
+        * spec.clock_mhz
+        * 1e6
+    )
+
+
+def _arithmetic(work: RankWork, spec: Spec) -> tuple[float, float]:
+    """Its FLOPs, and the seconds that they would take at the peak rate of each one's precision."""
+    by_dtype, draft, item = Counter[str](), work.workload.draft, work.workload.item
+    for calls, count in zip(draft.items, np.bincount(item[item >= 0]).tolist(), strict=False):
+        for call in calls:
+            if count and (done := flops(call)):
+                by_dtype[max(call.input_tensors, key=lambda spec: spec.numel).dtype] += done * count
+    tf32 = work.workload.tf32.products
+    return by_dtype.total(), sum(done / peak_flops(dtype, spec, tf32) for dtype, done in by_dtype.items())
+
+
+def _add_recreation(job: Job, rows: list[RankEstimate]) -> None:
+    if job.machine.stragglers or (recreated := job.recreate()) is None:
+        return
+    for row, work, run in zip(rows, job.works, recreated.runs, strict=True):
+        row.recorded_step_ms = recorded.span_us(work.workload.step) / 1000
+        row.recreated_step_ms = (run.ended_us - run.began_us) / 1000
+
+
+def _collectives(simulated: Simulated) -> list[CollectiveCost]:
+    """Averaged over the ranks, so that a pipeline's stages count once between them."""
+    sizes, totals = simulated.job.sizes, dict[tuple[int, int, int], np.ndarray]()
+    for traffic in simulated.traffic:
+        channel, times = traffic.channel, traffic.times_us()
+        share = sum(sizes[end.cohort] for end in channel.ends) / sum(sizes)
+        for kind in np.unique(traffic.kind).tolist() if channel.layout.ranks > 1 else ():
+            own, key = traffic.kind == kind, (kind, channel.layout.ranks, channel.layout.nodes)
+            totals[key] = totals.get(key, 0) + share * np.array(
+                [own.sum(), traffic.nbytes[own].sum(), times[own].sum()]
+            )
+    rows = [
+        CollectiveCost(KINDS[kind], ranks, nodes, float(count), round(nbytes), float(time_us) / 1000)
+        for (kind, ranks, nodes), (count, nbytes, time_us) in totals.items()
+    ]
+    return sorted(rows, key=lambda row: -row.time_ms)
+
+
+def _warnings(simulated: Simulated, rows: list[RankEstimate]) -> list[str]:
+    job, twin = simulated.job, simulated.job.twin
+    warnings = [*twin.notes, *job.topology.notes, *job.works[0].warnings]
+    warnings += [
+        warning for work in job.works for warning in work.warnings if warning not in work.workload.draft.notes
+    ]
+    if len(twin.ranks) < twin.world_size:
+        warnings.append(
+            f"The input holds {len(twin.ranks):,} of the job's {twin.world_size:,} ranks. The others are taken to "
+            "be like them and never to keep them waiting, which hides stragglers and pipeline bubbles."
+        )
+    if twin.world_size == 1:
+        warnings.append(
+            "The input is of a job of one rank, so the network plays no part. Record the job at its full size "
+            "with `torchtwin capture --fake --world-size N`."
+        )
+    if any(row.peak_memory_bytes is None for row in rows):
+        warnings.append("The input gives no tensor sizes, so its memory is unknown.")
+    elif twin.dataflow_inferred:
+        warnings.append(
+            "The input does not say how long tensors live, so peak memory is a guess from shapes."
+        )
+    if any(row.recorded_step_ms for row in rows) and job.machine.settings.host_us is None:
+        warnings.append(
+            "The hosts keep their recorded pace, with the profiler's overhead and every stall. To see the step "
+            "without those, give --host-us."
+        )
+    if (share := max(map(_unmodelled_share, simulated.scripts))) >= _NOTABLE_SHARE:
+        warnings.append(
+            f"{share:.0%} of the kernel time has no model. `estimate --target` lists those operators."
+        )
+    return list(dict.fromkeys(warnings))
+
+
+def _unmodelled_share(script: Script) -> float:
+    priced, total = script.work.priced, script.kernel_us.sum()
+    unmodelled = np.array([not label.modelled for label in priced.labels] + [False])[priced.item]
+    kept = priced.measured and script.work.scaled_from == priced.prices.gpu.name
+    return float(script.kernel_us[unmodelled].sum() / total) if total and not kept else 0.0

@@ -1,0 +1,79 @@
+"""What `estimate --cluster` returns."""
+
+from msgspec import Struct
+
+from torchtwin.results.base import Provenance, Result
+from torchtwin.results.estimate import Memory
+
+
+class RankEstimate(Struct, kw_only=True):
+    """Ranks that do the same at every moment. Compute, exposed, waiting and idle time add up to the step."""
+
+    ranks: list[int]
+    compute_ms: float
+    communication_ms: float
+    """While a transfer is under way, hidden or not."""
+    exposed_communication_ms: float
+    waiting_ms: float
+    """For another rank to reach a transfer: a straggler, or a pipeline's bubble."""
+    idle_ms: float
+    """The host is behind, or the rank is done before the others."""
+    host_ms: float
+    clock_mhz: float
+    power_w: float
+    peak_memory_bytes: int | None
+    memory: Memory | None
+    recorded_step_ms: float | None = None
+    """In a trace, from the start of its step until its last kernel ended."""
+    recreated_step_ms: float | None = None
+    """The same as simulated, with each collective taking the least that any of its ranks recorded."""
+
+
+class CollectiveCost(Struct):
+    """All the calls of one kind in groups of one shape, as a mean over the job's ranks."""
+
+    op: str
+    ranks: int
+    nodes: int
+    count: float
+    bytes: int
+    time_ms: float
+    """On idle links, with no waiting."""
+
+
+class ClusterEstimateResult(Result, kw_only=True):
+    provenance: Provenance = "estimated"
+    cluster: str
+    target: str
+    devices: int
+    nodes: int
+    step_ms: float
+    power_w: float
+    """The mean, of one device."""
+    energy_j: float
+    """Of one step, on all devices."""
+    peak_memory_bytes: int | None
+    """Of the tensors on the fullest device."""
+    fits: bool | None
+    memory: Memory | None
+    steps_per_s: float | None
+    samples_per_s: float | None
+    """Known if the batch size was given."""
+    flops: float
+    """Of one step, on all devices, with any recomputation."""
+    flop_utilization: float | None
+    """Those FLOPs over what the devices could do at their dense peak, from 0 to 1."""
+    compute_ms: float
+    """This and the next three are means over the ranks, and add up to the step."""
+    exposed_communication_ms: float
+    waiting_ms: float
+    idle_ms: float
+    cluster_power_over_time_w: list[float]
+    """Of all devices together, in equal parts of the step."""
+    basis: str
+    scaled_from: str | None
+    """The GPU whose measured kernel times were kept or scaled, if the twin has any."""
+    ranks: list[RankEstimate]
+    collectives: list[CollectiveCost]
+    timeline: str | None = None
+    """The Perfetto file that was written."""
