@@ -201,7 +201,7 @@ def test_the_transport_takes_its_cpu_time(slow):
         work = dist.all_reduce(torch.zeros(250_000), async_op=True)
         while not work.is_completed():
             time.sleep(0.02)
-        assert time.process_time() - began >= 0.039
+        assert 0.039 <= time.process_time() - began < 0.08
 
 
 @pytest.mark.parametrize(("what_if", "least"), [({"straggler": 2.0}, 0.045), ({"jitter": 0.3}, 0.03)])

@@ -166,16 +166,11 @@ class HostClock:
                 spent, flight.unpaid_s = spent - paid, flight.unpaid_s - paid
                 if flight.unpaid_s < _CPU_TICK_S / 20:
                     flight.unpaid_s = 0.0
-                ahead = max(0.0, 1 - (now + 2 * _CPU_TICK_S - booking.started) / max(booking.alone_s, 1e-9))
-                owed += max(0.0, flight.unpaid_s - ahead * booking.transfer.cpu_s)
-        return owed if owed > _CPU_TICK_S / 4 or not self._all_have_time(now) else 0.0
-
-    def _all_have_time(self, now: float) -> bool:
-        return all(
-            flight.booking.started + flight.booking.alone_s > now + 2 * _CPU_TICK_S
-            for flight in self._tended
-            if flight.unpaid_s > 0 and flight.booking.started is not None
-        )
+                ahead = max(0.0, 1 - (now + _CPU_TICK_S - booking.started) / max(booking.alone_s, 1e-9))
+                due = flight.unpaid_s - ahead * booking.transfer.cpu_s
+                # Time goes on while it pays, so it would never rest if it paid every trifle at once.
+                owed += due if due > _CPU_TICK_S / 4 or not ahead else 0.0
+        return owed
 
     def _next_chore(self, now: float) -> Callable[[], None] | None:
         for flight in list(self._tended):
@@ -205,17 +200,14 @@ class HostClock:
 
 
 class _Burner:
-    """Copies memory, as a socket does, without holding the interpreter's lock."""
-
-    _BLOCK_BYTES = 2**20
+    """Spends CPU time in one call that does not hold the interpreter's lock."""
 
     def __init__(self) -> None:
-        self._source, self._target = np.ones((2, self._BLOCK_BYTES), np.uint8)
-        self._block_s = 50e-6
+        self._source, self._target = np.ones((2, 2**17))
+        self._element_s = 10e-9
 
     def burn(self, seconds: float) -> None:
-        repeats = max(1, int(seconds / self._block_s))
+        count = min(max(1024, int(seconds / self._element_s)), len(self._source))
         began = thread_time()
-        target = np.lib.stride_tricks.as_strided(self._target, (repeats, self._BLOCK_BYTES), (0, 1))
-        np.copyto(target, self._source)
-        self._block_s = max((thread_time() - began) / repeats, 1e-6)
+        np.sin(self._source[:count], out=self._target[:count])
+        self._element_s = max((thread_time() - began) / count, 1e-10)

@@ -36,8 +36,9 @@ class Laggards:
         computed = max(now - self._resumed, 0.0)
         behind = self._behind + self._slowness * computed
         if self._lag_us:
-            # Ranks disturb each other while they keep their CPUs busy, and not while they wait for a device.
+            # Ranks disturb each other while both keep their CPUs busy, and not while they wait for a device.
             busy_us = 1e6 * min(max(thread_time() - self._cpu_resumed, 0.0), computed)
-            share = busy_us / max(1e6 * computed, self._lag_us[0][0], 1)
+            both_busy = (busy_us / max(1e6 * computed, 1)) ** 2
+            share = both_busy * min(1.0, busy_us / max(self._lag_us[0][0], 1))
             behind += 1e-6 * interpolate(self._lag_us, busy_us) * share
         return behind
