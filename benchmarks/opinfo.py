@@ -39,7 +39,7 @@ def run_sample(info, sample, backward):
     given = tree_leaves((sample.input, sample.args, sample.kwargs))
     inputs = [leaf for leaf in given if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     if backward and outputs and inputs:
-        torch.autograd.grad(outputs, inputs, [torch.ones_like(each) for each in outputs], allow_unused=True)
+        torch.autograd.grad(outputs, inputs, [each.detach().clone() for each in outputs], allow_unused=True)
 
 
 def check_sample(info, sample, backward):
@@ -93,6 +93,7 @@ def main():
 
     warnings.simplefilter("ignore")
     infos = [info for info in op_db if torch.float32 in info.supported_dtypes("cpu")]
+    infos = [info for info in infos if not info.name.startswith("jiterator")]  # these need CUDA after all
     infos = [info for info in infos if not options.names or info.name in options.names]
     infos = random.Random(options.seed).sample(infos, options.operators) if options.operators else infos
     problems = {info.full_name: check_operator(info, options.samples, options.seed) for info in infos}

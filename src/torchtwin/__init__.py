@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchtwin.api.demo import demo
     from torchtwin.api.emulate import emulate
     from torchtwin.api.estimate import estimate
+    from torchtwin.api.estimate_cluster import estimate_cluster
     from torchtwin.api.fleet import fleet
     from torchtwin.api.generate import generate
     from torchtwin.api.record import record
@@ -36,6 +37,7 @@ __all__ = [
     "demo",
     "emulate",
     "estimate",
+    "estimate_cluster",
     "fleet",
     "generate",
     "record",

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 
-from torchtwin.probes.operator_level import NOT_WORK, is_composite
+from torchtwin.probes.operator_level import NOT_WORK, is_composite, is_registered
 from torchtwin.probes.profiler import HostEvent
 
 _ANCHOR = 3
@@ -13,11 +13,10 @@ _OTHER_FORMS = {
     "aten::_reshape_alias": "aten::view",
     "aten::new_zeros": "aten::zeros",
 }
-_NOT_OPERATORS = ("autograd::engine::", "torch::", "profiler::", "CppNode<", "prim::")
 
 
 def is_operator(event: HostEvent) -> bool:
-    return "::" in event.name and not event.name.startswith(_NOT_OPERATORS) and " " not in event.name
+    return is_registered(event.name, event.overload) and not event.name.startswith(("profiler::", "prim::"))
 
 
 def operators_among(events: Sequence[HostEvent]) -> Iterator[HostEvent]:

@@ -23,6 +23,14 @@ _WRAPPERS_OF_COLLECTIVES = ("_c10d_functional", "_dtensor")
 
 
 @cache
+def is_registered(name: str, overload: str) -> bool:
+    try:
+        return "::" in name and torch._C._dispatch_has_kernel(f"{name}.{overload}" if overload else name)
+    except RuntimeError:  # it does not even parse as an operator's name
+        return False
+
+
+@cache
 def is_composite(name: str, overload: str) -> bool:
     """Whether an operator only calls others, so that the twin holds those instead."""
     return _inner_kernel(f"{name}.{overload}" if overload else name) is not None

@@ -34,7 +34,7 @@ class ScriptCapture:
         settings = self._settings
         if self._session is None:
             self._report_at_exit()  # multiprocessing clears the finalizers of a process that it starts
-            self._session = Session(settings.skip, settings.steps, lambda: self._finder.optimizers)
+            self._session = self._new_session()
         # Nothing is sent during timed steps: it would wake another process.
         if completed <= settings.skip + settings.steps:
             activity = "warming up" if completed < settings.skip else "recording and timing"
@@ -50,6 +50,9 @@ class ScriptCapture:
         if self._session is not None:
             self._session.close()
         self._session = self._complete_since = None
+
+    def _new_session(self) -> Session:
+        return Session(self._settings.skip, self._settings.steps, lambda: self._finder.optimizers)
 
     def _is_awaiting_training(self) -> bool:
         if self._complete_since is None:

@@ -13,11 +13,12 @@ from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.dispatch import OperatorMode
 from torchtwin.recorder.streams import watch_streams
-from torchtwin.recorder.summarise import summarise
 from torchtwin.recorder.writer import TapeWriter
 from torchtwin.twin.calls import Call, Symbol, TensorSpec, Unknown, map_atoms
 from torchtwin.twin.operators.controls import controls
 from torchtwin.twin.operators.work import is_view
+
+_CTC_LENGTHS = {torch.ops.aten._ctc_loss.Tensor: 2, torch.ops.aten._ctc_loss_backward.Tensor: 3}
 
 
 class OperatorRecorder:
@@ -64,6 +65,7 @@ class OperatorRecorder:
         return operator(*args, **kwargs)
 
     def _record(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operator, args = _as_when_unwatched(operator, args)
         signature, writer = signature_of(operator), self.writer
         tensors: list[torch.Tensor] = []
         arguments = tuple([describe(value, tensors) for value in signature.bind(args, kwargs)])
@@ -72,7 +74,7 @@ class OperatorRecorder:
             self.collectives.wait_for_users_of(tensors)
         inputs, summaries = writer.read(tensors, call.input_tensors)
         for control in controls(call) if writer.summarising else ():
-            summaries[control.operand] = summarise(tensors[control.operand], control.kind)
+            summaries[control.operand] = writer.summarise(tensors[control.operand], control.kind)
 
         started = time.perf_counter()
         result = operator(*args, **kwargs)
@@ -109,6 +111,15 @@ class OperatorRecorder:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         call = Call("aten::empty", "memory_format", arguments, (spec,))
         self.writer.add(call, [], self.writer.written([whole], [spec]))
+
+
+def _as_when_unwatched(operator: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """CTC takes its lengths as lists, unless a mode is active. They are its shapes, so we want the lists."""
+    first = _CTC_LENGTHS.get(operator)
+    if first is None or args[first].untyped_storage().device.type == "meta":
+        return operator, args
+    lengths = (each.flatten().tolist() for each in args[first : first + 2])
+    return operator.overloadpacket.default, (*args[:first], *lengths, *args[first + 2 :])
 
 
 def _without_values(result: Any) -> Any:

@@ -24,6 +24,7 @@ class TapeWriter:
     def __init__(self) -> None:
         self.tapes: list[Tape] = []
         self.summarising = True
+        self.summarise = summarise
         self.places = Places()
         self.identities = Identities(lambda: self._count)
         self.lock = threading.RLock()
@@ -44,7 +45,7 @@ class TapeWriter:
             storage = view.storage
             is_older = storage is not None and (storage.born < first or not storage.made_by_op)
             if view.last_step != step and is_older and self.summarising:
-                summaries[index] = summarise(tensor)
+                summaries[index] = self.summarise(tensor)
             view.last_step = step
             views.append(view)
         return views, summaries

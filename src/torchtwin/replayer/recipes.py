@@ -52,9 +52,9 @@ def recipe_for_control(spec: TensorSpec, summary: Summary | None, control: Contr
         rows = control.sizes and _integers(known, control.sizes[0])
         return _recipe("coordinates", list(control.sizes), rows) if rows else None
     if kind == "mask":
-        if size is not None:
-            return _recipe("mask", size / spec.numel)
-        return _recipe("mask", summary.true_share) if isinstance(summary, MaskSummary) else None
+        if isinstance(summary, MaskSummary):
+            return _recipe("mask", summary.true_share)
+        return None if size is None else _recipe("mask", size / spec.numel)
     if size is None:
         return None
     if kind == "indices":
@@ -65,7 +65,7 @@ def recipe_for_control(spec: TensorSpec, summary: Summary | None, control: Contr
             "integers", low, low + size - 1, distinct=size, top_share=known.top_share if known else 0
         )
     if kind in ("runs", "bins"):
-        return _recipe(kind, size)
+        return _recipe(kind, size, *control.sizes)
     cuts = summary if isinstance(summary, SegmentSummary) else SegmentSummary()
     multiple = control.sizes[0] if control.sizes and control.sizes[0] > 1 else 0
     return _recipe(

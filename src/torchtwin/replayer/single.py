@@ -26,7 +26,7 @@ def prepared(
 ) -> Iterator[Replica]:
     """A replica, under the recorded global settings. The caller's own come back afterwards."""
     program = step.program
-    if not any(call.arguments_known for call in program.calls):
+    if not any(call.input_tensors or call.output_tensors or call.collective for call in program.calls):
         lack = "shapes" if len(program) else "operators"
         raise TorchtwinError(
             f"the input has no {lack}, so there is nothing to replay. Profile with the CPU activity and "

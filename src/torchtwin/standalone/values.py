@@ -106,9 +106,17 @@ def segments(
     return make
 
 
-def runs(count: int) -> Recipe:
-    """Exactly `count` runs of equal values."""
-    return lambda shape, _: torch.arange(math.prod(shape)) * count // math.prod(shape) % 2
+def runs(count: int, dim: int | None = None) -> Recipe:
+    """Exactly `count` runs, each of its own value: of elements, or of whole slices along `dim`."""
+
+    def make(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
+        length = math.prod(shape) if dim is None or not shape else shape[dim]
+        labels = torch.arange(length) * count // length
+        if dim is None or not shape:
+            return labels
+        return labels.view(-1, *[1] * (len(shape) - 1 - dim % len(shape))).expand(tuple(shape)).flatten()
+
+    return make
 
 
 def bins(count: int) -> Recipe:

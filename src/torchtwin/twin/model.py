@@ -123,6 +123,8 @@ class Twin:
 
     def rank_classes(self) -> list[list[Rank]]:
         """The ranks, grouped by the work that they do."""
+        if len(self.ranks) == 1:
+            return [list(self.ranks)]
         classes: dict[tuple[bytes, ...], list[Rank]] = {}
         for rank in self.ranks:
             classes.setdefault(tuple(step.program.fingerprint for step in rank.steps), []).append(rank)

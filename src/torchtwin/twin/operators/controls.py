@@ -19,7 +19,7 @@ ControlKind = Literal[
     "lengths",  # that add up to `size`
     "mask",  # with `size` elements set
     "distinct",  # with `size` different values
-    "runs",  # with `size` runs of equal values
+    "runs",  # with `size` runs of equal values, or of equal slices along dimension `sizes[0]`
     "bins",  # whose largest value is `size` - 1
     "positive_definite",
     "probabilities",
@@ -142,6 +142,29 @@ def _class_targets(scores: int, target: int, ignore: int | None) -> _Rule:
     return rule
 
 
+def _ctc_targets(scores: int) -> _Rule:
+    return lambda call: iter([Control(_at(call, scores + 1), "indices", _extent(call.args[scores], -1))])
+
+
+def _segment_reduce(data: int, lengths: int, offsets: int) -> _Rule:
+    def rule(call: Call) -> Iterator[Control]:
+        position = offsets if call.args[lengths] is None else lengths
+        if len(_spec(call.args[position]).shape) == 1:
+            kind: ControlKind = "lengths" if position == lengths else "bounds"
+            yield Control(_at(call, position), kind, _extent(call.args[data], 0))
+
+    return rule
+
+
+def _unique_slices(dim_position: int) -> _Rule:
+    def rule(call: Call) -> Iterator[Control]:
+        dim = call.argument(dim_position)
+        count = _extent(call.outputs[0], dim or 0)
+        yield Control(0, "runs", count, sizes=() if dim is None else (_whole(dim),))
+
+    return rule
+
+
 def _unpool(call: Call) -> Iterator[Control]:
     size = call.args[2]
     yield Control(_at(call, 1), "indices", math.prod(map(_whole, size if isinstance(size, tuple) else ())))
@@ -223,7 +246,12 @@ _ATEN_RULES: dict[str, _Rule] = {
     "masked_select": _counted(1, "mask"),
     "masked_scatter masked_scatter_backward": _values("mask", 1),
     "_unique _unique2": _counted(0, "distinct"),
-    "unique_consecutive": _counted(0, "runs"),
+    "unique_consecutive": _unique_slices(3),
+    "unique_dim unique_dim_consecutive": _unique_slices(1),
+    "_ctc_loss": _ctc_targets(0),
+    "_ctc_loss_backward": _ctc_targets(1),
+    "segment_reduce": _segment_reduce(0, 2, 4),
+    "_segment_reduce_backward": _segment_reduce(2, 4, 5),
     "bincount": _counted(0, "bins"),
     "repeat_interleave": _counted(0, "lengths"),
     "_sparse_coo_tensor_with_dims_and_tensors": _sparse_coordinates,
