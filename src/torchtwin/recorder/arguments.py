@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from torchtwin.emulation.fake_device.placement import believed_device
 from torchtwin.twin.calls import Argument, Complex, Symbol, TensorSpec, Unknown, tensor_spec
 
 _SYMBOL_KINDS: dict[type, Any] = {
@@ -80,6 +81,7 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
 
 
 def device_name(device: torch.device) -> str:
+    device = believed_device(device)
     if device.type == "cuda" and device.index not in (None, torch.cuda.current_device()):
         return str(device)
     return device.type

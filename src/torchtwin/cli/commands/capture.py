@@ -15,6 +15,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=at_least(1), default=1, metavar="N", help="steps to record (default: 1)"
     )
+    parser.add_argument(
+        "--fake", action="store_true", help="run a CUDA script with no GPU and no memory for its tensors"
+    )
+    parser.add_argument(
+        "--world-size", type=at_least(1), metavar="N", help="record a job of N ranks (implies --fake)"
+    )
     parser.add_argument("--keep-running", action="store_true", help="let the script run to its end")
 
 
@@ -27,6 +33,8 @@ def run(options: Namespace) -> Result:
         skip=options.skip,
         steps=options.steps,
         step_on=options.step_on,
+        fake=options.fake,
+        world_size=options.world_size,
         keep_running=options.keep_running,
         force=options.force,
     )

@@ -44,7 +44,7 @@ def compute(operation: Operation, memory: Memory, knowledge: Knowledge = Knowled
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """The fake device's storages cannot grow, so a tensor that must is moved to another."""
-    tensor.set_(other.untyped_storage(), other.storage_offset(), other.shape, other.stride())  # type: ignore[call-overload]
+    tensor.set_(other.untyped_storage(), other.storage_offset(), other.shape, other.stride())
 
 
 def part_of_sparse(operation: Operation, memory: Memory) -> Any:

@@ -15,7 +15,7 @@ from torchtwin.emulation.fake_device.cuda_api import answer_for_cuda
 from torchtwin.emulation.fake_device.gpus import Gpus
 from torchtwin.emulation.fake_device.kernels import Kernels
 from torchtwin.emulation.fake_device.patches import Patches
-from torchtwin.emulation.fake_device.placement import device_of, plain
+from torchtwin.emulation.fake_device.placement import Memory, device_of, plain
 from torchtwin.emulation.fake_device.tensor_api import answer_for_tensors
 from torchtwin.emulation.fake_device.transfers import Transfer
 from torchtwin.errors import TorchtwinError
@@ -62,6 +62,7 @@ class FakeDevice:
         importlib.import_module("torch._dynamo")
         with Patches() as patches:
             patches.set(Gpus, "installed", self.gpus)
+            patches.set(Memory, "in_use", True)
             answer_for_tensors(patches, self.gpus)
             answer_for_cuda(patches, self.gpus)
             table = overrides.Overrides(patches)

@@ -68,7 +68,7 @@ class Gpus:
             self.on_transfer(Transfer("sync", operator=function))
 
 
-def _gpus() -> Gpus:
+def installed_gpus() -> Gpus:
     return Gpus.installed or Gpus(1, None)
 
 
@@ -79,9 +79,9 @@ class Stream(torch.Stream):
     _outer: list["Stream"]
 
     def __new__(cls, device: Any = None, priority: int = 0, **named: Any) -> Self:
-        number = named["stream_id"] if "stream_id" in named else next(_gpus().stream_numbers)
-        index = _gpus().index_or_current(named.get("device_index", device))
-        stream = super().__new__(cls, stream_id=number, device_index=index, device_type=_CUDA)  # type: ignore[call-arg]
+        number = named["stream_id"] if "stream_id" in named else next(installed_gpus().stream_numbers)
+        index = installed_gpus().index_or_current(named.get("device_index", device))
+        stream = super().__new__(cls, stream_id=number, device_index=index, device_type=_CUDA)
         stream.priority, stream._outer = priority, []
         return stream
 
@@ -89,12 +89,12 @@ class Stream(torch.Stream):
         pass
 
     def __enter__(self) -> Self:
-        self._outer.append(_gpus().current_stream(self.device_index))
-        _gpus().set_stream(self)
+        self._outer.append(installed_gpus().current_stream(self.device_index))
+        installed_gpus().set_stream(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _gpus().set_stream(self._outer.pop())
+        installed_gpus().set_stream(self._outer.pop())
 
     @property
     def cuda_stream(self) -> int:
@@ -112,7 +112,7 @@ class Stream(torch.Stream):
         self.wait_event(stream.record_event())
 
     def synchronize(self) -> None:
-        _gpus().wait("torch.cuda.Stream.synchronize")
+        installed_gpus().wait("torch.cuda.Stream.synchronize")
 
     def query(self) -> bool:
         return True
@@ -129,7 +129,7 @@ class Event:
     """Its times are the host's."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.device = Device("cuda", _gpus().current)
+        self.device = Device("cuda", installed_gpus().current)
         self._recorded_s = 0.0
 
     def record(self, stream: Any = None) -> None:
@@ -139,7 +139,7 @@ class Event:
         pass
 
     def synchronize(self) -> None:
-        _gpus().wait("torch.cuda.Event.synchronize")
+        installed_gpus().wait("torch.cuda.Event.synchronize")
 
     def query(self) -> bool:
         return True

@@ -75,7 +75,8 @@ class HollowKernels:
             if operation.operator.namespace == "aten" and not lacks_rule:
                 raise
             return self._try_on_zeros(operation, knowledge)
-        if knowledge is not Knowledge.NONE and all(map(_is_small, (*outline.new, *written))) and not on_host:
+        is_small = all(map(_is_small, outline.new)) and all(map(_is_small, written))
+        if knowledge is not Knowledge.NONE and is_small and not on_host:
             # The CPU may lack the kernel, and an invented index may be out of range.
             with suppress(RuntimeError, IndexError):
                 return self._compute(operation, knowledge)

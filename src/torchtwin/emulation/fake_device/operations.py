@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "wait_tensor"})
+_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+_BOOKKEEPING = ("profiler", "prim", "_c10d_functional")
 _RESIZES = frozenset({"resize_", "resize_as_"})
 _OVERWRITES = frozenset(
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ _foreach_copy_ _foreach_zero_".split()  # noqa: SIM905
@@ -38,7 +39,7 @@ def traits_of(operator: Any) -> Traits:
     is_view = operator.is_view or (torch.Tag.inplace_view in operator.tags and name not in _RESIZES)
     return Traits(
         name,
-        is_view or name in _UNDECLARED_VIEWS or namespace in ("profiler", "prim") or name.startswith("sym_"),
+        is_view or name in _UNDECLARED_VIEWS or namespace in _BOOKKEEPING or name.startswith("sym_"),
         tuple(each.name for _, each in arguments),
         written,
         outs + ((0,) if ignores_first else ()),

@@ -75,6 +75,9 @@ class Layout(NamedTuple):
 class Memory:
     """Makes the fake device's tensors. Call it with dispatch modes off."""
 
+    in_use = False
+    """Whether a fake device is installed. Otherwise "cpu:0" is just the host."""
+
     def __init__(self) -> None:
         self.device_usage = Usage()
         self._chunk: mmap.mmap | None = None
@@ -123,7 +126,7 @@ def index_of(tensor: Tensor) -> int | None:
     if index >= 0:
         return int(index)
     block = block_of(tensor) if tensor.is_sparse else None
-    return block and block.index
+    return block.index if block else None
 
 
 def device_of(tensor: Tensor) -> str:
@@ -166,6 +169,11 @@ def plain(tensor: Tensor) -> Tensor:
         return _with_bits_of(tensor, _tensor_at(storage.data_ptr(), Layout.of(tensor), block, None))
 
 
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        return _seed(torch.uint8, storage.device.index).data.set_(storage)
+
+
 def fills_its_storage(tensor: Tensor) -> bool:
     return not is_dense(tensor) or tensor.numel() * tensor.itemsize >= tensor.untyped_storage().nbytes()
 
@@ -175,9 +183,9 @@ def actual_device(index: int | None) -> torch.device:
     return HOST if index is None else Device("cpu", index)
 
 
-@cache
 def believed_device(device: torch.device) -> torch.device:
-    return Device("cuda", device.index) if device.type == "cpu" and device.index is not None else device
+    is_fake = device.index is not None and device.type == "cpu" and Memory.in_use
+    return Device("cuda", device.index) if is_fake else device
 
 
 def _tensor_at(address: int, layout: Layout, block: Block, index: int | None) -> Tensor:

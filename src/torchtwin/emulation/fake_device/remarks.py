@@ -6,7 +6,7 @@ from traceback import walk_stack
 from types import FrameType
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.probes.sources import owner_of
+from torchtwin.launch.sources import owner_of
 
 _MOST_LINES = 4
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.jit._builtins
 from torch import Tensor, UntypedStorage
-from torch.nn.parameter import UninitializedTensorMixin
 from torch.utils import _device
 
 from torchtwin.emulation.fake_device import guesses
@@ -17,6 +16,7 @@ from torchtwin.emulation.fake_device.placement import (
     HOST,
     Device,
     actual_device,
+    as_bytes,
     believed_device,
     index_of,
     is_pinned,
@@ -48,8 +48,8 @@ def answer_for_tensors(patches: Patches, gpus: Gpus) -> None:
     _answer_for_storages(patches, gpus)
     _answer_for_devices(patches, gpus)
     ours = [Tensor.to, Tensor.cuda, Tensor.get_device]
-    allowed = [*UninitializedTensorMixin._allowed_methods, *ours]
-    patches.set(UninitializedTensorMixin, "_allowed_methods", allowed)
+    lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]
+    patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, *ours])
 
 
 def _wrap_builtin(patches: Patches, name: str, wrap: Callable[[Function], Function]) -> None:
@@ -228,9 +228,6 @@ def _answer_for_reads(patches: Patches, gpus: Gpus) -> None:
 
 
 def _answer_for_storages(patches: Patches, gpus: Gpus) -> None:
-    def as_bytes(storage: UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
     def resizing(resize: Function) -> Function:
         def resized(storage: UntypedStorage, nbytes: int) -> Any:
             """FSDP frees a storage and takes it up again. Its addresses stay, and only its size is changed."""

@@ -1,0 +1,47 @@
+"""Telling a script's own errors from those that come of the GPU being fake."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchtwin.emulation.fake_device.remarks import Unsupported, script_line
+
+_NEEDS_A_GPU = re.compile(
+    r"torch\._C.*_cud|not (compiled|linked) with.*cuda|NVIDIA driver|active drivers|cpu tensor\?|CUDA tensor"
+    r"|'CUDA' backend|dummy base class|accelerator device|No CUDA GPUs",
+    re.IGNORECASE,
+)
+_PACKAGE = Path(__file__).parents[2]
+
+
+def lack_behind(error: BaseException) -> str | None:
+    """If the script failed for something that the fake device lacks: the line, and what that is."""
+    for each in _chain(error):
+        if isinstance(each, Unsupported):
+            return str(each)
+        if _NEEDS_A_GPU.search(str(each)):
+            line = script_line(reversed(list(traceback.walk_tb(each.__traceback__))))
+            cause = str(each).partition("\n")[0][:200]
+            return (
+                f"{line}: this needs a real GPU or its driver, which the fake device lacks ({cause}). For the "
+                "capture, use PyTorch's own operators there, or a torch.library operator with register_fake."
+            )
+    return None
+
+
+def traceback_without_us(error: BaseException) -> str:
+    shown: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
+    first = shown
+    while shown is not None:
+        shown.stack[:] = [frame for frame in shown.stack if not Path(frame.filename).is_relative_to(_PACKAGE)]
+        shown = shown.__cause__ or shown.__context__
+    return "".join(first.format()) if first else ""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,74 @@
+"""Recording on the fake device in this process, for code of our own that can be run as any rank."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from torchtwin.emulation.fake_device.device import FakeDevice
+from torchtwin.emulation.fake_device.patches import Patches
+from torchtwin.emulation.fake_device.ranks import FakeRank
+from torchtwin.emulation.fake_device.seat import Seat
+from torchtwin.errors import TorchtwinError
+from torchtwin.launch.torch_hooks import watch_new_optimizers
+from torchtwin.recorder.fake.session import FakeSession
+from torchtwin.recorder.fake.world import Recording, record_ranks
+from torchtwin.twin.model import Twin
+
+Build = Callable[[], Callable[[], object]]
+"""Sets a job up on "cuda", and returns the function that runs one step."""
+
+
+class FakeJob:
+    def __init__(self, device: FakeDevice, rank: FakeRank) -> None:
+        self.device, self.rank = device, rank
+        self.optimizers: list[torch.optim.Optimizer] = []
+
+    def record(self, step: Callable[[], object], *, skip: int = 0, follow: bool = False) -> Twin:
+        """With `follow` it is run once more, which shows when the tensors that it leaves are freed."""
+        session = FakeSession(self.device, self.rank, skip, 1, lambda: self.optimizers)
+        try:
+            session.boundary(0)
+            for completed in range(1, skip + follow + 2):
+                step()
+                session.boundary(completed)
+        finally:
+            session.close()
+        return session.twin()
+
+
+@contextmanager
+def fake_job(seat: Seat) -> Iterator[FakeJob]:
+    """Inside it, "cuda" is the fake device, and torch.distributed is initialised as the seat's rank."""
+    if dist.is_initialized():
+        raise TorchtwinError("torch.distributed is already initialised here, so a job cannot be faked.")
+    with FakeDevice(count=seat.gpus) as device, Patches() as patches, torch.random.fork_rng(devices=[]):
+        patches.enter_context(mock.patch.dict(os.environ, seat.variables()))
+        job = FakeJob(device, FakeRank(seat, device.gpus.remarks, patches))
+        patches.callback(watch_new_optimizers(job.optimizers.append))
+        torch.cuda.set_device(seat.rank % seat.gpus)
+        dist.init_process_group("nccl")
+        try:
+            yield job
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+
+def record_rank(build: Build, *, world_size: int = 1, rank: int = 0, skip: int = 1) -> Twin:
+    """One step of one rank. DDP needs a `skip` of 2 to have settled on its buckets."""
+    return _record(build, Seat(rank=rank, world_size=world_size), skip).twin
+
+
+def record_world(build: Build, *, world_size: int, skip: int = 1) -> Twin:
+    """One step of every rank. `build` is called once for each stage of a pipeline."""
+    return record_ranks(Seat(world_size=world_size), lambda seat: _record(build, seat, skip))
+
+
+def _record(build: Build, seat: Seat, skip: int) -> Recording:
+    with fake_job(seat) as job:
+        twin = job.record(build(), skip=skip, follow=True)
+        return Recording(twin, tuple(job.rank.groups), job.rank.sent)

@@ -1,0 +1,78 @@
+"""The operator recorder, told of what the fake device and its process groups do out of its sight."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtwin.emulation.fake_device.gpus import installed_gpus
+from torchtwin.emulation.fake_device.kernels import Kernels
+from torchtwin.emulation.fake_device.placement import Knowledge, is_dense, knowledge_of, plain
+from torchtwin.emulation.fake_device.ranks import FakeRank
+from torchtwin.emulation.requests import Request, listed
+from torchtwin.recorder.operators import OperatorRecorder
+from torchtwin.recorder.summarise import summarise
+from torchtwin.twin.operators.controls import ControlKind
+from torchtwin.twin.summaries import Summary
+
+_C: Any = torch._C
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+
+
+class FakeRecorder(OperatorRecorder):
+    """Make it after the fake device has been installed. It serves for real values too."""
+
+    def __init__(self, rank: FakeRank | None = None) -> None:
+        super().__init__()
+        self.writer.summarise = _summarise_if_known
+        self._rank = rank
+        if rank is not None:
+            rank.listener = self
+
+    def stop(self, optimizers: Iterable[torch.optim.Optimizer] = ()) -> None:
+        if self._rank is not None:
+            self._rank.listener = None
+        super().stop(optimizers)
+
+    def issued(self, group: dist.ProcessGroup, request: Request, ticket: object) -> None:
+        inputs, outputs = [t for part in request.parts for t in listed(part.input)], request.results()
+        reduction = getattr(request.reduction, "op", request.reduction)
+        details: dict[str, Any] = {
+            "peer": request.peer,
+            "reduction": reduction.name.lower() if request.kind in _REDUCING else None,
+            "blocking": request.blocking,
+        }
+        if request.kind == "all_to_all":
+            part = request.parts[0]
+            for name, rows, tensors in (
+                ("input", part.input_splits, inputs),
+                ("output", part.output_splits, outputs),
+            ):
+                details[f"{name}_splits"] = tuple(count * math.prod(tensors[0].shape[1:]) for count in rows)
+        with self.writer.lock, _C._DisableTorchDispatch():
+            entry = self.collectives.add(
+                request.kind, group, _unwrapped(inputs), _unwrapped(outputs), **details
+            )
+            self.collectives.expect_wait(entry, ticket, _unwrapped(outputs))
+
+    def awaited(self, ticket: object) -> None:
+        self.collectives.wait_for_work(ticket)
+
+    def _add_allocation(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        # All modes are off here, and without the device's no tensor can be made on it.
+        with Kernels(installed_gpus(), real_values=True):
+            super()._add_allocation(storage, nbytes)
+
+
+def _unwrapped(tensors: list[Tensor]) -> list[Tensor]:
+    return [getattr(tensor, "elem", tensor) for tensor in tensors]
+
+
+def _summarise_if_known(tensor: Tensor, kind: ControlKind | None = None) -> Summary | None:
+    if not is_dense(tensor) or knowledge_of(tensor) is Knowledge.NONE:
+        return None
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        return summarise(plain(tensor), kind)
