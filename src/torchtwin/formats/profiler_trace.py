@@ -121,9 +121,12 @@ class _Reader:
         self._streams: dict[tuple[Any, Any], tuple[int | str, int | str]] = {}
         self._threads: dict[int | str, int | str] = {}
         self._frames: list[Frame] = []
+        self._idle: set[str] = set()
+        """Calls of the runtime that neither launch nor wait."""
 
     def add(self, events: list[_Event]) -> None:
         nodes, signatures, threads = self._trace.nodes, self._signatures, self._threads
+        idle = self._idle
         for event in events:
             if event.ph != "X":
                 continue
@@ -131,11 +134,18 @@ class _Reader:
             if type(start) is not float and (start := _time(start)) is None:
                 continue
             category, name, args = event.cat, event.name, event.args or _NO_ARGS
+            if name in idle:
+                continue
             end = start + duration if duration > 0 else start
             thread = threads.get(event.tid) or threads.setdefault(event.tid, whole(event.tid) or event.tid)
             if category in _OPERATORS or (not category and event.pid == "CPU functions"):
-                dims = bytes(args.dims or args.old_dims)
-                key = (name, bytes(args.types), dims, bytes(args.strides), bytes(args.values))
+                key = (
+                    name,
+                    bytes(args.types),
+                    bytes(args.old_dims if args.dims is _ABSENT else args.dims),
+                    b"" if args.strides is _ABSENT else bytes(args.strides),
+                    b"" if args.values is _ABSENT else bytes(args.values),
+                )
                 signature = signatures.get(key)
                 if args.collective is not None:
                     signature = self._collective(key, args)
@@ -151,7 +161,9 @@ class _Reader:
                 signature = self._runtime.get(name) or self._runtime.setdefault(
                     name, Signature(name, runtime_role(name))
                 )
-                if signature.role is not Role.IGNORED:
+                if signature.role is Role.IGNORED:
+                    idle.add(name)
+                else:
                     nodes.append(Node(signature, thread, start, end, _LAST, args.correlation))
             elif category in _KERNELS:
                 self._add_kernel(event, args, start, end - start)

@@ -5,7 +5,7 @@ Reads every trace and twin under a folder, side by side, and goes on where an ea
 
 from argparse import ArgumentParser, Namespace
 
-from torchtwin.cli.options import add_output, at_least
+from torchtwin.cli.options import add_anonymize_option, add_output, at_least
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin fleet traces/ --pick 8 -o suite/"
@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a folder of traces and twins, searched to any depth")
     parser.add_argument("--pick", type=at_least(1), default=5, metavar="N", help="jobs to pick (default: 5)")
     add_output(parser, "SUITE_DIR", "write the picked jobs as a suite for `replay`", required=False)
-    parser.add_argument("--anonymize", action="store_true", help="leave all names out of the suite")
+    add_anonymize_option(parser)
     parser.add_argument(
         "--weight-by",
         choices=("time", "devices", "jobs"),

@@ -37,6 +37,7 @@ _GROUP_GUESSED = (
 )
 # CUPTI's number for the default stream, and ROCm's.
 _DEFAULT_STREAMS = (7, 0)
+_SAMPLED_OPS = 200
 
 
 def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -> Twin:
@@ -75,6 +76,7 @@ def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -
             steps.append(Step(program, kernels=own_kernels))
 
     shapes = any(signature.call.args for signature in signatures)
+    sampled = [op.signature.call for op in members[0][:_SAMPLED_OPS]]
     inferred = trace.origin == "profiler_trace" and shapes
     notes = {
         _INFERRED: inferred,
@@ -82,7 +84,10 @@ def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -
         and not shapes
         and any(signature.name.startswith("aten::") for signature in signatures),
         "The trace has no operators: it was taken without ProfilerActivity.CPU.": not signatures,
-        _NO_VALUES: inferred and any(_lost_sizes(signature.call) for signature in signatures),
+        _NO_VALUES: inferred and any(map(_lost_sizes, sampled)),
+        f"{trace.name} has tensors whose shape or dtype cannot be read, and they are left unknown.": any(
+            Unknown("Tensor") in call.args for call in sampled
+        ),
         _OBSERVED: trace.observed,
         _GROUP_GUESSED: groups.guessed,
         f"{trace.name}: {left_out:,} ops lie outside its steps, and are left out.": left_out
@@ -183,7 +188,7 @@ def _kernels_by_step(
         rows += (
             step % (len(spans) + 1),
             names.number(kernel.name),
-            kernel.kind,
+            int(kernel.kind),
             op,
             streams.number(kernel.stream),
         )

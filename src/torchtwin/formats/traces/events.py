@@ -67,6 +67,10 @@ class Signature:
     def message(self) -> Message:
         return Message()
 
+    @cached_property
+    def input_shapes(self) -> list[object]:
+        return [spec.shape for spec in self.call.input_tensors]
+
     def identities(self, recorded: bytes) -> list[Identity]:
         """One for each operand of `call`, from a node's `tensors`."""
         return []

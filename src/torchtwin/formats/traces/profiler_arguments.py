@@ -64,6 +64,16 @@ class ProfilerSignature(Signature):
     def message(self) -> Message:
         return self._message or Message()
 
+    @cached_property
+    def input_shapes(self) -> list[object]:
+        """Without working out the whole call, which most steps never need."""
+        shapes: list[object] = []
+        for type_name, dims in zip(*map(decoded_list, self._recorded[:2]), strict=False):
+            listed = dims if type_name == "TensorList" and isinstance(dims, list) else []
+            own = [dims] if dtype_named(str(type_name)) else listed
+            shapes += [tuple(shape) for shape in own if is_shape(shape)]
+        return shapes
+
     def _is_composite(self) -> bool:
         answers = _composite_answers(self.name)
         if len(answers) == 2 and self._recorded[0]:

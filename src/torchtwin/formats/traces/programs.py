@@ -86,7 +86,7 @@ class Programs:
             if found.place not in scopes:
                 self._add_scopes(builder, found.place, scopes)
             line = NONE if source is None else builder.source(source.file, source.line)
-            rows += (number, scopes[found.place], line, thread, stream, phase)
+            rows += (number, scopes[found.place], line, thread, stream, int(phase))
         builder.extend(np.array(rows, np.int64), _operand_rows(builder, operands, flow))
         return builder.build()
 

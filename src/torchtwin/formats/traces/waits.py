@@ -1,7 +1,7 @@
 """Turning a trace's communication events into collectives and the waits for them."""
 
 from bisect import bisect_left
-from functools import cache, lru_cache
+from functools import cache
 
 from torchtwin.formats.traces import collectives
 from torchtwin.formats.traces.collectives import Exchange
@@ -10,6 +10,7 @@ from torchtwin.formats.traces.groups import GroupTable
 from torchtwin.formats.traces.names import PREPARATIONS, Role
 from torchtwin.formats.traces.outline import Found, Outline, Place
 from torchtwin.twin import calls
+from torchtwin.twin.calls import Call
 from torchtwin.twin.operators.work import is_view
 from torchtwin.twin.program import Phase
 
@@ -35,7 +36,7 @@ class Communication:
     def __init__(self, groups: GroupTable, places: list[Place], device: str) -> None:
         self._groups, self._places, self._device = groups, places, device
         self._exchanges: dict[tuple[Signature, ...], Exchange | None] = {}
-        self._views = cache(lambda signature: is_view(signature.call))
+        self._views = cache(lambda name: is_view(Call(name)))
         self.stands_for: dict[Found, Found] = {}
         """For an event that is no op, the collective to which its kernels belong."""
 
@@ -89,7 +90,7 @@ class Communication:
             if under_way:
                 if before is Phase.BACKWARD and phase is Phase.OPTIMIZER:
                     wait_for(list(under_way), result[-1], found.start)
-                elif not views(found.signature):
+                elif not views(found.signature.name):
                     for buffer in _buffers(found):
                         wait_for(by_buffer.pop(buffer, []), found, found.start)
             result.append(found)
@@ -115,15 +116,10 @@ def _awaited(
 
 def _buffers(found: Found) -> list[object]:
     """What tells the op's input tensors apart: their storage, or failing that their shape."""
-    shapes = _input_shapes(found.signature)
+    shapes = found.signature.input_shapes
     if found.tensors is None:
         return shapes
     return [identity.storage for identity in found.signature.identities(found.tensors)[: len(shapes)]]
-
-
-@lru_cache(maxsize=4096)
-def _input_shapes(signature: Signature) -> list[object]:
-    return [spec.shape for spec in signature.call.input_tensors]
 
 
 def without_transport(ops: list[Found], outline: Outline) -> list[Found]:
