@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
+from torchtwin import __version__
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, check_output
 from torchtwin.formats.inputs import read_inputs
@@ -41,7 +42,7 @@ def fleet(
         check_output(output, force=force, folder=True)
     folder, cache = Path(folder), Path(cache or default_cache())
     inputs, problems = find_inputs(folder, salvage=salvage)
-    surveyed = survey(inputs, cache, workers or _cores())
+    surveyed = survey(inputs, cache / __version__, workers or _cores())
     problems |= surveyed.problems
     everything = group_into_jobs(surveyed.profiles, folder)
     working = [job for job in everything if job.time_us > 0]

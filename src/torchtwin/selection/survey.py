@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchtwin import __version__, progress
+from torchtwin import progress
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import atomic_file
 from torchtwin.formats.inputs import read_inputs
@@ -76,7 +76,7 @@ def _cached(entry: Input, cache: Path) -> Path:
         (str(file.path.resolve()), (stat := file.path.stat()).st_size, stat.st_mtime_ns)
         for file in entry.files
     ]
-    return cache / hashlib.sha256(ascii((__version__, entry.file.salvage, facts)).encode()).hexdigest()[:32]
+    return cache / hashlib.sha256(ascii((entry.file.salvage, facts)).encode()).hexdigest()[:32]
 
 
 def _keep(outcome: Profile, entry: Input, cache: Path) -> bool:
