@@ -7,21 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.twin.calls import CollectiveKind
 
-Operation = Literal[
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-    "send",
-    "recv",
-    "barrier",
-    "send_recv",
-]
+Operation = Literal[CollectiveKind, "send_recv"]
 """A twin's kinds of collective, and nccl-tests' ring in which every rank sends to the next."""
 
 Library = Literal["textbook", "nccl", "gloo"]
