@@ -1,11 +1,10 @@
 """The estimate of a step on a CPU that was calibrated: one op after another, each linear in its work."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from torchtwin.estimator.kernels.lowering_streams import walk_alike
 from torchtwin.estimator.on_gpu import left_out
 from torchtwin.hardware.gpus.target import Cpu
 from torchtwin.results.estimate import EstimateResult, Memory, OperatorCost
@@ -13,6 +12,7 @@ from torchtwin.twin.calls import Call
 from torchtwin.twin.lifetimes import lifetimes, main_device
 from torchtwin.twin.model import Step, Twin
 from torchtwin.twin.operators.arguments import stem
+from torchtwin.twin.operators.attention import attention
 from torchtwin.twin.operators.convolutions import convolution
 from torchtwin.twin.operators.families import IDLE_FAMILIES, Family, family
 from torchtwin.twin.operators.traffic import traffic
@@ -21,47 +21,53 @@ from torchtwin.twin.operators.work import flops
 PAGE_FAULT = "page_fault"
 
 _CACHE_BYTES = 16e6
+_QUERIES_IN_A_BLOCK = 32
 
 
 def cost_keys(call: Call) -> Iterator[str]:
-    """The entries of a CPU's costs that could price a call, the most particular first."""
+    """The entries of a CPU's costs that could price a call: its own, its family's, and then looser ones."""
     kind, tensors = family(call), call.input_tensors + call.output_tensors
     if kind in IDLE_FAMILIES:
-        yield "view"
+        yield from ("view", "view")
     name, variant = stem(call).removeprefix("_foreach_").strip("_").lower(), ""
-    if kind in (Family.ELEMENTWISE, Family.COPY) and not walk_alike([spec for spec in tensors if spec.shape]):
-        # Rows that stay whole are copied as fast as anything. A transpose is not.
-        turned = (
-            len({spec.actual_strides[-1] > 1 and spec.shape[-1] > 1 for spec in tensors if spec.shape}) > 1
-        )
-        variant = "/turned" if turned else ""
-    elif shape := convolution(call):
-        variant = "/depthwise" if shape.groups > 1 and shape.groups == shape.in_channels else ""
+    if kind in (Family.ELEMENTWISE, Family.COPY):
+        # Rows that stay whole move as fast as anything does. A transpose does not.
+        turned = {spec.actual_strides[-1] > 1 for spec in tensors if spec.shape and spec.shape[-1] > 1}
+        variant = "/turned" if len(turned) > 1 else ""
     elif "backward" in name:
         variant = "/backward"
-    dtype = tensors[0].dtype if tensors else "float32"
+    if (shape := convolution(call)) and shape.groups == shape.in_channels > 1:
+        variant += "/depthwise"
     general = Family.ELEMENTWISE if kind is Family.FOREACH else kind
-    for suffix in (f"{variant}/{dtype}", variant, f"/{dtype}", ""):
-        if not suffix.endswith("/float32"):
-            yield from (f"{name}{suffix}", f"{general.value}{suffix}")
+    dtype = f"/{tensors[0].dtype}" if tensors and tensors[0].dtype in ("bfloat16", "float16") else ""
+    for suffix in dict.fromkeys((variant + dtype, variant + dtype.replace("/f", "/bf"), variant, "")):
+        yield from (f"{name}{suffix}", f"{general.value}{suffix}")
     yield "other"
 
 
 def cost_terms(call: Call) -> list[float]:
     """How much of each of CPU_TERMS a call takes."""
     read, written = traffic(call)
-    work = flops(call) or max(read, written) / 4
+    work: float = flops(call) or max(read, written) / 4
+    if (scores := attention(call)) and scores.causal:
+        work *= min(0.5 + _QUERIES_IN_A_BLOCK / max(scores.queries, 1), 1)
     return [1, work / 1e6, read / 1e6, written / 1e6, max(read + written - _CACHE_BYTES, 0) / 1e6]
+
+
+def call_time_us(call: Call, costs: Mapping[str, tuple[float, ...]]) -> tuple[float, bool]:
+    """Its time, and whether anything of its kind was measured."""
+    key = next(key for key in cost_keys(call) if key in costs)
+    return float(np.dot(costs[key], cost_terms(call))), key != "other" and call.arguments_known
 
 
 def estimate_on_cpu(twin: Twin, step: Step, cpu: Cpu, host_us: float | None = None) -> EstimateResult:
     program, totals = step.program, defaultdict[tuple[str, Family, bool], list[float]](lambda: [0, 0.0])
     for call, count in zip(program.calls, program.call_counts.tolist(), strict=True):
         if call.collective is None and count:
-            key = next(key for key in cost_keys(call) if key in cpu.costs)
-            total = totals[call.name, family(call), key != "other" and call.arguments_known]
+            time_us, modelled = call_time_us(call, cpu.costs)
+            total = totals[call.name, family(call), modelled]
             total[0] += count
-            total[1] += count * float(np.dot(cpu.costs[key], cost_terms(call))) / 1000
+            total[1] += count * time_us / 1000
     operators = [
         OperatorCost(name, kind.value, int(count), time_ms, modelled)
         for (name, kind, modelled), (count, time_ms) in sorted(totals.items(), key=lambda item: -item[1][1])

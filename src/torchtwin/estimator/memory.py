@@ -6,6 +6,7 @@ import numpy as np
 
 from torchtwin.estimator.workload import Workload
 from torchtwin.results.estimate import Memory
+from torchtwin.twin.columns import Ints
 from torchtwin.twin.lifetimes import lifetimes
 
 CONTEXT_BYTES = 1 << 30
@@ -16,19 +17,23 @@ COMMUNICATOR_BYTES = 400 << 20
 """NCCL's buffers for one process group."""
 
 
-def peak_bytes(workload: Workload) -> int | None:
-    """Of the tensors on the GPU. None if the twin does not give their sizes."""
-    draft, step = workload.draft, workload.step
-    found = lifetimes(step.program)
+def live_bytes(workload: Workload) -> Ints:
+    """Of the tensors on the GPU during each op."""
+    draft, found = workload.draft, lifetimes(workload.step.program)
     if draft.resized:
         pairs = zip(found.storage.tolist(), found.nbytes.tolist(), strict=True)
         found = replace(found, nbytes=np.array([draft.resized.get(*pair) for pair in pairs], np.int64))
     live = found.live_bytes(workload.device)
     for op, nbytes in draft.scratch:
         live[op] += nbytes
+    return live
+
+
+def peak_bytes(workload: Workload) -> int | None:
+    """None if the twin does not give the sizes of its tensors."""
     # A measurement on a GPU also counts workspaces, and tensors that the step never touches.
-    measured = step.peak_memory_bytes if workload.device != "cpu" else None
-    return max(int(live.max(initial=0)), measured or 0) or None
+    measured = workload.step.peak_memory_bytes if workload.device != "cpu" else None
+    return max(int(live_bytes(workload).max(initial=0)), measured or 0) or None
 
 
 def memory_on_gpu(tensor_bytes: int, process_groups: int, capacity_bytes: int) -> Memory:

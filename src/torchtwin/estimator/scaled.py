@@ -34,7 +34,7 @@ _NAME_LENGTH = 60
 
 
 def communicates(kernels: Kernels) -> np.typing.NDArray[np.bool_]:
-    named = np.array([bool(re.search(r"[nr]ccl|all_?reduce", name, re.IGNORECASE)) for name in kernels.names])
+    named = np.array([bool(re.search(r"(?i)[nr]ccl|all_?reduce", name)) for name in kernels.names], bool)
     return np.asarray((kernels.kind == KernelKind.COMMUNICATION) | named[kernels.name])
 
 

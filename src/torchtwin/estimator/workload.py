@@ -13,17 +13,17 @@ from torchtwin.estimator.rewrites.fusion import fuse_compiled
 from torchtwin.estimator.rewrites.unlisted import restore_unlisted
 from torchtwin.estimator.timeline import Action, Schedule
 from torchtwin.twin import calls
-from torchtwin.twin.calls import Call, TensorSpec, operands_in
+from torchtwin.twin.calls import Call
 from torchtwin.twin.columns import Floats, Ints
 from torchtwin.twin.model import Step, Twin
-from torchtwin.twin.operators.arguments import stem, symbol
+from torchtwin.twin.operators.arguments import stem, symbol, tensors_in
 from torchtwin.twin.operators.families import IDLE_FAMILIES, Family
 from torchtwin.twin.operators.work import moved_bytes
 from torchtwin.twin.program import NONE, Phase
 
 # As shares of the host's time for an operator: where only the launch is added to the script's recorded
 # time, and where autograd calls it with no Python.
-_LAUNCH_SHARE = 0.35
+LAUNCH_SHARE = 0.35
 _BACKWARD_SHARE = 0.6
 _HOST_BYTES_PER_US = 8000.0
 
@@ -60,7 +60,7 @@ class Workload:
         host = self.step.host
         if host is None or not use_recorded or not len(self.item):
             return self.launches * per_operator_us + self.host_work_us
-        launch = self.launches * per_operator_us * _LAUNCH_SHARE
+        launch = self.launches * per_operator_us * LAUNCH_SHARE
         if len(self.step.kernels):
             timed = (self.schedule.action <= Action.LAUNCH) & ~np.isnan(host.duration_us)
             # A launch that took longer was being profiled, or was waiting for the device.
@@ -122,16 +122,15 @@ def _device_of(call: Call) -> str:
     found = (symbol(call, "device") or "") if call.name.endswith(("copy", "::to")) else ""
     if found not in ("", "cpu"):
         return found
-    for spec in operands_in(call.outputs + call.args):
-        if isinstance(spec, TensorSpec):
-            found = spec.device
-            if found != "cpu":
-                break
+    for spec in tensors_in(call.outputs + call.args):
+        found = spec.device
+        if found != "cpu":
+            break
     return found
 
 
 def _is_scalar(call: Call) -> bool:
-    return not any(spec.shape for spec in call.input_tensors + call.output_tensors)
+    return not any(spec.shape for spec in tensors_in(call.args + call.outputs))
 
 
 def _action(call: Call) -> Action:

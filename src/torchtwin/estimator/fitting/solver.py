@@ -23,6 +23,8 @@ _STIFFER = {
     "sustained_share": 20,
     "memory_efficiency": 6,
     "vector_efficiency": 4,
+    "attention_efficiency": 2,
+    "convolution_efficiency": 2,
     "launch_us": 4,
     "cache_bytes_per_cycle": 3,
     "cache_reach": 3,

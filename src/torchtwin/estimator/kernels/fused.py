@@ -54,5 +54,5 @@ def fused_demand(columns: Floats, gpu: Gpu) -> Demand:
         vector_flops=flops * (1 - tensor) + scores * score_work * _INSTRUCTIONS_PER_SCORE,
         cache_bytes=np.maximum(tiles * walked * width * 2, moved),
         memory_bytes=moved,
-        activity=np.full_like(moved, tuning.attention_activity),
+        activity=np.where(is_native, tuning.attention_activity, 1),
     )

@@ -9,6 +9,7 @@ from torchtwin.estimator.kernels.shapes import Access, Fused, Shape, Streaming, 
 from torchtwin.hardware.gpus.spec import Spec
 from torchtwin.twin.calls import Call, TensorSpec
 from torchtwin.twin.dtypes import item_bytes
+from torchtwin.twin.operators.arguments import tensors_in
 from torchtwin.twin.operators.attention import Attention, attention
 from torchtwin.twin.operators.convolutions import Convolution, convolution
 from torchtwin.twin.operators.families import IDLE_FAMILIES, Family, family
@@ -47,7 +48,7 @@ def kernels_of(call: Call, spec: Spec, tf32: Tf32) -> list[Shape]:
     if kind is Family.GEMM and (found := products(call)):
         return _products(call, found, spec, tf32.products)
     if kind is Family.CONVOLUTION and (filtering := convolution(call)):
-        biased = any(len(tensor.shape) == 1 for tensor in call.input_tensors + call.output_tensors)
+        biased = any(len(tensor.shape) == 1 for tensor in tensors_in(call.args + call.outputs))
         return convolution_kernels(filtering, biased, spec, tf32.convolutions) if filtering.flops else []
     if kind is Family.ATTENTION and (scores := attention(call)):
         return (
@@ -128,7 +129,7 @@ def convolution_kernels(shape: Convolution, biased: bool, spec: Spec, tf32: bool
 
 
 def _products(call: Call, found: list[Product], spec: Spec, tf32: bool) -> list[Shape]:
-    tensors = call.input_tensors
+    tensors = tensors_in(call.args)
     aligned = all(map(_is_aligned, tensors))
     tf32 |= "rnn" in call.name
     kernels: list[Shape] = [

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torchtwin.estimator.kernels.shapes import Access, Streaming
 from torchtwin.twin.calls import Call, TensorSpec
 from torchtwin.twin.dtypes import item_bytes
-from torchtwin.twin.operators.arguments import integer_at, integers_at, stem, symbol, tensors_at
+from torchtwin.twin.operators.arguments import integer_at, integers_at, stem, symbol, tensors_at, tensors_in
 from torchtwin.twin.operators.families import Family
 from torchtwin.twin.operators.traffic import Traffic, traffic
 
@@ -32,7 +32,7 @@ Rule = Callable[[Call, list[TensorSpec], Traffic], list[Streaming]]
 
 def streaming_kernels(call: Call, kind: Family) -> list[Streaming]:
     """An operator with no rule is priced by its bytes."""
-    tensors, moved = call.input_tensors, traffic(call)
+    tensors, moved = tensors_in(call.args), traffic(call)
     if not tensors or not call.arguments_known:
         return [Streaming(Access.CONTIGUOUS, moved.written / 4, *moved, _INSTRUCTIONS.get(stem(call), 2))]
     if not any(moved):
@@ -44,7 +44,7 @@ def crosses_host_link(call: Call) -> bool:
     """Whether it copies between the host's memory and a device's."""
     if stem(call) not in ("copy", "_to_copy", "to", "_copy_from"):
         return False
-    devices = {spec.device for spec in call.input_tensors + call.output_tensors}
+    devices = {spec.device for spec in tensors_in(call.args + call.outputs)}
     devices.add((symbol(call, "device") or next(iter(devices), "")).partition(":")[0])
     return "cpu" in devices and len(devices) > 1
 
@@ -65,10 +65,8 @@ def _is_dense(spec: TensorSpec) -> bool:
     return spec.strides is None or (0 not in spec.strides and spec.span_bytes == spec.nbytes)
 
 
-def walk_alike(tensors: list[TensorSpec]) -> bool:
+def _walk_alike(tensors: list[TensorSpec]) -> bool:
     """Whether one flat index serves them all, which lets PyTorch load several elements at a time."""
-    if not tensors:
-        return True
     first = tensors[0]
     if all(spec.strides is None and spec.shape == first.shape for spec in tensors):
         return True
@@ -104,12 +102,12 @@ def _pointwise(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[St
     if call.name.startswith("triton_"):
         return _by_bytes(call, tensors, moved)
     # A number is passed to the kernel by value.
-    operands = [spec for spec in tensors + call.output_tensors[:1] if spec.shape] or tensors
+    operands = [spec for spec in tensors + tensors_in(call.outputs)[:1] if spec.shape] or tensors
     largest, name = _largest(operands), stem(call)
     elements = _stored(largest) if tensors[-1].is_sparse else max(largest.numel, moved.written // 8)
     squares = name == "pow" and call.argument(1) in (2, 3)
     instructions = 40 if name == "pow" and not squares else _INSTRUCTIONS.get(name, 4)
-    if not walk_alike(operands) or name in ("tril", "triu"):
+    if not _walk_alike(operands) or name in ("tril", "triu"):
         # Each element takes a division for each dimension, and an address and a load for each tensor.
         walks = 0.1 + 0.1 * _merged_dimensions(operands) + 0.2 * (len(tensors) + 1)
         return [Streaming(Access.STRIDED, elements, *moved, instructions, walks)]
@@ -124,7 +122,7 @@ def _pointwise(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[St
 def _copy(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[Streaming]:
     name = stem(call)
     if crosses_host_link(call):
-        pinned = any(spec.pinned for spec in tensors + call.output_tensors)
+        pinned = any(spec.pinned for spec in tensors + tensors_in(call.outputs))
         return [Streaming(Access.HOST_LINK, 0, moved.read, 0, walks=1 if pinned else _PAGEABLE_SLOWDOWN)]
     if name in ("copy", "_to_copy", "to", "clone", "lift_fresh_copy"):
         return _pointwise(call, tensors, moved)
@@ -163,7 +161,7 @@ def _batch_norm(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[S
         return [Streaming(Access.BATCH_NORM, source.numel, *moved)]
     kernel = Streaming(Access.BATCH_NORM, source.numel, 2 * moved.read, moved.written, walks=2, launches=2)
     by_channel = source.strides is None and len(source.shape) > 2 and "batch" in call.name
-    return [kernel._replace(blocks=source.shape[1]) if by_channel else kernel]
+    return [kernel._replace(blocks=max(source.shape[1], 1)) if by_channel else kernel]
 
 
 def _reduction(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[Streaming]:
@@ -183,7 +181,7 @@ def _sort(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[Streami
 
 
 def _pooling(call: Call, tensors: list[TensorSpec], moved: Traffic) -> list[Streaming]:
-    elements = _largest(tensors + call.output_tensors).numel
+    elements = _largest(tensors + tensors_in(call.outputs)).numel
     return [Streaming(Access.GATHER if "backward" in call.name else Access.STRIDED, elements, *moved, 10)]
 
 

@@ -2,6 +2,7 @@
 
 from torchtwin.estimator.rewrites.draft import Draft
 from torchtwin.twin.calls import Call, TensorSpec
+from torchtwin.twin.operators.arguments import tensors_in
 from torchtwin.twin.operators.convolutions import convolution
 from torchtwin.twin.operators.families import Family
 
@@ -41,7 +42,7 @@ def restore_unlisted(draft: Draft) -> None:
 
 
 def _unlisted(call: Call, how: str) -> list[Call]:
-    (left, right), result = call.input_tensors[:2], call.output_tensors[0]
+    (left, right), result = tensors_in(call.args)[:2], tensors_in(call.outputs)[0]
     if how == "context":
         return [_rearranging(right), _rearranging(result)]
     if how.endswith("scores"):

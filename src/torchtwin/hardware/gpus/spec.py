@@ -19,6 +19,8 @@ MEMORY_ENERGY = {
 class Chip(Struct, frozen=True, forbid_unknown_fields=True):
     """A design that several boards share. They run the same kernels, so measurements of them are pooled."""
 
+    architectures: tuple[str, ...]
+    """CUDA's compute capabilities, or AMD's gfx names."""
     relatives: tuple[str, ...]
     """The chips to borrow constants from, nearest first."""
     flops_per_cycle: dict[str, float]

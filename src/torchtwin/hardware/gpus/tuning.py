@@ -59,8 +59,8 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     attention_cycles: float = 5000.0
     attention_tile_floor: float = 0.3
     """The share of a tile's fixed cost that even a single row pays."""
-    attention_activity: float = 0.9
-    """Scales the energy of its work: probabilities flip fewer bits than activations do."""
+    attention_activity: float = 1.0
+    """Scales the energy of a native kernel's work. It depends on the library, so no other chip inherits it."""
 
     latency_cycles: float = 800.0
     """For one trip to memory and back, of which even the smallest kernel makes a few."""

@@ -1,6 +1,6 @@
 """Reading a call's arguments, any of which a trace may have lost."""
 
-from torchtwin.twin.calls import Call, Symbol, TensorSpec, operands_in
+from torchtwin.twin.calls import Argument, Call, Symbol, TensorSpec
 
 
 def tensor_at(call: Call, position: int | None) -> TensorSpec | None:
@@ -8,9 +8,20 @@ def tensor_at(call: Call, position: int | None) -> TensorSpec | None:
     return argument if isinstance(argument, TensorSpec) else None
 
 
+def tensors_in(arguments: tuple[Argument, ...]) -> list[TensorSpec]:
+    """What `Call.input_tensors` gives, several times faster: pricing asks it of every distinct call."""
+    found = []
+    for argument in arguments:
+        if type(argument) is TensorSpec:
+            found.append(argument)
+        elif type(argument) is tuple:
+            found += tensors_in(argument)
+    return found
+
+
 def tensors_at(call: Call, position: int) -> list[TensorSpec]:
     """The tensors of one argument, be it a list or a single tensor."""
-    return [spec for spec in operands_in(call.args[position : position + 1]) if isinstance(spec, TensorSpec)]
+    return tensors_in(call.args[position : position + 1])
 
 
 def number_at(call: Call, position: int | None, default: float = 0) -> float:

@@ -15,6 +15,7 @@ from torchtwin.twin.operators.arguments import (
     symbol,
     tensor_at,
     tensors_at,
+    tensors_in,
 )
 from torchtwin.twin.operators.attention import attention
 from torchtwin.twin.operators.convolutions import convolution
@@ -39,7 +40,11 @@ def traffic(call: Call) -> Traffic:
 
 
 def _total(specs: list[TensorSpec]) -> int:
-    return sum(spec.nbytes for spec in specs)
+    total = 0
+    for spec in specs:
+        plain = spec.strides is None and spec.layout == "strided"
+        total += math.prod(spec.shape) * item_bytes(spec.dtype) if plain else spec.nbytes
+    return total
 
 
 def _dense_bytes(spec: TensorSpec) -> int:
@@ -52,19 +57,19 @@ def _destinations(call: Call) -> list[TensorSpec]:
 
 
 def _written(call: Call, kind: Family) -> int:
-    known = call.output_tensors or _destinations(call)
+    known = tensors_in(call.outputs) or _destinations(call)
     return _total(known) if known else _RESULTS.get(kind, _largest_input)(call)
 
 
 def _plain(call: Call, kind: Family) -> Traffic:
-    read = _total(call.input_tensors)
-    if stem(call) == "copy" or (call.writes and call.output_tensors and "out" in (call.overload or "")):
+    read = _total(tensors_in(call.args))
+    if stem(call) == "copy" or (call.writes and tensors_in(call.outputs) and "out" in (call.overload or "")):
         read -= _total(_destinations(call))
     return Traffic(read, _written(call, kind))
 
 
 def _elementwise(call: Call, kind: Family) -> Traffic:
-    sparse = [spec for spec in call.input_tensors if spec.is_sparse]
+    sparse = [spec for spec in tensors_in(call.args) if spec.is_sparse]
     if sparse and is_in_place(call):
         return Traffic(2 * _total(sparse), _total(sparse))
     return _plain(call, kind)
@@ -78,23 +83,23 @@ def _foreach(call: Call, kind: Family) -> Traffic:
     first = _total(tensors_at(call, 0))
     unread = first if stem(call) in ("_foreach_copy", "_foreach_zero") else 0
     reduces = stem(call) in ("_foreach_norm", "_foreach_max", "_foreach_powsum")
-    return Traffic(_total(call.input_tensors) - unread, 0 if reduces else first)
+    return Traffic(_total(tensors_in(call.args)) - unread, 0 if reduces else first)
 
 
 def _fused_optimizer(call: Call, kind: Family) -> Traffic:
-    read = _total(call.input_tensors)
+    read = _total(tensors_in(call.args))
     return Traffic(read, read - _total(tensors_at(call, 1)))
 
 
 def _gather(call: Call, kind: Family) -> Traffic:
     """Only the rows that are asked for are read."""
-    if not (tensors := call.input_tensors):
+    if not (tensors := tensors_in(call.args)):
         return Traffic(0, 0)
     source, *indices = tensors
     picked = _picked(call, source, indices) * item_bytes(source.dtype)
-    if call.output_tensors and "bag" not in call.name and "nll" not in call.name:
-        picked = _total(call.output_tensors)
-    return Traffic(picked + _total(indices), _total(call.output_tensors) or picked)
+    if tensors_in(call.outputs) and "bag" not in call.name and "nll" not in call.name:
+        picked = _total(tensors_in(call.outputs))
+    return Traffic(picked + _total(indices), _total(tensors_in(call.outputs)) or picked)
 
 
 def _picked(call: Call, source: TensorSpec, indices: list[TensorSpec]) -> int:
@@ -117,17 +122,19 @@ def _picked(call: Call, source: TensorSpec, indices: list[TensorSpec]) -> int:
 
 def _scatter(call: Call, kind: Family) -> Traffic:
     """In place, only the rows that are named are touched. Otherwise the whole result is written first."""
-    if not (tensors := call.input_tensors):
+    if not (tensors := tensors_in(call.args)):
         return Traffic(0, 0)
     first, *others = tensors
     name = stem(call)
     if name.startswith("nll_loss"):
-        return Traffic(_total(others[1:]), _total(call.output_tensors or others[:1]))
+        return Traffic(_total(others[1:]), _total(tensors_in(call.outputs) or others[:1]))
     if "embedding" in name:
         width = (first.shape[-1] if first.shape else 1) * item_bytes(first.dtype)
         rows = integer_at(call, {"_embedding_bag_backward": 6}.get(name, 5 if "bag" in name else 2))
         touched = others[0].numel * width if others else 0
-        return Traffic(_total(tensors) + touched, (_total(call.output_tensors) or rows * width) + touched)
+        return Traffic(
+            _total(tensors) + touched, (_total(tensors_in(call.outputs)) or rows * width) + touched
+        )
     indices = [spec for spec in others if not is_floating(spec.dtype)]
     if name in ("index_add", "index_copy", "index_reduce"):
         touched = _total(others[-1:])
@@ -138,11 +145,11 @@ def _scatter(call: Call, kind: Family) -> Traffic:
 
 
 def _largest_input(call: Call) -> int:
-    return max(map(_dense_bytes, call.input_tensors), default=0)
+    return max(map(_dense_bytes, tensors_in(call.args)), default=0)
 
 
 def _broadcast_result(call: Call) -> int:
-    if not (tensors := call.input_tensors):
+    if not (tensors := tensors_in(call.args)):
         return 0
     width = max(len(spec.shape) for spec in tensors)
     shapes = [(1,) * (width - len(spec.shape)) + spec.shape for spec in tensors]
@@ -162,7 +169,7 @@ def _filled_result(call: Call) -> int:
 
 
 def _copied_result(call: Call) -> int:
-    dtype, tensors = symbol(call, "dtype"), call.input_tensors
+    dtype, tensors = symbol(call, "dtype"), tensors_in(call.args)
     copied = sum(spec.numel * item_bytes(dtype or spec.dtype) for spec in tensors)
     sizes = integers_at(call, 1)
     if sizes and tensors and stem(call) == "repeat":

@@ -1,0 +1,1 @@
+"""How close estimates come to measurements that they were not fitted on."""

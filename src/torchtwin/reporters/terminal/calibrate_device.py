@@ -1,0 +1,21 @@
+"""A device's calibration as text."""
+
+import shlex
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+
+from torchtwin.reporters.terminal.blocks import headline, line
+from torchtwin.reporters.wording import counted
+from torchtwin.results.calibrate_device import DeviceCalibration
+
+
+def render(result: DeviceCalibration) -> Iterator[RenderableType]:
+    yield headline(
+        f"Timed {counted(result.kernels, 'kernel')} on {result.device}, and wrote {result.output}."
+    )
+    if result.error_percent is not None:
+        yield line(
+            f"On sizes left out of the fit, single kernels are off by {result.error_percent:.0f}% on average."
+        )
+    yield line(f"Use it with: torchtwin estimate INPUT --target {shlex.quote(result.output)}")
