@@ -1,53 +1,62 @@
 """Verify each script in scripts/, and print the table for the docs.
 
-python -m benchmarks.fidelity [--seconds S] [--threads-check] [NAME...]
+python -m benchmarks.fidelity [--seconds S] [--threads N] [--from-traces] [NAME...]
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from torchtwin.api.capture import capture
-from torchtwin.api.verify import verify
+import torchtwin
 
 SCRIPTS = Path(__file__).with_name("scripts")
 HOST_BOUND = "host_bound"
 
 
-def run(script: Path, seconds: float, threads: int | None):
+def run(script, options):
     command = [sys.executable, str(script)]
     with tempfile.TemporaryDirectory() as folder:
-        twin = Path(folder, "job.twin")
-        capture(command, twin)
-        return verify(command, twin=twin, seconds=seconds, threads=threads)
+        if options.from_traces:
+            subprocess.run([sys.executable, Path(__file__).with_name("trace.py"), script, folder], check=True)
+        else:
+            torchtwin.capture(command, Path(folder, "job.twin"))
+        return torchtwin.verify(command, twin=folder, seconds=options.seconds, threads=options.threads)
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in SCRIPTS.glob("*.py")))
     parser.add_argument("--seconds", type=float, default=15)
     parser.add_argument("--threads", type=int, help="capture on one thread, and run both sides on this many")
-    options = parser.parse_args()
-    os.environ |= {"OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-
-    print(
-        "| Script | Operators replayed | Original | Error | Noise | Error with `--no-host` | Memory error |"
+    parser.add_argument(
+        "--from-traces", action="store_true", help="replay PyTorch's own traces, not a capture"
     )
+    options = parser.parse_args()
+    os.environ |= {"OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error", "KINETO_LOG_LEVEL": "6"}
+
+    print("| Script | Operators replayed | Original | Error | Noise | With `--no-host` | Memory error |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     errors = []
     for name in options.names:
-        result = run(SCRIPTS / f"{name}.py", options.seconds, options.threads)
+        result = run(SCRIPTS / f"{name}.py", options)
         print(
             f"| {name} | {result.ops_replayed:,} of {result.ops_total:,} | {result.original_ms:.1f} ms "
             f"| {result.error_percent:+.1f}% | {result.noise_percent:.1f}% "
             f"| {result.no_host_error_percent:+.1f}% | {result.memory_error_percent:+.1f}% |",
-            result.original.page_faults,
-            result.replay.page_faults,
-            result.host_ms,
-            result.warnings,
+            *(
+                [
+                    result.original.page_faults,
+                    result.replay.page_faults,
+                    round(result.host_ms, 1),
+                    result.rounds,
+                ]
+                if os.environ.get("DBG")
+                else []
+            ),
             flush=True,
         )
         errors += [abs(result.error_percent)] * (name != HOST_BOUND)

@@ -24,7 +24,7 @@ def operators_among(events: Sequence[HostEvent]) -> Iterator[HostEvent]:
     for event in events:
         if not is_operator(event) or is_composite(event.name, event.overload) or _calls_itself(event, event):
             yield from operators_among(event.children)
-        elif event.name not in NOT_WORK:
+        elif event.name not in NOT_WORK and not event.name.endswith("::wait_tensor"):
             yield event
 
 

@@ -48,5 +48,7 @@ def _inner_kernel(name: str) -> DispatchKey | None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     if name.startswith(_WRAPPERS_OF_COLLECTIVES) and "wait" not in name and "wrap" not in name:
         return DispatchKey.CompositeExplicitAutograd if has_kernel(name, _BACKENDS[-1]) else None
+    if name.startswith("fsdp::") and has_kernel(name, DispatchKey.CPU):
+        return DispatchKey.CPU  # Python functions that are the same for every device
     key = DispatchKey.CompositeImplicitAutograd
     return key if has_kernel(name, key) and not any(has_kernel(name, other) for other in _BACKENDS) else None

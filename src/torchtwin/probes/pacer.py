@@ -17,7 +17,9 @@ from torchtwin.standalone.pages import page_faults
 class Pacer:
     """Call `before_step` and `after_step` around every step. The first blocks until steps are wanted."""
 
-    def __init__(self, link: Link, device: str, greeting: object = None) -> None:
+    def __init__(self, link: Link, device: str, greeting: object = None, others_bytes: int = 0) -> None:
+        """`others_bytes` are of tensors in this process that are not the step's."""
+        self._others_bytes = others_bytes
         self.request = Request("time")
         self._link, self._device = link, device
         self._script = self._serve()
@@ -74,7 +76,9 @@ class Pacer:
         yield
         peak, events = meter.finish()
         kernel_ms = sum(kernel.duration_us for kernel in events.device) / 1000
-        return Round(peak_memory_bytes=peak, kernel_ms=kernel_ms if events.device else None)
+        return Round(
+            peak_memory_bytes=peak - self._others_bytes, kernel_ms=kernel_ms if events.device else None
+        )
 
 
 def gpu_meter(device: str) -> Meter:

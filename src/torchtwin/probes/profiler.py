@@ -118,11 +118,12 @@ class Profiler:
         return self
 
     def events(self) -> Events:
-        """Slow, and it fills the caches with its own data: call it when the timing is over."""
         events = Events()
         by_correlation: dict[int, HostEvent] = {}
         launched: list[tuple[int, DeviceEvent]] = []
+        # Let go of at once: PyTorch's copy is scattered through the heap, and keeps large blocks from reuse.
         results: Any = self._profile.kineto_results
+        self._profile.kineto_results = None
         for raw in results.events():
             name, start = raw.name(), (raw.start_ns() - _EPOCH_NS) / 1000
             duration = raw.duration_ns() / 1000

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torchtwin.launch.torch_hooks import Undo, replace
@@ -124,7 +125,8 @@ class CollectiveRecorder:
         def wrap(wait: Callable[..., Any]) -> Callable[..., Any]:
             def watched(work: Any, *args: Any, **kwargs: Any) -> Any:
                 self.wait_for_work(work)
-                return wait(work, *args, **kwargs)
+                with _disable_current_modes():  # what gloo copies as it finishes belongs to the collective
+                    return wait(work, *args, **kwargs)
 
             return watched
 

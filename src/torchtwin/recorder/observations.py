@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchtwin.launch.steps import Shapes
-from torchtwin.probes.profiler import Profiler, now_us
+from torchtwin.probes.profiler import Events, now_us
 from torchtwin.standalone import host
 from torchtwin.standalone.clock import StepClock
 from torchtwin.standalone.pages import page_faults
@@ -24,18 +24,26 @@ class Duty(Enum):
     PROFILE = auto()
 
 
-# Both kinds come early, for short scripts, and then alternate, so that a drift in speed touches both.
-MEASURING = tuple(
-    Duty.TIME if letter == "t" else Duty.PROFILE for letter in "tpptttpptttpptttttttttpptttttttttttt"
-)
-BUDGETS_S = {6: 20.0, 17: 4.0}
-"""From this many measured steps on, measuring stops once it has taken this long."""
+_SCHEDULES = {5.0: "tp" + "ttpp", 0.5: "tp" + "t" * 9 + "ppptt", 0.0: "tp" + "t" * 26 + "ppppttpppp"}
+
+
+def measuring_schedule(step_s: float | None) -> list[Duty]:
+    """The duties after the recorded steps: fewer where steps are slow. None is for ranks, which must agree.
+
+    One of each comes first, for short scripts. The rest of the profiling comes late, because it leaves the heap
+    in a state that takes more page faults.
+    """
+    letters = next(
+        letters for slowest, letters in _SCHEDULES.items() if (1.0 if step_s is None else step_s) >= slowest
+    )
+    return [Duty.TIME if letter == "t" else Duty.PROFILE for letter in letters]
 
 
 @dataclass
 class Observation:
     duty: Duty
-    profiler: Profiler | None = None
+    events: Events | None = None
+    """Of a profiled step, once its profiler has stopped. Steps in a row share them."""
     shapes: Shapes = ()
     page_faults: int = 0
     end_us: float = 0.0

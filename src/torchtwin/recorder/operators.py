@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torchtwin.launch.torch_hooks import Undo, replace
+from torchtwin.launch.torch_hooks import Undo, in_backward, replace
 from torchtwin.probes.operator_level import NOT_WORK
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
@@ -70,7 +70,7 @@ class OperatorRecorder:
         tensors: list[torch.Tensor] = []
         arguments = tuple([describe(value, tensors) for value in signature.bind(args, kwargs)])
         call = Call(signature.name, signature.overload, arguments, (), signature.writes)
-        if self.collectives.pending and not is_view(call):
+        if self.collectives.pending and (not is_view(call) or _backward_is_ending()):
             self.collectives.wait_for_users_of(tensors)
         inputs, summaries = writer.read(tensors, call.input_tensors)
         for control in controls(call) if writer.summarising else ():
@@ -111,6 +111,11 @@ class OperatorRecorder:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         call = Call("aten::empty", "memory_format", arguments, (spec,))
         self.writer.add(call, [], self.writer.written([whole], [spec]))
+
+
+def _backward_is_ending() -> bool:
+    """That is when DDP waits for a bucket, and the first thing that it then does is take views of it."""
+    return in_backward() and torch._C._current_autograd_node() is None
 
 
 def _as_when_unwatched(operator: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

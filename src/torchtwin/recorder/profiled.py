@@ -16,7 +16,9 @@ from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import Kernel, KernelKind, Kernels, UnseenWork
 
 _SHORTEST_UNSEEN_US = 100
-"""An operator or autograd function that is quicker than this is taken for the script's own Python."""
+"""A missed operator that is quicker than this is just host time."""
+_LONGEST_PYTHON_US = 500
+"""A longer stretch with no operator, inside a custom autograd function, is taken for a native kernel."""
 
 
 class ProfiledStep(NamedTuple):
@@ -47,7 +49,7 @@ class Measurement:
 
 
 def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
-    roots = step.within(step.events.roots)
+    roots = _on_the_scripts_threads(step.within(step.events.roots))
     operators = sorted(operators_among(roots), key=lambda event: event.start_us)
     visible = [(index, entry.dispatched_as[0]) for index, entry in enumerate(entries) if entry.dispatched_as]
     pairs = align([match_key(name) for _, name in visible], [match_key(event.name) for event in operators])
@@ -71,7 +73,9 @@ def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
         np.maximum(first - np.concatenate(([0], past[:-1])), 0) + 0.5,
     )
     start_us, duration_us, gap_us, inside, before = columns
-    _move_waits_out_of_gaps(entries, step, rows, previous_ends, duration_us, gap_us)
+    unmatched = set(operators) - set(matched.values())
+    waits = _move_waits_out_of_gaps(entries, step, unmatched, rows, previous_ends, duration_us, gap_us)
+    unmatched = {event for event in unmatched if not any(a <= event.start_us < b for a, b in waits)}
     return Measurement(
         np.maximum.accumulate(start_us)[:-1],
         duration_us,
@@ -84,22 +88,34 @@ def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
             if event.name.endswith("_") and event.name != entries[i].call.name
         },
         _kernels(matched, step),
-        _unseen(roots, operators, set(matched.values())),
-        2 * len(pairs) / max(len(visible) + len(operators), 1),
+        _unseen(roots, unmatched),
+        2 * len(pairs) / max(len(visible) + len(pairs) + len(unmatched), 1),
     )
+
+
+def _on_the_scripts_threads(roots: list[HostEvent]) -> list[HostEvent]:
+    """The thread that drives the step and autograd's, but not those on which gloo runs a collective."""
+    own = {event.thread for event in roots if event.name.startswith(("autograd::engine::", "c10d::"))}
+    communicates = any(event.name.startswith(("c10d::", "_c10d")) for event in roots)
+    return [event for event in roots if event.thread in own] if own and communicates else roots
 
 
 def _move_waits_out_of_gaps(
     entries: Sequence[Entry],
     step: ProfiledStep,
+    unmatched: set[HostEvent],
     rows: np.typing.NDArray[np.int64],
     gap_starts: Floats,
     duration_us: Floats,
     gap_us: Floats,
-) -> None:
-    """Time blocked on a peer or on the device is not host work. It goes to the op that waited."""
+) -> list[tuple[float, float]]:
+    """Time blocked on a peer or on the device is not host work. It goes to the op that waited.
+
+    Returns when each wait began and ended.
+    """
+    waits = []
     gloo = [event for event in step.within(step.events.host) if event.name.startswith("gloo:")]
-    transfer_ends = np.sort([event.end_us for event in gloo])
+    transfer_ends = np.sort([event.end_us for event in (*gloo, *unmatched)] if gloo else [])
     device_waits = np.array(step.events.device_waits).reshape(-1, 2)
     for index, entry in enumerate(entries):
         collective = entry.call.collective
@@ -118,7 +134,9 @@ def _move_waits_out_of_gaps(
             waited = min(ended[-1], stop) - start if len(ended) else 0.0
         gap_us[row] -= min(waited, gap_us[row])
         gap_starts[following] += waited
+        waits.append((start, start + waited))
         duration_us[index] = np.nan_to_num(duration_us[index]) + waited
+    return waits
 
 
 def _kernels(matched: dict[int, HostEvent], step: ProfiledStep) -> Kernels:
@@ -152,14 +170,14 @@ def _kind_of(name: str) -> KernelKind:
     return KernelKind.COMMUNICATION if name.startswith(("nccl", "rccl")) else KernelKind.COMPUTE
 
 
-def _unseen(roots: list[HostEvent], operators: list[HostEvent], matched: set[HostEvent]) -> list[UnseenWork]:
+def _unseen(roots: list[HostEvent], unmatched: set[HostEvent]) -> list[UnseenWork]:
     """Operators that the recorder missed, and native code called from custom autograd functions."""
     times = defaultdict(list)
-    found = [(event.name, event.end_us - event.start_us) for event in operators if event not in matched]
+    found = [(event.name, event.end_us - event.start_us) for event in unmatched]
     for name, time_us in [*found, *_time_in_functions(roots)]:
         if time_us >= _SHORTEST_UNSEEN_US:
             times[name].append(time_us)
-    return [UnseenWork(name, len(each), sum(each)) for name, each in times.items()]
+    return [UnseenWork(name, len(each), sum(each)) for name, each in sorted(times.items())]
 
 
 def _time_in_functions(events: list[HostEvent]) -> Iterator[tuple[str, float]]:
@@ -167,7 +185,8 @@ def _time_in_functions(events: list[HostEvent]) -> Iterator[tuple[str, float]]:
         if is_operator(event):
             continue
         yield from _time_in_functions(event.children)
-        # Built-in nodes end in a digit. A function's Python costs some microseconds for each call it makes.
-        if event.name.isidentifier() and not event.name[-1].isdigit():
-            inside = sum(child.end_us - child.start_us + _SHORTEST_UNSEEN_US / 2 for child in event.children)
-            yield event.name, event.end_us - event.start_us - inside - 2 * _SHORTEST_UNSEEN_US
+        if event.name.isidentifier() and not event.name[-1].isdigit():  # built-in nodes end in a digit
+            starts = [*(child.start_us for child in event.children), event.end_us]
+            ends = [event.start_us, *(child.end_us for child in event.children)]
+            longest = max(start - end for start, end in zip(starts, ends, strict=True))
+            yield from [(event.name, longest)] if longest > _LONGEST_PYTHON_US else []

@@ -1,6 +1,5 @@
 """One capture: warm-up, the recorded steps, and then the steps that are timed and profiled."""
 
-import math
 import os
 from collections.abc import Callable, Iterable
 
@@ -8,7 +7,7 @@ import torch
 
 from torchtwin.launch.steps import Shapes
 from torchtwin.probes import profiler
-from torchtwin.recorder.observations import BUDGETS_S, MEASURING, Duty, Observation
+from torchtwin.recorder.observations import Duty, Observation, measuring_schedule
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.twin_maker import Findings, make_twin, rank_and_world
 from torchtwin.twin.model import Twin
@@ -56,7 +55,7 @@ class Session:
         if duty in (Duty.TIME, Duty.PROFILE):
             duty = self._start_profiler() if duty is Duty.PROFILE else duty
             self._findings.script_was_profiling |= self._profiler is None and profiler.is_running()
-        self._current = Observation(duty, self._profiler)
+        self._current = Observation(duty)
 
     def close(self) -> None:
         """Stop looking. A step that is under way is dropped."""
@@ -73,14 +72,10 @@ class Session:
         measured = position - self._skip - self._steps - 1
         if measured < 0:
             return Duty.WARM_UP if position < self._skip else Duty.FOLLOW if measured == -1 else Duty.RECORD
-        spent_us = sum(each.end_us - each.start_us for each in self._findings.of(Duty.TIME, Duty.PROFILE))
-        # Ranks must all stop at the same step, so they cannot go by their own clocks.
-        alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        passed = [seconds for steps, seconds in BUDGETS_S.items() if measured >= steps]
-        out_of_time = (
-            spent_us > min(passed, default=math.inf) * 1e6 if alone else len(passed) == len(BUDGETS_S)
-        )
-        return None if out_of_time or measured >= len(MEASURING) else MEASURING[measured]
+        timed = self._findings.of(Duty.TIME)
+        step_s = (timed[0].end_us - timed[0].start_us) / 1e6 if timed else 0.0
+        schedule = measuring_schedule(step_s if self._findings.world_size == 1 else None)
+        return schedule[measured] if measured < len(schedule) else None
 
     def _switch_recorder(self, duty: Duty | None, *, keep_last: bool) -> None:
         recorder, wanted = self._recorder, duty in (Duty.RECORD, Duty.FOLLOW)
@@ -106,7 +101,9 @@ class Session:
 
     def _stop_profiler(self) -> None:
         if self._profiler is not None:
-            self._profiler.stop()
+            events = self._profiler.stop().events()
+            for observation in self._findings.of(Duty.PROFILE):
+                observation.events = observation.events or events
             self._profiler = None
 
     def _give_way(self) -> None:

@@ -49,11 +49,9 @@ def make_twin(findings: Findings) -> Twin:
     overheads = measure_overheads(
         unit_us, can_profile=bool(findings.of(Duty.PROFILE)) and not profiler.is_running()
     )
-    sessions = {each.profiler for each in findings.of(Duty.PROFILE) if each.profiler}
-    events = {session: session.events() for session in sessions}
     notes: list[str] = []
     steps = tuple(
-        _make_step(tape, recorded, findings, events, overheads, notes)
+        _make_step(tape, recorded, findings, overheads, notes)
         for tape, recorded in zip(findings.tapes, findings.of(Duty.RECORD), strict=False)
     )
     notes += _notes_on_the_run(findings, steps)
@@ -66,7 +64,6 @@ def _make_step(
     tape: Tape,
     recorded: Observation,
     findings: Findings,
-    events: dict[profiler.Profiler, profiler.Events],
     overheads: Overheads,
     notes: list[str],
 ) -> Step:
@@ -80,9 +77,7 @@ def _make_step(
         notes.append(
             "No timed step had the recorded step's input shapes, so the step time is that of others."
         )
-    spans = [
-        ProfiledStep(events[each.profiler], each.start_us, each.end_us) for each in profiled if each.profiler
-    ]
+    spans = [ProfiledStep(each.events, each.start_us, each.end_us) for each in profiled if each.events]
     measurements = sorted(
         (measure(tape.entries, span) for span in spans), key=lambda each: -each.matched_share
     )

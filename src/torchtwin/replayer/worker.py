@@ -2,6 +2,7 @@
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.launch.link import Link
+from torchtwin.probes.memory import live_tensor_bytes
 from torchtwin.probes.pacer import Pacer
 from torchtwin.replayer import coverage
 from torchtwin.replayer.cohort import WorkerSettings, step_index
@@ -28,12 +29,13 @@ def _run_when_asked(link: Link, twin: Twin, settings: WorkerSettings) -> None:
     with own_rank(twin, settings.options) as (rank, options, connect):
         step = rank.steps[step_index(twin, rank, options.step)]
         with prepared(step, twin.environment, options, communicate=connect is not None) as replica:
+            others_bytes = live_tensor_bytes(replica.device)
             benchmark = replica.benchmark(connect and connect(replica.device))
             benchmark.warm_up()
             script = replica.script
             share, _ = coverage.time_coverage(step, script)
             covered = Covered(rank.rank, len(step.program), len(script.replayed), share, replica.host_ms())
-            pacer = Pacer(link, replica.device, covered)
+            pacer = Pacer(link, replica.device, covered, others_bytes)
             while True:
                 benchmark.prepare()
                 pacer.before_step()

@@ -23,9 +23,10 @@ def page_faults() -> int:
 
 
 @contextmanager
-def steady_allocator() -> Iterator[None]:
+def steady_allocator(recorded_page_faults: int | None) -> Iterator[None]:
+    """Where the number is unknown, the allocator is left to its own ways, which are the best guess."""
     library = ctypes.CDLL(None)
-    if not hasattr(library, "gnu_get_libc_version"):
+    if recorded_page_faults is None or not hasattr(library, "gnu_get_libc_version"):
         yield
         return
     library.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
