@@ -1,0 +1,54 @@
+"""`compare`: score parallel strategies against a baseline."""
+
+from pathlib import Path
+
+from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.estimator.cluster.job import gpu_of
+from torchtwin.files import PathLike
+from torchtwin.hardware.cluster_files import load_cluster
+from torchtwin.results.compare import CompareResult
+from torchtwin.scoring.cells import Agenda, Machine
+from torchtwin.scoring.runner import DEFAULT_LINKS, Runner
+from torchtwin.scoring.scorecard import scorecard
+from torchtwin.scoring.suite import read_suite
+
+
+def compare(
+    suite: PathLike,
+    *,
+    cluster: PathLike | None = None,
+    devices: int | None = None,
+    fresh: bool = False,
+    strict: bool = False,
+) -> CompareResult:
+    """Run every strategy of a suite file, or of the ready suite "reference", check it, and score it.
+
+    `cluster` replaces the suite's. `devices` is how many ranks this machine runs for real: by default one for
+    each GPU, or else for each core. A compare that was stopped resumes, unless `fresh` is set. With `strict`,
+    a strategy that fails or does not pass the gate counts as a missed threshold.
+
+    While a script runs, this process's working directory is the suite's folder.
+    """
+    if devices is not None and devices < 1:
+        raise TorchtwinError(f"devices must be 1 or more, not {devices}.")
+    read = read_suite(suite)
+    name = cluster or read.cluster
+    # Absolute, because the runs are in the suite's folder and a cluster file may name a target beside it.
+    described = load_cluster(Path(name).absolute() if Path(name).is_file() else name) if name else None
+    links = described or load_cluster(DEFAULT_LINKS)
+    targets = {written: gpu_of(links, target) for written, target in read.targets.items()}
+    agenda = Agenda(read, Machine.here(devices), described)
+    if described and any(cell.kind == "estimated" for cell in agenda.cells):
+        gpu_of(described, None)
+    runner = Runner(read, described, targets)
+    if targets and not described:
+        runner.warnings.append(
+            f"the suite names no cluster, so its targets are linked as in {DEFAULT_LINKS}."
+        )
+    runner.do(agenda.runs(), fresh=fresh)
+    result = scorecard(agenda, runner)
+    if all(score.error for score in result.strategies):
+        causes = dict.fromkeys(f"{score.name}: {score.error}" for score in result.strategies)
+        raise ScriptError("\n  ".join([f"every strategy of {suite} failed.", *causes]))
+    result.strict = strict
+    return result

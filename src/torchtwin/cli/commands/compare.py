@@ -1,0 +1,61 @@
+"""Score parallel strategies on speed, memory, energy, portability and code.
+
+Each strategy's script is checked against the baseline's loss and gradient norm. It runs for real where this
+machine allows, and is emulated or estimated beyond that. `torchtwin compare reference` needs no code.
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from torchtwin.cli.options import at_least
+from torchtwin.errors import TorchtwinError
+from torchtwin.files import atomic_file, check_output
+from torchtwin.results.base import Result
+
+EXAMPLE = "torchtwin compare suite.toml -o scores.csv -o scores.md"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("suite", metavar="SUITE.toml", help="a suite file, or `reference` for the ready one")
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also write a .json, .csv or .md file",
+    )
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    parser.add_argument("--cluster", metavar="FILE", help="a cluster file or preset, in place of the suite's")
+    parser.add_argument(
+        "--devices",
+        type=at_least(1),
+        metavar="N",
+        help="ranks to run for real (default: the GPUs, or the cores)",
+    )
+    parser.add_argument("--fresh", action="store_true", help="do not resume an unfinished compare")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with 1 unless every strategy passes the gate"
+    )
+
+
+def run(options: Namespace) -> Result:
+    from torchtwin.api.compare import compare
+    from torchtwin.reporters.scorecard_files import WRITERS
+
+    outputs = list(dict.fromkeys(map(Path, options.output)))
+    for path in outputs:
+        if path.suffix.lower() not in WRITERS:
+            raise TorchtwinError(f"cannot tell the format of {path}. End its name in {', '.join(WRITERS)}.")
+        check_output(path, force=options.force)
+    result = compare(
+        options.suite,
+        cluster=options.cluster,
+        devices=options.devices,
+        fresh=options.fresh,
+        strict=options.strict,
+    )
+    for path in outputs:
+        with atomic_file(path, force=options.force) as stream:
+            stream.write(WRITERS[path.suffix.lower()](result).encode(errors="replace"))
+    return result

@@ -1,0 +1,79 @@
+"""Runs among ranks that this machine lacks: emulated around one real rank, or estimated from a fake capture."""
+
+from torchtwin.emulation import settings
+from torchtwin.emulation.session import run_ranks
+from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.estimator.cluster.job import Job, Machine, gpu_of
+from torchtwin.estimator.cluster.summary import peak_flops, summarise
+from torchtwin.estimator.workload import tf32_of
+from torchtwin.hardware.clusters import Cluster
+from torchtwin.hardware.gpus.target import Gpu
+from torchtwin.launch import DEFAULT_SKIP
+from torchtwin.recorder.fake.command import capture_on_fake_device
+from torchtwin.recorder.protocol import capture_settings
+from torchtwin.results.estimate_cluster import ClusterEstimateResult
+from torchtwin.scoring import formulas
+from torchtwin.scoring.runs import Outcome, Run
+from torchtwin.scoring.suite import Suite
+from torchtwin.scoring.work import Work, work_of
+from torchtwin.twin.model import Twin
+
+
+def estimate_run(command: list[str], run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin]:
+    gpu, twin = gpu_of(cluster, None), _fake_twin(command, run, suite)
+    estimate, work = estimate_twin(twin, cluster, gpu), work_of(twin)
+    work.peak_memory_bytes = estimate.peak_memory_bytes
+    outcome = Outcome(
+        step_ms=[estimate.step_ms],
+        work=work,
+        device=gpu.name,
+        peak_flops=dense_peak(twin, work, gpu),
+        price_per_hour=gpu.price_per_hour,
+        fits=estimate.fits,
+        exposed_share=(estimate.exposed_communication_ms + estimate.waiting_ms) / estimate.step_ms,
+        load_balance=formulas.load_balance([row.compute_ms for row in estimate.ranks for _ in row.ranks]),
+        energy_j=estimate.energy_j,
+        notes=[warning for warning in estimate.warnings if "job of one rank" not in warning],
+    )
+    return outcome, twin
+
+
+def estimate_twin(twin: Twin, cluster: Cluster, gpu: Gpu) -> ClusterEstimateResult:
+    if not len(twin.rank().typical_step.program):
+        raise TorchtwinError("its step holds no operators, so there is nothing to estimate.")
+    return summarise(Job(twin, Machine(cluster, gpu)).simulate(), None)
+
+
+def dense_peak(twin: Twin, work: Work, gpu: Gpu) -> float | None:
+    tf32 = tf32_of(twin, twin.rank().typical_step).products
+    return peak_flops(work.dtype, gpu.spec, tf32) if work.dtype else None
+
+
+def emulate_run(command: list[str], run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin | None]:
+    """The times are rank 0's. What all the ranks do comes from a fake capture."""
+    outcome, twin = Outcome(notes=["energy and load balance are unknown, since only one rank runs."]), None
+    try:
+        twin = _fake_twin(command, run, suite)
+        outcome.work = work_of(twin)
+    except TorchtwinError as error:
+        outcome.notes.append(f"FLOPs, memory and traffic are unknown, since a fake capture failed: {error}")
+    if outcome.work and outcome.work.pipeline_bubble_share:
+        raise TorchtwinError(
+            "a pipeline's step depends on the stages that emulation leaves out. List it under estimated_ranks."
+        )
+    world = settings.World(cluster=cluster, size=run.ranks)
+    (report,) = run_ranks(
+        command, [settings.Run(world, DEFAULT_SKIP, suite.step_on, suite.steps, suite.timeout_s)]
+    )
+    splits = [split for number, split in report.steps.items() if number > DEFAULT_SKIP]
+    if not splits:
+        raise ScriptError(report.shortage)
+    outcome.step_ms = [1000 * split.total for split in splits]
+    outcome.exposed_share = sum(split.exposed for split in splits) / sum(split.total for split in splits)
+    outcome.notes += report.notes
+    return outcome, twin
+
+
+def _fake_twin(command: list[str], run: Run, suite: Suite) -> Twin:
+    wanted = capture_settings(None, 1, suite.step_on)
+    return capture_on_fake_device(command, wanted, run.ranks if run.distributed else None).twin

@@ -1,0 +1,45 @@
+"""What a real run and the hook inside its ranks tell each other. Importing it does not import torch."""
+
+from msgspec import Struct
+
+
+class Phases(Struct, frozen=True):
+    """What a run's steps are used for, in this order."""
+
+    checked: int
+    untimed: int
+    timed: int
+    record: bool
+    step_on: str | None
+
+
+class Gradient(Struct, array_like=True):
+    """One rank's part of one parameter's gradient, with enough to tell a copy from another part."""
+
+    elements: int
+    shard: tuple[int, ...]
+    """Where a DTensor says that it lies."""
+    square: float
+    projection: float
+    parameter_square: float
+
+
+class CheckedStep(Struct):
+    losses: list[float]
+    gradients: list[Gradient]
+    """As the optimizer got them."""
+    unclipped: list[Gradient]
+    """As PyTorch's clipping got them, if it was called."""
+
+
+class RankReport(Struct, kw_only=True):
+    rank: int
+    world_size: int
+    """Of its process group: 1 if it joined none."""
+    checked: list[CheckedStep] = []
+    step_ms: list[float] = []
+    energy_j: float | None = None
+    """Of one step."""
+    energy_reason: str | None = None
+    twin: bytes | None = None
+    shortage: str = ""

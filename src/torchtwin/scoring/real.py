@@ -1,0 +1,104 @@
+"""Running a strategy for real, under torchrun."""
+
+import shlex
+import sys
+import time
+from dataclasses import replace
+
+from torchtwin.errors import ScriptError
+from torchtwin.launch import DEFAULT_SKIP
+from torchtwin.launch.job import Job
+from torchtwin.scoring import formulas
+from torchtwin.scoring.gate import curve_of
+from torchtwin.scoring.protocol import Phases, RankReport
+from torchtwin.scoring.runs import Outcome, Run
+from torchtwin.scoring.suite import Suite
+from torchtwin.scoring.work import time_shares, work_of
+from torchtwin.twin import file
+from torchtwin.twin.model import Twin, join_ranks
+
+_HOOK = "torchtwin.scoring.inside:install"
+_STANDARD_ERROR = 2
+
+
+def run_for_real(command: list[str], run: Run, suite: Suite) -> tuple[Outcome, Twin | None]:
+    record = run.timed and not run.repeat
+    phases = Phases(suite.gate_steps, 0, suite.steps if run.timed else 0, record, suite.step_on)
+    reports = _observe(command, run, phases, suite.timeout_s)
+    outcome = Outcome(
+        step_ms=formulas.slowest_rank_ms(report.step_ms for report in reports),
+        curve=curve_of([report.checked for report in reports]),
+    )
+    if not (outcome.step_ms if run.timed else reports[0].checked):
+        raise ScriptError(reports[0].shortage.replace(", or lower --skip", ", or lower gate_steps"))
+    if not record:
+        return outcome, None
+    if len(outcome.step_ms) < suite.steps:
+        outcome.notes.append(
+            f"the script ended after {len(outcome.step_ms)} of the {suite.steps} steps to time."
+        )
+    if reason := next((report.energy_reason for report in reports if report.energy_j is None), None):
+        outcome.notes.append(f"there is no energy figure: {reason}.")
+    else:
+        outcome.energy_j = sum(report.energy_j or 0 for report in reports)
+    twin = _twin_of(reports)
+    if twin is None or time_shares(twin)[0] is None:
+        # The script ended too soon, so it is started again for the recording alone.
+        phases = Phases(0, DEFAULT_SKIP, 0, True, suite.step_on)
+        twin = _twin_of(_observe(command, run, phases, suite.timeout_s))
+    if twin is None:
+        outcome.notes.append("no step could be recorded, so FLOPs, memory and communication are unknown.")
+        return outcome, None
+    outcome.work, outcome.fits = work_of(twin), True
+    outcome.exposed_share, outcome.load_balance = time_shares(twin)
+    if outcome.exposed_share is None:
+        outcome.notes.append(
+            "no step could be profiled, so exposed communication and load balance are unknown."
+        )
+    outcome.device = twin.environment.device_name or twin.environment.cpu
+    return outcome, twin
+
+
+def _twin_of(reports: list[RankReport]) -> Twin | None:
+    twins = [file.decode(report.twin, "the recording") for report in reports if report.twin]
+    return replace(join_ranks(twins), notes=()) if len(twins) == len(reports) else None
+
+
+def _observe(command: list[str], run: Run, phases: Phases, timeout_s: float) -> list[RankReport]:
+    words = command
+    if run.distributed:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        words = [*launcher, f"--nproc-per-node={run.ranks}", "--no-python", *command]
+    reports: dict[int, RankReport] = {}
+    failures, deadline = list[str](), time.monotonic() + timeout_s
+    with Job(words, _HOOK, phases, stdout=_STANDARD_ERROR) as job:
+        try:
+            while len(reports) < run.ranks and (message := job.receive(deadline - time.monotonic())):
+                if message.kind == "report":
+                    reports[message.sender] = message.read(RankReport)
+                elif message.kind == "failed":
+                    failures.append(message.read(str))
+        except TimeoutError:
+            cause = f" A rank raised {failures[0]}" if failures else " If it is only slow, raise timeout."
+            raise ScriptError(f"it was stopped after {timeout_s:g} s.{cause}") from None
+        if len(reports) < run.ranks:
+            _explain(job, shlex.join(run.words), failures, len(reports), run.ranks)
+    ordered = sorted(reports.values(), key=lambda report: report.rank)
+    if (size := ordered[0].world_size) != run.ranks and ordered[0].checked:
+        raise ScriptError(
+            f"it ran in a process group of {size}, not of {run.ranks}. A strategy must join the ranks that torchrun "
+            "starts, with torch.distributed.init_process_group, and start none of its own."
+        )
+    return ordered
+
+
+def _explain(job: Job, shown: str, failures: list[str], reported: int, ranks: int) -> None:
+    if failures:
+        raise ScriptError(f"`{shown}` raised {failures[0]}")
+    try:
+        job.check()
+    except ScriptError as error:
+        raise ScriptError(str(error).replace(shlex.join(job.command), shown)) from None
+    raise ScriptError(
+        f"`{shown}` took steps on {reported} of its {ranks} ranks. Each must run a training loop."
+    )
