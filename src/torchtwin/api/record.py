@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torchtwin.api.exhibits import with_recording
 from torchtwin.api.overview import overview
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, check_output
@@ -53,4 +54,6 @@ def record(
         raise
     twin, rule = block.finish()
     file.save(twin, output, force=force)
-    recording._result = CaptureResult(**overview(twin), output=str(output), step_rule=rule)
+    recording._result = with_recording(
+        CaptureResult(**overview(twin), output=str(output), step_rule=rule), twin
+    )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from torchtwin.api.exhibits import with_recording
 from torchtwin.api.sources import load_part
 from torchtwin.api.suite import score_suite
 from torchtwin.errors import TorchtwinError
@@ -74,7 +75,7 @@ def replay(
 
             result = replay_step(chosen.steps[step_index(twin, chosen, step)], twin.environment, options)
         result.warnings[:0] = twin.notes
-        return result
+        return with_recording(result, twin, rank, step)
 
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if len(paths) == 1 and is_suite(paths[0]):

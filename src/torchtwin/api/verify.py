@@ -8,6 +8,7 @@ from statistics import fmean, median
 import msgspec
 
 from torchtwin import progress
+from torchtwin.api.exhibits import with_recording
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.launch.job import Command, Job
@@ -72,7 +73,7 @@ def verify(
         warnings.append("Some operators did not replay. `torchtwin replay` lists them.")
     if script.starts > 1:
         warnings.append(f"The script ran out of steps, and was started {script.starts} times.")
-    return VerifyResult(
+    result = VerifyResult(
         original_ms=original_use.step_ms,
         replay_ms=replay_use.step_ms,
         error_percent=error,
@@ -89,6 +90,7 @@ def verify(
         max_error_percent=max_error,
         warnings=warnings,
     )
+    return with_recording(result, recorded)
 
 
 Rounds = list[list[Round]]

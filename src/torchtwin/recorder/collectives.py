@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from torchtwin.formats.traces.collectives import kind_named
 from torchtwin.launch.torch_hooks import Undo, replace
 from torchtwin.recorder.arguments import signature_of, spec_of
 from torchtwin.recorder.tape import Entry, Storage, View
@@ -18,20 +19,6 @@ from torchtwin.twin.builder import Interned
 from torchtwin.twin.calls import WAIT, Collective, CollectiveKind, collective_call
 from torchtwin.twin.model import Group
 
-# Matched against operator names without their underscores, in this order.
-_KINDS: dict[str, CollectiveKind] = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "reducescatter": "reduce_scatter",
-    "alltoall": "all_to_all",
-    "broadcast": "broadcast",
-    "reduce": "reduce",
-    "gather": "gather",
-    "scatter": "scatter",
-    "send": "send",
-    "recv": "recv",
-    "barrier": "barrier",
-}
 _WAIT_TENSOR = "_c10d_functional::wait_tensor"
 
 
@@ -51,11 +38,11 @@ class CollectiveRecorder:
 
     @staticmethod
     def handles(name: str) -> bool:
-        return name == _WAIT_TENSOR or (name.startswith("c10d::") and _kind_of(name) is not None)
+        return name == _WAIT_TENSOR or (name.startswith("c10d::") and kind_named(name) is not None)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = signature_of(operator)
-        kind = _kind_of(signature.name)
+        kind = kind_named(signature.name)
         if signature.name == _WAIT_TENSOR or kind is None:
             self.wait_for_users_of(args[:1])
             return operator(*args, **kwargs)
@@ -141,11 +128,6 @@ class CollectiveRecorder:
     def _extent(self, tensor: torch.Tensor) -> tuple[Storage | None, int, int]:
         start = int(tensor.storage_offset()) * tensor.itemsize if tensor.layout == torch.strided else 0
         return self._writer.identities.storage_of(tensor), start, start + max(spec_of(tensor).span_bytes, 1)
-
-
-def _kind_of(name: str) -> CollectiveKind | None:
-    plain = name.replace("_", "")
-    return next((kind for word, kind in _KINDS.items() if word in plain), None)
 
 
 def _tensors(named: dict[str, Any], prefix: str) -> list[torch.Tensor]:

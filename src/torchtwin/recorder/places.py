@@ -3,19 +3,16 @@
 Modules are read off the Python stack, which needs no hook and so cannot change the path that a model takes.
 """
 
-import site
 import sys
-import sysconfig
 import threading
 from collections import Counter
-from functools import cache
-from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.nn import Module
 
+from torchtwin.launch.sources import owner_of
 from torchtwin.launch.steps import class_name
 from torchtwin.recorder.tape import Place
 from torchtwin.twin.builder import Interned
@@ -103,9 +100,9 @@ class Places:
             code = frame.f_code
             if code is _MODULE_CALL:
                 entered.append(frame.f_locals["self"])
-            elif code.co_name == "compile_wrapper" and _owner_of(code.co_filename) == "torch":
+            elif code.co_name == "compile_wrapper" and owner_of(code.co_filename) == "torch":
                 entered.append(None)
-            elif own is None and (owner := _owner_of(code.co_filename)) != "torch":
+            elif own is None and (owner := owner_of(code.co_filename)) != "torch":
                 own, library = (frame, library) if owner == "user" else (None, library or frame)
             frame = frame.f_back
         scopes: list[Scope] = []
@@ -136,15 +133,3 @@ class Places:
         for attribute, child in module.named_children():
             if id(child) not in self._modules:
                 self._name_tree(child, name if attribute == "_orig_mod" else f"{name}.{attribute}", chain)
-
-
-@cache
-def _owner_of(filename: str) -> Literal["torch", "library", "user"]:
-    """Frames of PyTorch, of Python itself and of ours are never given as a source."""
-    path = Path(filename)
-    frameworks = (Path(torch.__file__).parent, Path(__file__).parents[1])
-    if filename.startswith("<frozen") or any(map(path.is_relative_to, frameworks)):
-        return "torch"
-    if any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])):
-        return "library"
-    return "torch" if path.is_relative_to(sysconfig.get_path("stdlib")) else "user"

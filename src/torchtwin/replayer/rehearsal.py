@@ -28,8 +28,6 @@ from torchtwin.twin.operators.work import flops, is_view
 from torchtwin.twin.program import Op, Operand, Program
 
 _BUILT_IN = ("aten::", "prims::", "quantized::", "_quantized::", "mkldnn::")
-_NOTHING_TO_DO = ("aten::record_stream", "aten::set_", "aten::is_pinned")
-"""Traces have these. Their effect is already in the twin's streams and aliases."""
 _SLOW_OP_S = 0.05
 _SHAPE_CONTROLS = ("mask", "distinct", "runs", "bins", "lengths")
 
@@ -89,7 +87,7 @@ class _Rehearsal:
             if index % 16 == 0:
                 progress.report("rehearsing operators", index, len(self._program))
             try:
-                if op.call.name not in _NOTHING_TO_DO and not self._coordination.add(index, op):
+                if not self._coordination.add(index, op) and not _has_nothing_to_do(op.call):
                     self._add(index, op)
                 self._script.replayed.setdefault(index, op.call.name)
             except CannotReplay as reason:
@@ -266,6 +264,12 @@ class _Rehearsal:
             self._targets(item, each, operands, unchanged) for item, each in zip(shape, padded, strict=False)
         ]
         return tuple((found + [None] * len(values))[: len(values)]) if any(found) else None
+
+
+def _has_nothing_to_do(call: Call) -> bool:
+    """Traces have operators whose whole effect is already in the twin, and allocations of unknown size."""
+    is_idle = not call.arguments_known and call.name in ("aten::empty", "aten::lift_fresh")
+    return is_idle or call.name in ("aten::record_stream", "aten::set_", "aten::is_pinned")
 
 
 def _filled_like(form: torch.Tensor, device: str) -> torch.Tensor:

@@ -48,10 +48,14 @@ def _lookup(
     *described, output_width, pairing = settings
     tables = Tables(*described)
     if native := _native_lookup(tables.optimizer, weights.device.type):
-        with torch.set_grad_enabled(pairing is not None):
+        # Some builds have a lookup but not its backward pass.
+        trains = pairing is not None and torch._C._dispatch_has_kernel_for_dispatch_key(
+            native.name(), "Autograd"
+        )
+        with torch.set_grad_enabled(trains):
             trained = weights.detach().requires_grad_()
             output = _run_native(native, tables, trained, indices, offsets, scales, state)
-        if pairing is not None:
+        if trains:
             _awaiting_backward[pairing] = (output, trained)
         return output.detach()[:, :output_width]
     matrix = _as_matrix(weights, tables.width, tables)
