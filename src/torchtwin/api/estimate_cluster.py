@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 
+from torchtwin.api.exhibits import with_simulation
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.cluster.job import Job, Machine, Simulated, gpu_of
 from torchtwin.estimator.cluster.predicted import predicted_twin
@@ -58,7 +59,7 @@ def estimate_cluster(
     if timeline is not None:
         result.warnings += write_timeline(simulated, timeline, force)
         result.timeline = os.fspath(timeline)
-    return result
+    return with_simulation(result, lambda: simulated)
 
 
 def write_timeline(simulated: Simulated, path: PathLike, force: bool) -> list[str]:

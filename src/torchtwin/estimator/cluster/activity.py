@@ -20,7 +20,7 @@ class Split(NamedTuple):
     exposed: float
     """A transfer is under way."""
     waiting: float
-    """A transfer cannot start until another rank reaches it."""
+    """Another rank has yet to reach a transfer, or the slowest device has yet to catch up."""
     idle: float
     """The host is behind, or the rank is done before the others."""
 
@@ -51,13 +51,15 @@ class Activity:
 
     @cached_property
     def split(self) -> Split:
-        computing, unexplained = self.script.kernel_us > 0, self.script.work.unexplained_us
-        ends = self.started_us + self.script.kernel_us
+        script, kept = self.script, self.script.work.unexplained_us
+        computing, unexplained = script.kernel_us > 0, kept > 0
+        began, ends = self.started_us[computing], self.started_us + script.kernel_us
         spans = [
-            (self.started_us[computing], ends[computing]),
+            (began, ends[computing]),
+            (began, (ends + script.kernel_us * script.lag)[computing]),
             (
-                np.append(self.opened_us, ends[unexplained > 0]),
-                np.append(self.closed_us, (ends + unexplained)[unexplained > 0]),
+                np.append(self.opened_us, ends[unexplained]),
+                np.append(self.closed_us, (ends + kept)[unexplained]),
             ),
             (self.reached_us, self.opened_us),
         ]
@@ -65,7 +67,8 @@ class Activity:
         for more_starts, more_stops in spans:
             starts, stops = _union(np.append(starts, more_starts), np.append(stops, more_stops))
             covered.append(min(float((stops - starts).sum()), self.step_us))
-        return Split(*np.diff([*covered, self.step_us]).tolist())
+        compute, lag, exposed, waiting, idle = np.diff([*covered, self.step_us]).tolist()
+        return Split(compute, exposed, lag + waiting, idle)
 
     @property
     def communication_us(self) -> float:

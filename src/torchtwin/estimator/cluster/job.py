@@ -112,7 +112,14 @@ class Job:
         machine = self.machine
         traffic = [traffic_on(channel, self.works, self.ranks, network) for channel in self.topology.channels]
         scripts = [
-            script_of(work, cohort, traffic, machine.settings, machine.stragglers.get(rank, 1.0))
+            script_of(
+                work,
+                cohort,
+                traffic,
+                machine.settings,
+                machine.stragglers.get(rank, 1.0),
+                self.twin.world_size,
+            )
             for cohort, (work, rank) in enumerate(zip(self.works, self.ranks, strict=True))
         ]
         fabric = Fabric(traffic, [cohort[0].ports for cohort in self.topology.cohorts], machine.cluster)

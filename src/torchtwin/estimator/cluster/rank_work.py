@@ -8,6 +8,7 @@ import numpy as np
 from torchtwin.estimator.cluster import recorded
 from torchtwin.estimator.cluster.channels import Port
 from torchtwin.estimator.kernels.demand import GAP_US
+from torchtwin.estimator.modelled import modelled_step
 from torchtwin.estimator.on_gpu import Settings, price_step
 from torchtwin.estimator.priced_step import Outcome, PricedStep
 from torchtwin.estimator.timeline import Action, Schedule
@@ -95,12 +96,11 @@ def rank_work(twin: Twin, step: Step, gpu: Gpu, host_us: float | None) -> RankWo
     # Events say which op each of the priced ones is, since pricing a trace adds ops.
     numbered = replace(schedule, event=np.arange(len(calls)))
     pace = recorded.host_pace_us(workload) if host_us is None else None
-    priced, source, warnings = price_step(
-        twin,
-        replace(workload, schedule=numbered, launches=workload.launches + (added >= START)),
-        gpu,
-        host_us,
-    )
+    given = replace(workload, schedule=numbered, launches=workload.launches + (added >= START))
+    if len(step.kernels) or (workload.item != NONE).any() or not (added >= START).any():
+        priced, source, warnings = price_step(twin, given, gpu, host_us)
+    else:  # It only communicates, for which it needs no shapes.
+        priced, source, warnings = modelled_step(given, gpu, given.host_us(host_us or 0.0)), None, []
     op = priced.schedule.event
 
     def spread(column: Ints, missing: int) -> Ints:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torchtwin.estimator.cluster import friction
 from torchtwin.estimator.cluster.rank_work import START, START_AND_HOST_WAITS, RankWork
 from torchtwin.estimator.cluster.traffic import Traffic
 from torchtwin.estimator.on_gpu import Settings
@@ -46,13 +47,14 @@ class Script:
     work: RankWork
     outcome: Outcome
     """Only its clock and costs hold."""
-    slowdown: float
     transfers: Transfers
     action: Ints
     host_us: Floats
     kernel_us: Floats
+    lag: float
+    """The share by which the slowest device's kernels take longer."""
     device_us: Floats
-    """With what is left of folded transfers."""
+    """With that lag, and with what is left of folded transfers."""
 
     @cached_property
     def active(self) -> Ints:
@@ -114,22 +116,27 @@ class Script:
 
 
 def script_of(
-    work: RankWork, cohort: int, traffic: Sequence[Traffic], settings: Settings, slowdown: float
+    work: RankWork, cohort: int, traffic: Sequence[Traffic], settings: Settings, slowdown: float, devices: int
 ) -> Script:
     transfers, paired = _transfers(work, cohort, traffic)
     serial = _launches_between(work, transfers.closed_by) == 0
     times = transfers.alone_us * ~paired
     outcome = work.settle(settings, float(times[serial].sum()), float(times.sum()))
     kernel_us = work.device_us(outcome) * slowdown
-    device_us, action = kernel_us + work.unexplained_us, work.action.copy()
+    lag = 0.0
+    if not work.priced.measured:
+        beside = ~serial & ~paired
+        kernel_us = friction.slowed_by_transfers(
+            kernel_us, work.transfers[beside], transfers.closed_by[beside], times[beside]
+        )
+        lag = friction.lag_of_slowest(devices) if len(work.transfers) else 0.0
+    device_us, action = kernel_us * (1 + lag) + work.unexplained_us, work.action.copy()
 
     opened, closed = work.transfers[transfers.folded], transfers.closed_by[transfers.folded]
     done = np.cumsum(device_us)
     device_us[closed] += np.maximum(transfers.alone_us[transfers.folded] - (done[closed] - done[opened]), 0)
     action[opened] = action[closed] = Action.LAUNCH
-    return Script(
-        work, outcome, slowdown, transfers, action, work.priced.host_us * slowdown, kernel_us, device_us
-    )
+    return Script(work, outcome, transfers, action, work.priced.host_us * slowdown, kernel_us, lag, device_us)
 
 
 def _transfers(

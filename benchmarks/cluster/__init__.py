@@ -1,0 +1,1 @@
+"""How well `plan` and `estimate --cluster` predict measured jobs, and how quickly."""

@@ -1,0 +1,181 @@
+"""Finding how to split a model's training over a cluster that is not here."""
+
+import math
+import os
+import shlex
+from functools import cache
+from typing import Any
+
+from torchtwin.api.estimate_cluster import write_timeline
+from torchtwin.api.exhibits import with_simulation
+from torchtwin.errors import TorchtwinError
+from torchtwin.estimator.cluster.job import Machine, gpu_of
+from torchtwin.estimator.cluster.summary import peak_flops
+from torchtwin.estimator.kernels.lowering import MissingPrecisionError
+from torchtwin.estimator.on_gpu import Settings, check_settings
+from torchtwin.files import PathLike, check_output
+from torchtwin.hardware.cluster_files import load_cluster
+from torchtwin.planning.pricing import HOST_FACTOR, Pricer, model_flops
+from torchtwin.planning.search import Findings, Objective, Priced, candidates, price, search
+from torchtwin.results.plan import PlannedLayout, PlanResult
+from torchtwin.strategies.config import ModelConfig, read_config
+from torchtwin.strategies.layout import Layout, check_layout, clashes, dtype_name
+
+_DEGREES = ("tp", "pp", "dp", "micro_batch")
+
+
+def plan(
+    config: PathLike,
+    cluster: PathLike,
+    *,
+    gpus: int,
+    batch: int,
+    seq: int,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    micro_batch: int | None = None,
+    shard: str | None = None,
+    schedule: str | None = None,
+    interleave: int | None = None,
+    sequence_parallel: bool | None = None,
+    recompute: str | None = None,
+    dtype: str = "bfloat16",
+    attention: str = "flash",
+    objective: Objective = "time",
+    top: int = 10,
+    target: PathLike | None = None,
+    power_limit: float | None = None,
+    host_us: float | None = None,
+    timeline: PathLike | None = None,
+    force: bool = False,
+) -> PlanResult:
+    """Search the layouts of a model, given by its Hugging Face config, on a cluster file or preset.
+
+    `batch` is the global batch. Every choice that is None is searched, and the best `top` layouts are exact.
+    With `tp`, `pp`, `dp` and `micro_batch` all given, that one layout is priced even if it does not fit, and
+    the other choices default to the plainest. `timeline` is a Perfetto file to write for the best layout.
+    """
+    if objective not in ("time", "energy"):
+        raise TorchtwinError(f"there is no objective {objective!r}. Choose time or energy.")
+    if min(gpus, top) < 1 or not 0 <= (host_us or 0) < math.inf:
+        raise TorchtwinError("--gpus and --top must be 1 or more, and --host-us must be 0 or more.")
+    if timeline is not None:
+        check_output(timeline, force=force)
+    choices: dict[str, Any] = {
+        **{"batch": batch, "seq": seq, "tp": tp, "pp": pp, "dp": dp, "micro_batch": micro_batch},
+        **{"shard": shard, "schedule": schedule, "interleave": interleave, "recompute": recompute},
+        **{"sequence_parallel": sequence_parallel, "dtype": dtype_name(dtype), "attention": attention},
+    }
+    given = {name: value for name, value in choices.items() if value is not None}
+    plainest = Layout(**{"micro_batch": 1, **given})
+    model, described = read_config(config), load_cluster(cluster)
+    gpu = gpu_of(described, os.fspath(target) if target else None)
+    host_us = gpu.tuning.host_us * HOST_FACTOR if host_us is None else host_us
+    machine = Machine(described, gpu, Settings(power_limit_w=power_limit, host_us=host_us))
+    check_settings(gpu, machine.settings)
+    try:
+        peak = peak_flops(plainest.dtype, gpu.spec) * gpus
+    except MissingPrecisionError:
+        raise TorchtwinError(
+            f"{gpu.name} has no {plainest.dtype} arithmetic. Give --dtype float16."
+        ) from None
+
+    pricer = Pricer(model, machine)
+    if all(name in given for name in _DEGREES):
+        check_layout(model, plainest, gpus)
+        found = Findings([price(pricer, plainest)], considered=1)
+    elif layouts := list(candidates(model, gpus, described.gpus_per_node, given)):
+        found = search(pricer, layouts, objective, top, recomputes=recompute is None)
+    else:
+        raise _nothing_divides(model, gpus, described.gpus_per_node, given)
+    result = PlanResult(
+        cluster=described.source,
+        target=gpu.name,
+        gpus=gpus,
+        parameters=model.parameters,
+        objective=objective,
+        layouts=[
+            _row(model, each, peak, _command(config, each.layout, described.gpus_per_node))
+            for each in found.priced
+        ],
+        considered=found.considered,
+        too_large=found.too_large,
+        warnings=_warnings(found, machine),
+    )
+    if not found.priced:
+        return result
+    best = cache(lambda: pricer.simulate(found.priced[0].layout))
+    if timeline is not None:
+        result.warnings += write_timeline(best(), timeline, force)
+        result.timeline = os.fspath(timeline)
+    return with_simulation(result, best)
+
+
+def _row(model: ModelConfig, priced: Priced, peak: float, command: str) -> PlannedLayout:
+    layout, step_s = priced.layout, priced.step_us * 1e-6
+    chosen = (*_DEGREES, "shard", "schedule", "interleave", "sequence_parallel", "recompute")
+    return PlannedLayout(
+        **{name: getattr(layout, name) for name in chosen},
+        step_ms=step_s * 1000,
+        tokens_per_s=layout.batch * layout.seq / step_s,
+        model_flop_utilization=model_flops(model, layout) / step_s / peak,
+        energy_j=priced.energy_j,
+        peak_memory_bytes=priced.peak_bytes,
+        headroom_bytes=priced.memory.headroom_bytes,
+        fits=priced.memory.headroom_bytes >= 0,
+        command=command,
+    )
+
+
+def _command(config: PathLike, layout: Layout, gpus_per_node: int) -> str:
+    per_node = (
+        math.gcd(layout.world_size, gpus_per_node) if layout.world_size > gpus_per_node else layout.world_size
+    )
+    nodes = layout.world_size // per_node
+    where = (
+        "--standalone"
+        if nodes == 1
+        else f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR:29500"
+    )
+    program = shlex.join(["-m", "torchtwin.strategies", os.fspath(config), *layout.flags()])
+    return f"torchrun {where} --nproc-per-node {per_node} {program}"
+
+
+def _warnings(found: Findings, machine: Machine) -> list[str]:
+    warnings = []
+    if not found.priced and found.nearest_miss:
+        over, layout = found.nearest_miss
+        warnings.append(
+            f"No layout fits on {machine.gpu.name}. The nearest is {over / 2**30:,.1f} GiB over: "
+            f"{' '.join(layout.flags())}. Use more GPUs, or leave more choices to the search."
+        )
+    if machine.gpu.time.basis == "spec sheet":
+        warnings.append(
+            f"No measurement of {machine.gpu.name} is at hand: its times come from its spec sheet."
+        )
+    return warnings
+
+
+def _nothing_divides(
+    model: ModelConfig, gpus: int, gpus_per_node: int, given: dict[str, Any]
+) -> TorchtwinError:
+    """Says what clashes in the layout that comes nearest."""
+    splits = [
+        {"tp": tp, "pp": pp, "dp": gpus // (tp * pp)}
+        for tp in ([given["tp"]] if "tp" in given else range(1, gpus_per_node + 1))
+        for pp in ([given["pp"]] if "pp" in given else range(1, gpus // tp + 1))
+        if gpus % (tp * pp) == 0 and given.get("dp") in (None, gpus // (tp * pp))
+    ]
+    if not splits:
+        fixed = " × ".join(f"--{name} {given[name]}" for name in _DEGREES[:3] if name in given)
+        verb = "make" if all(name in given for name in _DEGREES[:3]) else "divide"
+        return TorchtwinError(f"the layout does not divide: {fixed} does not {verb} --gpus {gpus}.")
+    nearest = min(
+        (Layout(**{"micro_batch": 1, **given, **split}) for split in splits),
+        key=lambda each: len(clashes(model, each)),
+    )
+    return TorchtwinError(
+        f"no layout of {gpus} GPUs divides. With --tp {nearest.tp} --pp {nearest.pp} --dp {nearest.dp}, which "
+        f"comes nearest, {'; '.join(clashes(model, nearest))}."
+    )

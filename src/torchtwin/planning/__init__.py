@@ -1,0 +1,1 @@
+"""Pricing the reference strategies on a cluster, and searching their layouts."""

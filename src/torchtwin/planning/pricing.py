@@ -1,0 +1,151 @@
+"""Twins of the reference strategies, and what the cluster estimator makes of them."""
+
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from torchtwin.estimator.cluster.job import Job, Machine, Simulated
+from torchtwin.estimator.cluster.rank_work import ports_of
+from torchtwin.estimator.memory import memory_on_gpu
+from torchtwin.hardware.network import Network
+from torchtwin.planning.blocks import Library, join
+from torchtwin.planning.stages import Stages
+from torchtwin.planning.template import PIECES, Template
+from torchtwin.results.estimate import Memory
+from torchtwin.strategies.config import ModelConfig
+from torchtwin.strategies.layout import Layout
+from torchtwin.twin.lifetimes import lifetimes
+from torchtwin.twin.model import Group, Rank, Step, Twin
+from torchtwin.twin.program import Program
+
+HOST_FACTOR = 2.3
+"""A training framework's host time for each kernel, as a multiple of the target's own figure, which is for
+plain inference. A fused kernel stands for several calls, and backward runs in Python too. Fitted."""
+
+_LANES = 4
+_PROBED_PASSES = 8
+
+
+class Cost(NamedTuple):
+    time_us: float
+    energy_j: float
+    """Of one device."""
+
+
+class Pricer:
+    """It traces once for all the layouts that differ only in their pipeline and their replicas."""
+
+    def __init__(self, config: ModelConfig, machine: Machine) -> None:
+        self.config, self.machine = config, machine
+        self._library, self._network = Library(), Network(machine.cluster)
+        self._stages = lru_cache(maxsize=4)(self._make_stages)
+        self._probe = cache(self._make_probe)
+
+    def twin(self, layout: Layout) -> Twin:
+        stages = self._stages(layout)
+        return _twin(layout, [stages.program(stage) for stage in range(layout.pp)])
+
+    def simulate(self, layout: Layout) -> Simulated:
+        return Job(self.twin(layout), self.machine).simulate()
+
+    def memory(self, layout: Layout) -> tuple[int, Memory]:
+        """The tensors on the fullest device, which holds the first or the last stage, and what it has left."""
+        # One forward for one backward keeps a bounded number of micro-batches, so a few rounds show the peak.
+        enough = 3 * layout.pp if layout.interleave > 1 else layout.pp + 1
+        count = min(layout.micro_batches, enough) if layout.schedule == "1f1b" or layout.pp == 1 else None
+        found = []
+        for stage in {0, layout.pp - 1}:
+            program = self._stages(layout).program(stage, count)
+            peak, groups = lifetimes(program).peak_bytes("cuda"), {port.group for port in ports_of(program)}
+            found.append((peak, memory_on_gpu(peak, len(groups), self.machine.gpu.spec.memory_bytes)))
+        return min(found, key=lambda pair: pair[1].headroom_bytes)
+
+    def floor(self, layout: Layout) -> Cost:
+        """What a layout costs at the least, from its pieces simulated alone. It only orders a search."""
+        layer, ends, head = self._probe(_traced(layout))
+        layers, count, pp = self.config.layers / layout.pp, layout.micro_batches, layout.pp
+        time_us = (
+            count * (layers * layer.time_us + head.time_us)
+            + (pp - 1) * layers / layout.interleave * layer.time_us
+        )
+        if layout.dp > 1:
+            unit = _template(self.config, _traced(layout)).units["layer"][0]
+            group = self.machine.cluster.layout(
+                [layout.rank(dp=dp) for dp in range(layout.dp)], layout.world_size
+            )
+            gather = self._network.transfer("all_gather", unit.weights.nbytes, group).seconds
+            scatter = self._network.transfer("reduce_scatter", unit.gradient.nbytes, group).seconds
+            traffic_s = count * (2 * gather + scatter) if layout.shard == "full" else gather + scatter
+            time_us = max(time_us, layers * traffic_s * 1e6)
+        busy = Cost(*(count * (layers * own + rest / pp) for own, rest in zip(layer, ends, strict=True)))
+        idle_w = float(self.machine.gpu.curve.idle_w[0])
+        return Cost(time_us, busy.energy_j + max(time_us - busy.time_us, 0) * 1e-6 * idle_w)
+
+    def _make_stages(self, layout: Layout) -> Stages:
+        return Stages(self.config, layout, _template(self.config, _traced(layout)), self._library)
+
+    def _make_probe(self, traced: Layout) -> tuple[Cost, Cost, Cost]:
+        """Both passes of a layer, of the embedding and the head together, and of the head."""
+        costs = {}
+        for piece in PIECES:
+            block = join([self._stages(traced).passes(piece).repeated(_PROBED_PASSES, micro_batch=1)])
+            simulated = Job(_twin(traced, [self._library.program(block)]), self.machine).simulate()
+            costs[piece] = Cost(
+                simulated.step_us / _PROBED_PASSES, simulated.energy_j / traced.tp / _PROBED_PASSES
+            )
+        ends = Cost(*(first + last for first, last in zip(costs["embedding"], costs["head"], strict=True)))
+        return costs["layer"], ends, costs["head"]
+
+
+def model_flops(config: ModelConfig, layout: Layout) -> int:
+    """Of one step on all devices, without what is recomputed."""
+    return (
+        _template(config, _traced(layout)).useful_flops(config.layers)
+        * layout.tp
+        * layout.batch
+        // layout.micro_batch
+    )
+
+
+def _traced(layout: Layout) -> Layout:
+    """What is left of a layout that decides the ops of one layer."""
+    return replace(
+        layout,
+        batch=layout.micro_batch,
+        pp=1,
+        dp=1,
+        shard="none",
+        schedule="1f1b",
+        interleave=1,
+        sequence_parallel=layout.splits_sequence,
+    )
+
+
+def _template(config: ModelConfig, traced: Layout) -> Template:
+    return _cached_trace(replace(config, layers=1), traced)
+
+
+@lru_cache(maxsize=512)
+def _cached_trace(config: ModelConfig, traced: Layout) -> Template:
+    from torchtwin.planning.tracing import trace  # PyTorch takes seconds to load.
+
+    return trace(config, traced)
+
+
+def _twin(layout: Layout, programs: list[Program]) -> Twin:
+    """Every rank lists its groups in the order that `replicas.py` numbers them in."""
+    world, steps = Group(tuple(range(layout.world_size)), "world"), [Step(program) for program in programs]
+    group = cache(lambda name, ranks: Group(tuple(ranks), name))
+    stage_size, ranks = layout.tp * layout.dp, []
+    for rank in world.ranks:
+        stage, place = divmod(rank, stage_size)
+        first, pipeline = stage * stage_size, range(place, layout.world_size, stage_size)
+        groups = (
+            group("tensor", range(rank - rank % layout.tp, rank - rank % layout.tp + layout.tp)),
+            group("data", range(first + rank % layout.tp, first + stage_size, layout.tp)),
+            world,
+            group("tied", (pipeline[0], pipeline[-1])),
+            *(group(f"lane {lane}", pipeline) for lane in range(_LANES)),
+        )
+        ranks.append(Rank(rank, (steps[stage],), groups))
+    return Twin(tuple(ranks), "fake", layout.world_size)
