@@ -50,6 +50,12 @@ def live_tensor_bytes(device: str = "cpu") -> int:
                     if part.is_cpu:
                         storage = part.untyped_storage()
                         sizes[storage._cdata] = storage.nbytes()
+        elif (
+            issubclass(type(item), torch.nn.parallel.DistributedDataParallel)
+            and not item.gradient_as_bucket_view
+        ):
+            # Its buckets are as large as the gradients, and exist only in C++.
+            sizes[id(item)] = sum(weight.nbytes for weight in item.parameters() if weight.requires_grad)
     return sum(sizes.values())
 
 

@@ -31,8 +31,12 @@ def host_times(
         return HostTimes(np.cumsum(rough) - rough, rough, np.full(len(entries), np.nan))
     first = measurements[0]
     event_us = _event_cost(overheads.event_us, slowdown_us, first)
-    durations = _typical([each.duration_us - event_us * each.events_inside for each in measurements])[:-1]
-    gaps = _typical([each.gap_us - event_us * each.events_before for each in measurements])
+    # Where gloo's threads share the cores they cause most stray delays, and they will in a replay too.
+    with_delays = not any(entry.call.collective for entry in entries)
+    durations = _typical([each.duration_us - event_us * each.events_inside for each in measurements], True)[
+        :-1
+    ]
+    gaps = _typical([each.gap_us - event_us * each.events_before for each in measurements], with_delays)
     gaps = _without_releases(_without_debts(gaps), released_bytes, overheads.release_us_per_byte)
     untimed = np.isnan(durations) if same_shapes else np.isnan(durations) | (rough > _LONG_OP_US)
     durations = np.where(untimed, rough, np.maximum(durations, 0))
@@ -48,14 +52,14 @@ def _event_cost(tight_loop_us: float, slowdown_us: float | None, measurement: Me
     return min(max(slowdown_us / events, low), high)
 
 
-def _typical(samples: list[Floats]) -> Floats:
-    """The median of each, scaled to the median total: delays that strike here and there are real time too."""
+def _typical(samples: list[Floats], with_delays: bool) -> Floats:
+    """The median of each. Delays that strike here and there are kept by scaling to the median total."""
     stacked = np.array(samples)
     timed = ~np.isnan(stacked).all(axis=0)
     medians = np.full(stacked.shape[1], np.nan)
     medians[timed] = np.nanmedian(stacked[:, timed], axis=0)
     total, wanted = np.nansum(medians), median(np.nansum(stacked, axis=1))
-    return medians * (wanted / total) if min(total, wanted) > 0 else medians
+    return medians * (wanted / total) if with_delays and min(total, wanted) > 0 else medians
 
 
 def _without_debts(gaps: Floats) -> Floats:

@@ -15,6 +15,7 @@ from torchtwin.twin.columns import Floats
 from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import Kernel, KernelKind, Kernels, UnseenWork
 
+_WAIT_TENSOR = "_c10d_functional::wait_tensor"
 _SHORTEST_UNSEEN_US = 100
 """A missed operator that is quicker than this is just host time."""
 _LONGEST_PYTHON_US = 500
@@ -114,7 +115,9 @@ def _move_waits_out_of_gaps(
     Returns when each wait began and ended.
     """
     waits = []
-    gloo = [event for event in step.within(step.events.host) if event.name.startswith("gloo:")]
+    gloo = [
+        event for event in step.within(step.events.host) if event.name.startswith(("gloo:", _WAIT_TENSOR))
+    ]
     transfer_ends = np.sort([event.end_us for event in (*gloo, *unmatched)] if gloo else [])
     device_waits = np.array(step.events.device_waits).reshape(-1, 2)
     for index, entry in enumerate(entries):
