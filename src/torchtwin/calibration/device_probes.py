@@ -40,6 +40,7 @@ def _products(tensor: Maker, side: int, on_cpu: bool) -> Iterator[Probe]:
     yield aten.mm.default, tensor(side, 2 * side).t(), tensor(side, side // 2)
     yield aten.mm.default, tensor(2 * side, side // 4), tensor(2 * side, side // 4).t()
     yield aten.mm.default, tensor(4, 2 * side), tensor(2 * side, 2 * side).t()
+    yield aten.mm.default, tensor(1, 2 * side), tensor(4 * side, 2 * side).t()
     yield aten.addmm.default, tensor(side), tensor(side, side), tensor(side, side).t()
     yield aten.addmm.default, tensor(2 * side), tensor(side // 4, side), tensor(2 * side, side).t()
     yield aten.addmm.default, tensor(2 * side), tensor(2, side), tensor(side, 2 * side)

@@ -15,8 +15,10 @@ from torchtwin.twin.operators.arguments import stem
 from torchtwin.twin.operators.attention import attention
 from torchtwin.twin.operators.convolutions import convolution
 from torchtwin.twin.operators.families import IDLE_FAMILIES, Family, family
+from torchtwin.twin.operators.products import products
 from torchtwin.twin.operators.traffic import traffic
 from torchtwin.twin.operators.work import flops
+from torchtwin.twin.program import Program
 
 PAGE_FAULT = "page_fault"
 
@@ -36,8 +38,10 @@ def cost_keys(call: Call) -> Iterator[str]:
         variant = "/turned" if len(turned) > 1 else ""
     elif "backward" in name:
         variant = "/backward"
-    if (shape := convolution(call)) and shape.groups == shape.in_channels > 1:
-        variant += "/depthwise"
+    if shape := convolution(call):
+        variant += "/depthwise" if shape.groups == shape.in_channels > 1 else "/1d" * (len(shape.kernel) == 1)
+    elif any(1 in (product.m, product.n) for product in products(call)):
+        variant = "/vector"  # With a single row, nothing is packed first.
     general = Family.ELEMENTWISE if kind is Family.FOREACH else kind
     dtype = f"/{tensors[0].dtype}" if tensors and tensors[0].dtype in ("bfloat16", "float16") else ""
     for suffix in dict.fromkeys((variant + dtype, variant + dtype.replace("/f", "/bf"), variant, "")):
@@ -60,6 +64,12 @@ def call_time_us(call: Call, costs: Mapping[str, tuple[float, ...]]) -> tuple[fl
     return float(np.dot(costs[key], cost_terms(call))), key != "other" and call.arguments_known
 
 
+def _peak_bytes(program: Program, device: str) -> int:
+    """While a convolution runs, oneDNN holds copies of its tensors, in a layout of its own."""
+    copies = np.array([sum(traffic(call)) if convolution(call) else 0 for call in program.calls], np.int64)
+    return int((lifetimes(program).live_bytes(device) + copies[program.table.column("call")]).max(initial=0))
+
+
 def estimate_on_cpu(twin: Twin, step: Step, cpu: Cpu, host_us: float | None = None) -> EstimateResult:
     program, totals = step.program, defaultdict[tuple[str, Family, bool], list[float]](lambda: [0, 0.0])
     for call, count in zip(program.calls, program.call_counts.tolist(), strict=True):
@@ -80,7 +90,7 @@ def estimate_on_cpu(twin: Twin, step: Step, cpu: Cpu, host_us: float | None = No
             0.0 if step.host is None else (float(np.nansum(step.host.gap_us)) + step.host.tail_us) / 1000
         )
     host_ms += (step.page_faults or 0) * cpu.costs.get(PAGE_FAULT, (0.0,))[0] / 1000
-    peak = lifetimes(program).peak_bytes(device) or None
+    peak = _peak_bytes(program, device) or None
     warnings = ["A CPU has no power model, so power and energy are unknown."]
     if twin.environment.threads not in (None, cpu.threads) and device == "cpu":
         warnings.append(

@@ -43,6 +43,8 @@ def estimate_on_gpu(twin: Twin, workload: Workload, gpu: Gpu, settings: Settings
         how = "scaled by what their names suggest" if source else "priced by their bytes alone"
         names = ", ".join([row.op for row in operators if not row.modelled][:3])
         warnings.append(f"{unmodelled:.0%} of the kernel time has no model, and was {how}: chiefly {names}.")
+    if not kernel_ms:
+        warnings.append("Nothing in this step computes on the GPU, so its time is that of the host alone.")
     tensor_bytes, memory = peak_bytes(workload), None
     if tensor_bytes is None:
         warnings.append("The input gives no tensor sizes, so its memory is unknown.")
