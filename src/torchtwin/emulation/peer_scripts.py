@@ -9,8 +9,13 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.twin.calls import WAIT, CollectiveKind, TensorSpec
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.model import Rank, Step, Twin
+from torchtwin.twin.operators.work import flops, moved_bytes
 from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import KernelKind
+
+# What takes as long as moving a byte, between a CPU's and a GPU's. It only shares time out among untimed ops.
+_FLOPS_A_BYTE = 30
+_BYTES_A_CALL = 100_000
 
 
 class Action(Struct, frozen=True, array_like=True):
@@ -24,6 +29,8 @@ class Action(Struct, frozen=True, array_like=True):
     """For a wait, the position of the action that it waits for."""
     tensor: TensorSpec | None = None
     """What a receive takes."""
+    relative: bool = False
+    """On the end of a script with no timings: its compute is only in proportion to that of other stages."""
 
 
 def pipeline_scripts(twin: Twin, rank: int, world_size: int, source: str) -> dict[int, tuple[Action, ...]]:
@@ -56,7 +63,7 @@ def _script(rank: Rank, source: str) -> tuple[Action, ...]:
     marked = np.array([bool(call.collective) or call.name == WAIT.name for call in program.calls], bool)[
         calls
     ]
-    clocks = _compute_clocks(step, marked, f"rank {rank.rank} of {source}")
+    clocks = _compute_clocks(step, marked)
     actions: list[Action] = []
     issued: dict[int, int] = {}
     reached = np.zeros(len(clocks))
@@ -86,10 +93,10 @@ def _script(rank: Rank, source: str) -> tuple[Action, ...]:
         )
         if collective.blocking:
             actions.append(Action(0.0, "wait", awaited=len(actions) - 1))
-    return (*actions, Action(compute_until(-1), "end"))
+    return (*actions, Action(compute_until(-1), "end", relative=step.host is None and not len(step.kernels)))
 
 
-def _compute_clocks(step: Step, communicating: "np.typing.NDArray[np.bool_]", what: str) -> Floats:
+def _compute_clocks(step: Step, communicating: "np.typing.NDArray[np.bool_]") -> Floats:
     """Seconds of compute up to each op and to the end, on the host and on the device. The slower one counts."""
     columns = []
     if step.host is not None:
@@ -100,6 +107,9 @@ def _compute_clocks(step: Step, communicating: "np.typing.NDArray[np.bool_]", wh
         own = (kernels.op != NONE) & (kernels.kind != KernelKind.COMMUNICATION)
         columns.append(np.bincount(kernels.op[own], kernels.duration_us[own], len(communicating) + 1))
     if not columns:
-        raise TorchtwinError(f"{what} has no timings. Make the twin with `torchtwin capture` under torchrun.")
+        amounts = [
+            flops(call) / _FLOPS_A_BYTE + moved_bytes(call) + _BYTES_A_CALL for call in step.program.calls
+        ]
+        columns.append(np.append(np.array(amounts)[step.program.table.column("call")] * ~communicating, 0))
     clocks: Floats = np.cumsum(columns, axis=1) * 1e-6
     return clocks

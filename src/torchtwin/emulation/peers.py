@@ -56,8 +56,13 @@ class Peers:
         self._free_at: dict[Channel, float] = {}
         self._random = random.Random(0)
         self._real_steps = 0
+        self._pace = 1.0
 
-    def step_began(self) -> None:
+    def step_began(self, computed_s: float) -> None:
+        """Stages with no timings keep pace with the real one, which computed for so long in its last step."""
+        own = self._world.peers[self._world.rank]
+        if own[-1].relative:
+            self._pace = computed_s / (sum(action.compute_s for action in own) or 1)
         self._real_steps += 1
         self._play()
 
@@ -101,7 +106,7 @@ class Peers:
             action = stage.script[stage.position]
             if not stage.computed:
                 luck = max(0.0, self._random.gauss(1, self._world.jitter))
-                stage.clock += action.compute_s * stage.slowness * luck
+                stage.clock += action.compute_s * self._pace * stage.slowness * luck
                 stage.computed = True
             if action.kind == "wait":
                 ended = stage.meetings[action.awaited].ended

@@ -91,6 +91,7 @@ class Emulation:
         self.notes: dict[str, None] = {}
         self._joined, self._on_joining = False, on_joining
         self.peers: Peers | None = None
+        self._computed_s = 0.0
         self.laggards: Laggards | None = None
         self.times_on_device = not (world.peers or world.real_ranks or world.straggler > 1 or world.jitter)
         """Other ranks' arrivals are known by the host's clock only, which then times GPU tensors too."""
@@ -118,14 +119,18 @@ class Emulation:
             torch.cuda.synchronize()
         begin, self._last = self._last, _Moment(perf_counter(), mark_now() if on_device else None)
         spans = self._device_clock.take_spans() if self._device_clock else None
-        return Lap(begin, self._last, self.clock.take_ledger(self._last.host_s), spans)
+        ledger = self.clock.take_ledger(self._last.host_s)
+        if self.world.peers:
+            split = ledger.split(begin.host_s, self._last.host_s)
+            self._computed_s = split.total - split.exposed
+        return Lap(begin, self._last, ledger, spans)
 
     def play_peers(self) -> None:
         """Call it at the start of each step, once the script's own start is over."""
         if len(self.world.peers) > 1:
             with self.clock.changed:
                 self.peers = self.peers or Peers(self.world, self.network, perf_counter())
-                self.peers.step_began()
+                self.peers.step_began(self._computed_s)
 
     def note(self, text: str) -> None:
         self.notes[text] = None

@@ -9,7 +9,6 @@ from torchtwin.emulation.fake_device.operations import Operation, map_tensors
 from torchtwin.emulation.fake_device.placement import (
     Knowledge,
     Memory,
-    block_of,
     index_of,
     is_dense,
     plain,
@@ -28,9 +27,11 @@ def compute(operation: Operation, memory: Memory, knowledge: Knowledge = Knowled
     result = operation.run_on(lambda tensor: aliases[id(tensor)], "cpu")
     for tensor in growing:
         become(tensor, memory.adopt(aliases[id(tensor)], index_of(tensor), knowledge))
-    for tensor in operation.written() if operation.traits.may_resize else ():
+    for tensor in operation.written():
         alias = aliases[id(tensor)]
-        if alias is not tensor and alias.shape != tensor.shape:
+        if alias is not tensor and tensor.is_sparse:
+            tensor.data = memory.adopt(alias, index_of(tensor), knowledge)
+        elif alias is not tensor and alias.size() != tensor.size():
             tensor.as_strided_(alias.shape, alias.stride(), alias.storage_offset())
     originals = {id(aliases[id(tensor)]): tensor for tensor in operation.tensors}
 
@@ -45,15 +46,6 @@ def compute(operation: Operation, memory: Memory, knowledge: Knowledge = Knowled
 def become(tensor: Tensor, other: Tensor) -> None:
     """The fake device's storages cannot grow, so a tensor that must is moved to another."""
     tensor.set_(other.untyped_storage(), other.storage_offset(), other.shape, other.stride())
-
-
-def part_of_sparse(operation: Operation, memory: Memory) -> Any:
-    """A sparse tensor keeps its parts on the host, whichever side it is believed to be on."""
-    block = block_of(operation.args[0])
-    result = operation.operator(*operation.args, **operation.kwargs)
-    if block is None or not isinstance(result, Tensor) or not is_dense(result):
-        return result
-    return memory.adopt(result, block.index, block.knowledge)
 
 
 def _may_grow(operation: Operation, tensor: Tensor) -> bool:

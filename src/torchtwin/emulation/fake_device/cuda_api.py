@@ -1,12 +1,16 @@
 """`torch.cuda` and its neighbours, answering alike on every build of PyTorch and never reaching a driver."""
 
+import importlib
 import inspect
+import os
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 import torch.backends.cudnn
@@ -49,15 +53,21 @@ def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
             answers[name] = _lacking(name)
     for module in (cuda, cuda.memory, cuda.random, cuda.streams, torch.accelerator, torch.accelerator.memory):
         for name in answers.keys() & vars(module).keys():
-            patches.set(module, name, answers[name])
+            answer = answers[name]
+            # torch.compile's tables need a function of its own under each name.
+            patches.set(module, name, answer if isinstance(answer, type) else partial(answer))
     for name in ("capture_begin", "__new__"):
         patches.set(cuda.CUDAGraph, name, _lacking("CUDAGraph", _GRAPHS))
     patches.set(cuda, "_initialized", True)
     patches.set(cuda, "default_generators", tuple(torch.Generator() for _ in range(gpus.count)))
     patches.set(torch.accelerator, "device_index", cuda.device)
+    patches.set(
+        torch.accelerator, "synchronize", lambda device=None: cuda.synchronize()
+    )  # as that is recorded
     patches.set(torch, "Stream", Stream)
     patches.set(torch, "Event", Event)
     patches.set(torch._C, "_get_accelerator", returning(Device("cuda")))
+    importlib.import_module("torch.utils.flop_counter")  # told of CUDA, it warns that Triton is missing
     patches.set(torch.version, "cuda", torch.version.cuda or "12.8")
     torch.get_device_module.cache_clear()
     patches.callback(torch.get_device_module.cache_clear)
@@ -77,6 +87,13 @@ def _answer_for_libraries(patches: Patches) -> None:
         patches.set(cuda.nvtx, name, returning(0))
     for name in ("start", "stop"):
         patches.set(cuda.profiler, name, returning(None))
+    # DTensor moves the generator's offset round a random operator, which makes no difference here.
+    if shifting := getattr(importlib.import_module("torch._prims.rng_prims"), "run_dtensor_rng_op", None):
+        patches.set(
+            type(shifting), "__call__", lambda _, start, end, op, *args, **kwargs: op(*args, **kwargs)
+        )
+    # On seeing a GPU, Hugging Face's `kernels` would download compiled kernels, which cannot run here.
+    patches.enter_context(mock.patch.dict(os.environ, DISABLE_KERNEL_MAPPING="1"))
     patches.set(torch.autograd.profiler, "emit_nvtx", returning(nullcontext()))
 
 
@@ -116,7 +133,6 @@ def _devices(gpus: Gpus) -> dict[str, Any]:
         "default_stream": gpus.default_stream,
         "current_stream": gpus.current_stream,
         "set_stream": gpus.set_stream,
-        # The recorder watches torch.cuda's function, so torch.accelerator's must go through that.
         "synchronize": lambda device=None: gpus.wait("torch.cuda.synchronize"),
         "empty_cache": lambda: gpus.wait("torch.cuda.empty_cache"),
     }

@@ -18,6 +18,11 @@ def invent(operation: Operation, result: Tensor) -> None:
     """Give values to a result that scripts are likely to act on: a scalar, or a choice among positions."""
     if not is_dense(result) or result.numel() > MOST_INTEGERS:
         return
+    if operation.name == "batch_norm_stats":
+        # SyncBatchNorm gathers these in one tensor with its counts, and then selects ranks by the counts.
+        plain(result).fill_(1)
+        own_block(result).knowledge = Knowledge.EXACT
+        return
     if result.dtype == torch.int64 and (positions := _positions(operation, result)) is not None:
         plain(result).copy_(positions)
     elif result.numel() == 1 and result.untyped_storage().nbytes() == result.itemsize:

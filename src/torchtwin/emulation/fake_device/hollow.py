@@ -71,7 +71,7 @@ class HollowKernels:
         try:
             outline = outline_of(operation)
         except Exception as error:
-            lacks_rule = isinstance(error, NotImplementedError) or "meta tensor" in str(error).lower()
+            lacks_rule = isinstance(error, NotImplementedError) or "meta" in str(error).lower()
             if operation.operator.namespace == "aten" and not lacks_rule:
                 raise
             return self._try_on_zeros(operation, knowledge)
@@ -217,7 +217,8 @@ def _usable(tensor: Tensor) -> Knowledge:
 
 def _is_small(tensor: Tensor | Layout) -> bool:
     is_real = tensor.dtype.is_floating_point or tensor.dtype.is_complex
-    return torch.Size(tensor.shape).numel() <= (_MOST_FLOATS if is_real else guesses.MOST_INTEGERS)
+    count = tensor.numel() if isinstance(tensor, Tensor) else torch.Size(tensor.shape).numel()
+    return count <= (_MOST_FLOATS if is_real else guesses.MOST_INTEGERS)
 
 
 def _is_building_a_module() -> bool:

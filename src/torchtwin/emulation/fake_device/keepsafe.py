@@ -5,7 +5,6 @@ that was there before the run is not overwritten, moved or deleted.
 """
 
 import builtins
-import importlib
 import io
 import itertools
 import os
@@ -24,6 +23,7 @@ import torch
 from torchtwin.emulation.fake_device.patches import Patches
 from torchtwin.emulation.fake_device.placement import index_of, knowledge_of
 from torchtwin.emulation.fake_device.remarks import Remarks
+from torchtwin.emulation.late_patches import LatePatch
 
 Function = Callable[..., Any]
 _PLACEHOLDER = b"torchtwin: a fake run has no weights to save."
@@ -36,8 +36,11 @@ class Keepsafe:
         self._diverted: dict[Path, Path] = {}
         self._numbers = itertools.count()
         self._last_saved: object = None
+        self._made: set[Path] = set()
+        self._unsaved: set[Path] = set()
 
-    def install(self, patches: Patches, *, distributed: bool) -> None:
+    def install(self, patches: Patches) -> None:
+        patches.wrap(os, "mkdir", self._making)
         patches.wrap(builtins, "open", self._opening)
         patches.set(io, "open", builtins.open)
         for name in ("remove", "unlink"):
@@ -48,18 +51,32 @@ class Keepsafe:
         for module in (torch, torch.serialization):
             patches.wrap(module, "save", self._saving)
             patches.wrap(module, "load", self._loading)
-        with suppress(ImportError):
-            patches.wrap(importlib.import_module("safetensors.torch"), "save_file", self._saving_safetensors)
-        if distributed:
-            checkpoints = importlib.import_module("torch.distributed.checkpoint")
-            for module, name in itertools.product(
-                (checkpoints, checkpoints.state_dict_saver), ("save", "async_save")
-            ):
-                patches.wrap(module, name, self._skipping)
+        _wrap_later(patches, "safetensors.torch", ("save_file",), self._saving_safetensors)
+        _wrap_later(
+            patches, "torch.distributed.checkpoint.state_dict_saver", ("save", "async_save"), self._skipping
+        )
+
+    def tidy(self) -> None:
+        """Take away what this run made of checkpoints, or a real run might try to resume from them."""
+        for path in self._made:
+            with suppress(OSError):
+                if path.is_file() and _is_placeholder(path):
+                    path.unlink()
+                elif path in self._unsaved and all(each.is_file() for each in path.iterdir()):
+                    shutil.rmtree(path)
+
+    def _making(self, mkdir: Function) -> Function:
+        def made(path: Any, *args: Any, **kwargs: Any) -> None:
+            mkdir(path, *args, **kwargs)
+            if kwargs.get("dir_fd") is None:
+                self._made.add(_path(path))
+
+        return made
 
     def _opening(self, open: Function) -> Function:
         def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             target = self._to_write(file) if "w" in mode else self._diverted.get(_path(file), file)
+            self._made.update([_path(file)] if "w" in mode and target is file else [])
             return open(target, mode, *args, **kwargs)
 
         return opened
@@ -81,6 +98,7 @@ class Keepsafe:
             if self._is_kept(dst) and Path(src).is_file():
                 shutil.copyfile(src, self._divert(dst))
                 return Path(src).unlink()
+            self._made.update([_path(dst)] if _path(src) in self._made else [])
             return move(src, dst)
 
         return moved
@@ -128,6 +146,7 @@ class Keepsafe:
         if hasattr(file, "write"):
             file.write(_PLACEHOLDER)
         else:
+            self._unsaved.add(_path(file).parent)
             self._divert(file).write_bytes(_PLACEHOLDER)
 
     def _note_unsaved(self) -> None:
@@ -151,6 +170,18 @@ class Keepsafe:
                     )
                     return True
         return False
+
+
+def _wrap_later(
+    patches: Patches, module: str, names: tuple[str, ...], wrap: Callable[[Function], Function]
+) -> None:
+    def patch(loaded: Any) -> Callable[[], None]:
+        own = Patches()
+        for name in names:
+            own.wrap(loaded, name, wrap)
+        return own.close
+
+    patches.callback(LatePatch(module, patch).undo)
 
 
 def _path(file: Any) -> Path:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtwin.emulation.fake_device.computing import compute, part_of_sparse
+from torchtwin.emulation.fake_device.computing import compute
 from torchtwin.emulation.fake_device.gpus import Gpus
 from torchtwin.emulation.fake_device.hollow import HollowKernels
 from torchtwin.emulation.fake_device.operations import Operation, traits_of
@@ -18,6 +18,8 @@ from torchtwin.probes.operator_level import kernel_to_look_inside
 
 _C: Any = torch._C
 _NEED_ONE_DEVICE = frozenset({"mm", "addmm", "bmm", "convolution", "embedding", "cat", "nll_loss_forward"})
+# Its shapes come from lengths on the host, which the meta device cannot read.
+_OPENED = {torch.ops.aten._pack_padded_sequence.default: _C.DispatchKey.CompositeExplicitAutograd}
 
 
 class Kernels(TorchDispatchMode):
@@ -48,7 +50,7 @@ class Kernels(TorchDispatchMode):
             return NotImplemented
         if not isinstance(func, torch._ops.OpOverload):
             raise Unsupported(f"{func.name()} needs torch.compile, which the fake device does not run.")
-        if (key := kernel_to_look_inside(func)) is not None:
+        if (key := kernel_to_look_inside(func) or _OPENED.get(func)) is not None:
             _C._push_on_torch_dispatch_stack(self)
             try:
                 return func._op_dk(key, *args, **kwargs)
@@ -57,8 +59,6 @@ class Kernels(TorchDispatchMode):
         with _C.DisableTorchFunction():
             if not traits_of(func).touches_no_values:
                 return self._dispatch(Operation(func, args, kwargs))
-            if args and isinstance(args[0], Tensor) and args[0].is_sparse:
-                return part_of_sparse(Operation(func, args, kwargs), self._gpus.memory)
             return func(*args, **kwargs)
 
     def _dispatch(self, operation: Operation) -> Any:

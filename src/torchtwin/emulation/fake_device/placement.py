@@ -9,12 +9,15 @@ import ctypes
 import mmap
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
 from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 Device = torch.device
@@ -46,12 +49,10 @@ class Usage:
 class Block:
     """Kept on a storage, and so gone with it. An ordinary host storage has none."""
 
-    __slots__ = ("index", "knowledge", "nbytes", "owner", "pinned", "usage")
+    __slots__ = ("knowledge", "nbytes", "owner", "pinned", "usage")
 
-    def __init__(
-        self, index: int | None, knowledge: Knowledge, nbytes: int, usage: Usage, owner: object = None
-    ) -> None:
-        self.index, self.knowledge, self.nbytes, self.usage = index, knowledge, nbytes, usage
+    def __init__(self, knowledge: Knowledge, nbytes: int, usage: Usage, owner: object = None) -> None:
+        self.knowledge, self.nbytes, self.usage = knowledge, nbytes, usage
         self.owner, self.pinned = owner, False
         usage.add(nbytes)
 
@@ -69,7 +70,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
         offset, nbytes = int(tensor.storage_offset()), tensor.untyped_storage().nbytes()
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, nbytes)
+        return cls(tensor.dtype, tuple(tensor.size()), tensor.stride(), offset, nbytes)
 
 
 class Memory:
@@ -99,9 +100,9 @@ class Memory:
 
     def adopt(self, tensor: Tensor, index: int | None, knowledge: Knowledge) -> Tensor:
         """A host tensor that has just been computed, as one of the device's if `index` is given."""
+        if tensor.is_sparse:
+            return _sparse_like(tensor, index, lambda part: self.adopt(part, index, knowledge))
         if not is_dense(tensor):
-            if tensor.is_sparse and index is not None:
-                _attach(tensor._values().untyped_storage(), Block(index, knowledge, 0, self.device_usage))
             return tensor
         if index is None:
             if knowledge:
@@ -113,7 +114,7 @@ class Memory:
 
     def _block(self, index: int | None, knowledge: Knowledge, layout: Layout, owner: object) -> Block:
         usage = Usage() if index is None else self.device_usage
-        return Block(index, knowledge, layout.storage_bytes, usage, owner)
+        return Block(knowledge, layout.storage_bytes, usage, owner)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -122,11 +123,8 @@ def is_dense(tensor: Tensor) -> bool:
 
 def index_of(tensor: Tensor) -> int | None:
     """Which GPU it is believed to be on."""
-    index = _C.TensorBase.get_device(tensor)
-    if index >= 0:
-        return int(index)
-    block = block_of(tensor) if tensor.is_sparse else None
-    return block.index if block else None
+    index: int = _C.TensorBase.get_device(tensor)
+    return index if index >= 0 else None
 
 
 def device_of(tensor: Tensor) -> str:
@@ -144,7 +142,7 @@ def block_of(tensor: Tensor) -> Block | None:
 def own_block(tensor: Tensor) -> Block:
     block = block_of(tensor)
     if block is None:
-        block = Block(None, Knowledge.EXACT, 0, Usage())
+        block = Block(Knowledge.EXACT, 0, Usage())
         _attach((tensor._values() if tensor.is_sparse else tensor).untyped_storage(), block)
     return block
 
@@ -164,6 +162,8 @@ def plain(tensor: Tensor) -> Tensor:
     if _C.TensorBase.get_device(tensor) < 0:
         return tensor
     with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        if tensor.is_sparse:
+            return _sparse_like(tensor, None, plain)
         storage = tensor.untyped_storage()
         block = vars(storage)["block"]
         return _with_bits_of(tensor, _tensor_at(storage.data_ptr(), Layout.of(tensor), block, None))
@@ -192,6 +192,34 @@ def _tensor_at(address: int, layout: Layout, block: Block, index: int | None) ->
     storage = _C._construct_storage_from_data_pointer(address, actual_device(index), layout.storage_bytes)
     _attach(storage, block)
     return _seed(layout.dtype, index).data.set_(storage, layout.offset, layout.shape, layout.strides)
+
+
+def _sparse_like(model: Tensor, index: int | None, place: Callable[[Tensor], Tensor]) -> Tensor:
+    """A sparse tensor takes its device from the empty parts that it is first given."""
+
+    class EmptyParts(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is not torch.ops.aten.empty.memory_format:
+                return func(*args, **kwargs or {})
+            return place(torch.empty(args[0], dtype=kwargs.get("dtype"), device=HOST))
+
+    make = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
+    parts = (
+        model.sparse_dim(),
+        model.dense_dim(),
+        model.size(),
+        place(model._indices()),
+        place(model._values()),
+    )
+    options = {
+        "dtype": model.dtype,
+        "layout": model.layout,
+        "device": HOST,
+        "is_coalesced": model.is_coalesced(),
+    }
+    with nullcontext() if index is None else EmptyParts():
+        sparse: Tensor = make._op_dk(_C.DispatchKey.SparseCPU, *parts, **options)
+    return sparse
 
 
 def _attach(storage: UntypedStorage, block: Block) -> None:

@@ -51,6 +51,7 @@ class FakeRank:
         self.sent: Letters = {}
         self._remarks, self._patches = remarks, patches
         self._received: Counter[str] = Counter()
+        self._echoes: dict[object, bytes | None] = {}
         self._stage_outputs: list[TensorSpec] | None = None
         for owner in (dist, c10d):
             patches.set(owner, "is_nccl_available", returning(True))
@@ -122,10 +123,14 @@ class FakeRank:
         if is_sender:
             is_kept = is_small and knowledge_of(tensor) is Knowledge.EXACT and not tensor.is_floating_point()
             self.sent.setdefault(address, []).append(_bytes_of(tensor) if is_kept else None)
+            if is_kept and request.kind == "send":
+                self._echoes[tensor.dtype, tensor.shape] = self.sent[address][-1]
             return False
         letters, number = self.seat.letters.get(address, []), self._received[address]
         self._received[address] += 1
-        letter = letters[number] if number < len(letters) else None
+        # A rank that has not run yet is taken to answer as this one spoke, which settles a vote.
+        echo = self._echoes.get((tensor.dtype, tensor.shape)) if request.kind == "recv" else None
+        letter = letters[number] if number < len(letters) else echo
         if not letter or len(letter) != tensor.numel() * tensor.itemsize:
             return False
         plain(tensor).copy_(torch.frombuffer(bytearray(letter), dtype=tensor.dtype).view(tensor.shape))

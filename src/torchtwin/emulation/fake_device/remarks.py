@@ -50,10 +50,14 @@ class Remarks:
             self.here(
                 f"a condition depends on values that a fake run does not compute. It was taken as {value}."
             )
+        elif isinstance(value, int):
+            self.here(
+                "the script reads an index or a count that a fake run does not compute. It was made up."
+            )
         else:
             self.here(
-                "the script reads numbers that a fake run does not compute, such as a loss. They were made up "
-                "(each result of the model is 1), which matters only if they decide what the script does."
+                "the script reads numbers that a fake run does not compute, such as a loss. They were taken "
+                "as 1, which matters only if they decide what the script does."
             )
 
     def shaped(self, *, invented: bool) -> None:

@@ -49,7 +49,7 @@ def outline_of(operation: Operation) -> Outline:
 
 def _key(value: Any) -> object:
     if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride()
+        return value.dtype, value.size(), value.stride()
     if isinstance(value, list | tuple):
         return tuple([_key(item) for item in value])
     return None if isinstance(value, torch._C.Generator | torch.ScriptObject) else (type(value), value)
@@ -59,7 +59,7 @@ def _work_out(operation: Operation) -> Outline:
     metas: list[Tensor] = []
 
     def on_meta(tensor: Tensor) -> Tensor:
-        metas.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+        metas.append(torch.empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype, device="meta"))
         return metas[-1]
 
     if rule := _RULES.get(operation.name):
@@ -78,7 +78,7 @@ def _work_out(operation: Operation) -> Outline:
 
     results = map_tensors(results, described)
     pairs = enumerate(zip(metas, operation.tensors, strict=False))
-    resized = [Made(Layout.of(meta), at) for at, (meta, tensor) in pairs if meta.shape != tensor.shape]
+    resized = [Made(Layout.of(meta), at) for at, (meta, tensor) in pairs if meta.shape != tensor.size()]
     return Outline(results, tuple(new), tuple(resized))
 
 
@@ -121,10 +121,28 @@ def _gru_cell_backward(operation: Operation) -> Any:
     return (*gates, gradient.new_empty(rows, width), *biases)
 
 
+def _per_channel(count: int) -> Callable[[Operation], Any]:
+    def rule(operation: Operation) -> Any:
+        source = operation.args[0]
+        dtype = torch.promote_types(source.dtype, torch.float32)
+        return tuple(source.new_empty(source.shape[1], dtype=dtype) for _ in range(count))
+
+    return rule
+
+
+def _like_first(operation: Operation) -> Any:
+    return torch.empty_like(operation.args[0])
+
+
 # Where PyTorch has no rule for the meta device, or one that differs from CUDA.
 _RULES: dict[str, Callable[[Operation], Any]] = {
     "convolution": _as_cudnn_lays_out,
     "convolution_backward": _as_cudnn_lays_out,
+    "batch_norm_stats": _per_channel(2),
+    "batch_norm_gather_stats_with_counts": _per_channel(2),
+    "batch_norm_backward_reduce": _per_channel(4),
+    "batch_norm_elemt": _like_first,
+    "batch_norm_backward_elemt": _like_first,
     "_cudnn_rnn": _cudnn_rnn,
     "_cudnn_rnn_backward": _cudnn_rnn_backward,
     "_thnn_fused_gru_cell": _gru_cell,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.jit._builtins
 from torch import Tensor, UntypedStorage
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device
 
 from torchtwin.emulation.fake_device import guesses
@@ -15,7 +16,6 @@ from torchtwin.emulation.fake_device.patches import Patches, returning, stand_in
 from torchtwin.emulation.fake_device.placement import (
     HOST,
     Device,
-    actual_device,
     as_bytes,
     believed_device,
     index_of,
@@ -33,15 +33,20 @@ _TYPED = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 
 
 def answer_for_tensors(patches: Patches, gpus: Gpus) -> None:
-    _device._device_constructors()  # it remembers the functions that it sees first, which must be the real ones
+    torch.jit._builtins._get_builtin_table()
+    _device._device_constructors()  # both remember the functions that they see first, which must be the real ones
     for name in _FACTORIES.split():
         _wrap_builtin(patches, name, lambda factory: _with_actual_device(factory, gpus))
     for name in ("tensor", "as_tensor", "asarray"):
         _wrap_builtin(patches, name, lambda factory: _from_data(factory, gpus))
     for name in _METHODS.split():
         patches.wrap(Tensor, name, lambda method: _with_actual_device(method, gpus))
-    wrapper = _with_actual_device(Tensor._make_wrapper_subclass, gpus)
-    patches.set(Tensor, "_make_wrapper_subclass", staticmethod(wrapper))
+    wrap = _with_actual_device(Tensor._make_wrapper_subclass, gpus)
+
+    def make_wrapper(*args: Any, **kwargs: Any) -> Any:
+        return wrap(*(gpus.actual(each) if type(each) is Device else each for each in args), **kwargs)
+
+    patches.set(Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
     _answer_for_placement(patches)
     _answer_for_moves(patches, gpus)
     _answer_for_reads(patches, gpus)
@@ -54,8 +59,12 @@ def answer_for_tensors(patches: Patches, gpus: Gpus) -> None:
 
 def _wrap_builtin(patches: Patches, name: str, wrap: Callable[[Function], Function]) -> None:
     patches.wrap(torch, name, wrap)
+    _tell_torchscript(patches, name)
+
+
+def _tell_torchscript(patches: Patches, name: str) -> None:
     table, key = torch.jit._builtins._get_builtin_table(), id(getattr(torch, name))
-    table[key] = f"aten::{name}"  # for TorchScript
+    table[key] = f"aten::{name}"
     patches.callback(table.pop, key)
 
 
@@ -75,7 +84,7 @@ def _from_data(factory: Function, gpus: Gpus) -> Function:
         if not args or Gpus.installed is not gpus:
             return factory(*args, **kwargs)
         data, asked = args[0], kwargs.pop("device", None)
-        device = gpus.actual(_device.CURRENT_DEVICE if asked is None else asked)
+        device = gpus.actual(_default_device() if asked is None else asked)
         if isinstance(data, Tensor):
             return factory(*args, **kwargs, device=device)
         if isinstance(data, list | tuple) and tensors_in(data[:1]):
@@ -89,14 +98,16 @@ def _from_data(factory: Function, gpus: Gpus) -> Function:
     return make
 
 
+def _default_device() -> torch.device | None:
+    modes = _get_current_function_mode_stack() if _C._is_torch_function_mode_enabled() else []
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, _device.DeviceContext)), None)
+
+
 def _answer_for_placement(patches: Patches) -> None:
     device_in_cpp = _C.TensorBase.device.__get__
 
     def device(tensor: Tensor) -> torch.device:
-        found = believed_device(device_in_cpp(tensor))
-        if found == HOST and tensor.is_sparse:
-            return believed_device(actual_device(index_of(tensor)))
-        return found
+        return believed_device(device_in_cpp(tensor))
 
     def grouping(group: Function) -> Function:
         return lambda *args: {(believed_device(on), kind): v for (on, kind), v in group(*args).items()}
@@ -193,7 +204,7 @@ def _answer_for_reads(patches: Patches, gpus: Gpus) -> None:
         tensor = tensor if index_of(tensor) is None else tensor.detach().cpu()
         if not knowledge_of(tensor):
             return tensor
-        gpus.remarks.read(tensor)
+        gpus.remarks.read(1.0 if tensor.is_floating_point() else 1)
         with _C._DisableTorchDispatch():
             return guesses.readable(tensor).detach().contiguous()
 
@@ -283,4 +294,5 @@ def _answer_for_devices(patches: Patches, gpus: Gpus) -> None:
 
     patches.wrap(_C._nn, "_parse_to", parsing)
     patches.set(torch, "device", stand_in_class(Device, lambda *args, **kw: Device(*named(*args), **kw)))
+    _tell_torchscript(patches, "device")
     patches.set(torch, "Generator", stand_in_class(_C.Generator, Generator))

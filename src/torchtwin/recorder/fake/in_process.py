@@ -14,6 +14,7 @@ from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.fake_device.seat import Seat
 from torchtwin.errors import TorchtwinError
 from torchtwin.launch.torch_hooks import watch_new_optimizers
+from torchtwin.recorder.eager import force_eager
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
 from torchtwin.twin.model import Twin
@@ -47,6 +48,7 @@ def fake_job(seat: Seat) -> Iterator[FakeJob]:
         raise TorchtwinError("torch.distributed is already initialised here, so a job cannot be faked.")
     with FakeDevice(count=seat.gpus) as device, Patches() as patches, torch.random.fork_rng(devices=[]):
         patches.enter_context(mock.patch.dict(os.environ, seat.variables()))
+        patches.callback(force_eager())
         job = FakeJob(device, FakeRank(seat, device.gpus.remarks, patches))
         patches.callback(watch_new_optimizers(job.optimizers.append))
         torch.cuda.set_device(seat.rank % seat.gpus)

@@ -33,7 +33,8 @@ class FakeCapture(ScriptCapture):
         self._device.install()
         remarks, patches = self._device.gpus.remarks, Patches()
         self._rank = FakeRank(self._seat, remarks, patches)
-        Keepsafe(Path(settings.scratch), remarks).install(patches, distributed=self._seat.world_size > 1)
+        self._keepsafe = Keepsafe(Path(settings.scratch), remarks)
+        self._keepsafe.install(patches)
         self._start_only_this_rank(patches)
         sys.excepthook = self._report_failure
         super().__init__(link, settings.capture)
@@ -44,11 +45,13 @@ class FakeCapture(ScriptCapture):
 
     def _conclude(self) -> Outcome:
         outcome = super()._conclude()
+        self._keepsafe.tidy()
         if outcome.twin is not None:
             self._link.send("traffic", Traffic(tuple(self._rank.groups), self._rank.sent))
         return outcome
 
     def _report_failure(self, kind: type[BaseException], error: BaseException, _: object) -> None:
+        self._keepsafe.tidy()
         if lack := lack_behind(error):
             self._link.send_last("lack", lack)
         sys.stderr.write(traceback_without_us(error))
