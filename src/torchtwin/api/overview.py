@@ -24,7 +24,7 @@ def overview(twin: Twin, rank_number: int | None = None) -> dict[str, Any]:
     peak, by_role = _memory_at_peak(program, device) if has_shapes else (None, {})
     gaps = None if step.host is None or np.isnan(step.host.gap_us).all() else step.host
     warnings = list(twin.notes)
-    if step.step_ms is None and twin.origin != "capture":
+    if step.step_ms is None and twin.origin not in ("capture", "fake"):
         warnings.append("The input has no timings, so times are unknown.")
     if not has_shapes:
         warnings.append("The input has no shapes, so FLOPs and bytes count nothing and memory is unknown.")
@@ -36,7 +36,7 @@ def overview(twin: Twin, rank_number: int | None = None) -> dict[str, Any]:
             for each in twin.ranks
         ),
         "collectives": sum(count for call, count in calls if call.collective),
-        "flops": sum(flops(call) * count for call, count in calls),
+        "flops": tally.flops,
         "step_ms": step.step_ms,
         "world_size": twin.world_size,
         "rank": rank.rank,
@@ -48,16 +48,17 @@ def overview(twin: Twin, rank_number: int | None = None) -> dict[str, Any]:
         "threads": environment.threads,
         "torch_version": environment.torch_version,
         "host_ms": gaps and float(np.nansum(gaps.gap_us) + gaps.tail_us) / 1000,
-        "moved_bytes": sum(moved_bytes(call) * count for call, count in calls),
+        "moved_bytes": tally.moved_bytes,
         "collective_bytes": sum(call.collective.message_bytes * n for call, n in calls if call.collective),
         "peak_memory_bytes": peak,
         "memory_bytes_by_role": by_role,
-        "by_phase": tally.by_phase(),
-        "by_operator": tally.by_operator(),
-        "by_module": tally.by_scope("module"),
-        "by_label": tally.by_scope("label"),
+        **{f"by_{kind}": each for kind, each in tally.shares().items()},
         "warnings": warnings,
     }
+
+
+def shares_of(step: Step) -> dict[str, list[Share]]:
+    return _Tally(step).shares()
 
 
 class _Tally:
@@ -68,10 +69,22 @@ class _Tally:
         self._table = program.table
         times = step.op_times_us()
         self._is_timed = times is not None
-        work = np.array([(1, 0, flops(call), moved_bytes(call)) for call in program.calls], np.float64)
-        self._rows = work.reshape(-1, 4)[self._table.column("call")]
+        work = [(1, 0, flops(call), moved_bytes(call)) for call in program.calls]
+        counted = list(zip(work, program.call_counts.tolist(), strict=True))
+        # Summed as integers, which stay exact.
+        self.flops: int = sum(row[2] * count for row, count in counted)
+        self.moved_bytes: int = sum(row[3] * count for row, count in counted)
+        self._rows = np.array(work, np.float64).reshape(-1, 4)[self._table.column("call")]
         if times is not None:
             self._rows[:, 1] = times / 1000
+
+    def shares(self) -> dict[str, list[Share]]:
+        return {
+            "operator": self.by_operator(),
+            "module": self.by_scope("module"),
+            "phase": self.by_phase(),
+            "label": self.by_scope("label"),
+        }
 
     def by_phase(self) -> list[Share]:
         totals = self._totals("phase", len(Phase))

@@ -1,5 +1,6 @@
 """Parses the command line, runs one command, and turns its outcome into text and an exit status."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -10,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from torchtwin import __version__, progress
+from torchtwin.api.page_file import check_page
 from torchtwin.cli import commands
 from torchtwin.cli.console import ProgressLine, print_message, print_result
 from torchtwin.errors import TorchtwinError
@@ -17,13 +19,27 @@ from torchtwin.results.base import Result
 
 DONE, THRESHOLD_MISSED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
 
+_COMMANDS_WITH_PAGES = (
+    "show",
+    "replay",
+    "verify",
+    "estimate",
+    "emulate",
+    "plan",
+    "diagnose",
+    "fix",
+    "fleet",
+    "compare",
+)
+
 
 def main(arguments: Sequence[str]) -> int:
     try:
         options = _parse(list(arguments))
+        page = _take_page_option(options)
         result = _run_command(options)
         if not result.is_printed_elsewhere:
-            print_result(result, as_json=options.json)
+            _deliver(result, page, options)
     except TorchtwinError as error:
         print_message("error", str(error))
         return BAD_INPUT
@@ -44,6 +60,7 @@ def run() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = PIPE_CLOSED
+    gc.freeze()  # The last collection would walk all of a large trace, only to exit.
     sys.exit(status)
 
 
@@ -81,11 +98,40 @@ def _parser(chosen: str) -> ArgumentParser:
             epilog=f"example:\n  {module.EXAMPLE}",
             formatter_class=RawDescriptionHelpFormatter,
             allow_abbrev=False,
+            conflict_handler="resolve" if name in _COMMANDS_WITH_PAGES else "error",
         )
         module.add_arguments(subparser)
+        if name in _COMMANDS_WITH_PAGES:
+            subparser.add_argument("--html", metavar="FILE", help="also write the result as one offline page")
+            subparser.add_argument("--force", action="store_true", help="replace outputs that exist")
         subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         subparser.set_defaults(run=module.run)
     return parser
+
+
+def _take_page_option(options: Namespace) -> str | None:
+    """Commands know nothing of `--html`. Its file is checked here, before their long work."""
+    page: str | None = vars(options).pop("html", None)
+    if page is not None:
+        given = [
+            each
+            for value in vars(options).values()
+            for each in (value if isinstance(value, list) else [value])
+        ]
+        check_page(page, [word for word in given if isinstance(word, str)], force=options.force)
+    return page
+
+
+def _deliver(result: Result, page: str | None, options: Namespace) -> None:
+    """A closed pipe does not lose the page, and a page that cannot be written does not lose the result."""
+    try:
+        if page is not None:
+            result.save_html(page, force=options.force)
+    finally:
+        print_result(result, as_json=options.json)
+    if page is not None:
+        sys.stdout.flush()
+        print_message("page", page)
 
 
 def _run_command(options: Namespace) -> Result:

@@ -1,15 +1,22 @@
 """What every result has."""
 
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
+from torchtwin.files import PathLike, atomic_file
+
 Provenance = Literal["measured", "replayed", "emulated", "estimated"]
 
 
-class Result(Struct, kw_only=True):
-    """Field names carry their unit. An unknown is None, with the reason among the warnings."""
+class Result(Struct, kw_only=True, dict=True):
+    """Field names carry their unit. An unknown is None, with the reason among the warnings.
+
+    In a notebook, a result shows as its page.
+    """
 
     warnings: list[str] = []
 
@@ -28,3 +35,16 @@ class Result(Struct, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(self.to_json(), type=dict[str, Any])
+
+    def save_html(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the page that `--html` writes: one file, which works offline."""
+        with atomic_file(path, force=force) as stream:
+            stream.write(_pages().page(self).encode())
+
+    def _repr_html_(self) -> str:
+        return str(_pages().framed(self))
+
+
+def _pages() -> ModuleType:
+    # Found by name and on demand: reporters are a layer above results, which never need them otherwise.
+    return import_module("torchtwin.reporters.html")

@@ -1,4 +1,4 @@
-"""What `show` and `capture` say of a twin."""
+"""What `show`, `report` and `capture` say of a twin."""
 
 from msgspec import Struct
 
@@ -56,3 +56,54 @@ class CaptureResult(ShowResult, kw_only=True):
     output: str | None
     step_rule: str
     """What was taken for a step."""
+
+
+class ReportResult(ShowResult, kw_only=True):
+    output: str
+
+
+class Change(Struct):
+    """One operator, module, phase or label in two twins. Where one of them lacks it, that side's count is 0."""
+
+    name: str
+    count: int
+    against_count: int
+    time_ms: float | None
+    against_time_ms: float | None
+    flops: int
+    against_flops: int
+    moved_bytes: int
+    against_moved_bytes: int
+
+
+class ChangeResult(ShowResult, kw_only=True):
+    """`show --against`. A change is positive where the first input takes more than the one it is set against."""
+
+    against: ShowResult
+    step_change_percent: float | None
+    memory_change_percent: float | None
+    flops_change_percent: float | None
+    phase_changes: list[Change]
+    operator_changes: list[Change]
+    """Largest change first: in time, or without times, in FLOPs and bytes."""
+    module_changes: list[Change]
+    label_changes: list[Change]
+    max_slowdown_percent: float | None = None
+    max_memory_growth_percent: float | None = None
+
+    @property
+    def is_too_slow(self) -> bool:
+        return _is_over(self.step_change_percent, self.max_slowdown_percent)
+
+    @property
+    def is_too_large(self) -> bool:
+        return _is_over(self.memory_change_percent, self.max_memory_growth_percent)
+
+    @property
+    def threshold_missed(self) -> bool:
+        return self.is_too_slow or self.is_too_large
+
+
+def _is_over(percent: float | None, limit: float | None) -> bool:
+    # Rounded, so that 110 ms against 100 keeps to a limit of 10%.
+    return percent is not None and limit is not None and round(percent, 9) > limit

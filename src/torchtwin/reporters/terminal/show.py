@@ -1,26 +1,34 @@
 """A twin, summed up."""
 
+import shlex
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from torchtwin.reporters.terminal import changes
 from torchtwin.reporters.terminal.blocks import facts, headline, line, table
 from torchtwin.reporters.wording import counted, duration, flops, share, size
-from torchtwin.results.show import CaptureResult, Share, ShowResult
+from torchtwin.results.show import CaptureResult, ChangeResult, ReportResult, Share, ShowResult
 
 _ROWS = 12
 
 
 def render(result: ShowResult) -> Iterator[RenderableType]:
+    if isinstance(result, ChangeResult):
+        yield from changes.render(result)
+        return
     took = "" if result.step_ms is None else f" in {duration(result.step_ms)}"
     where = result.device_name or result.device
     if isinstance(result, CaptureResult):
         yield headline(f"Captured {counted(result.ops, 'operator')}{took} on {where}, to {result.output}.")
         yield facts([("A step is", result.step_rule), *_facts(result)])
-        yield line(f"Next: torchtwin replay {result.output}")
+        yield line(f"Next: torchtwin {_next_command(result)}")
         return
     yield headline(f"One step runs {counted(result.ops, 'operator')}{took} on {where}.")
     yield facts(_facts(result))
+    if isinstance(result, ReportResult):
+        yield line(f"Wrote {result.output}. Open it in a browser: it needs no network.")
+        return
     total_ms = sum(each.time_ms or 0 for each in result.by_phase)
     sections = {
         "Phase": result.by_phase,
@@ -31,6 +39,13 @@ def render(result: ShowResult) -> Iterator[RenderableType]:
     for title, shares in sections.items():
         if shares:
             yield _shares(title, shares, total_ms)
+
+
+def _next_command(result: CaptureResult) -> str:
+    twin = shlex.quote(str(result.output))
+    if result.origin != "fake":
+        return f"replay {twin}"
+    return f"estimate {twin} {'--cluster dgx-h100' if result.world_size > 1 else '--target h100-sxm'}"
 
 
 def _facts(result: ShowResult) -> Iterator[tuple[str, str]]:

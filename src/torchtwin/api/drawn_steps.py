@@ -1,0 +1,123 @@
+"""Recorded and predicted steps in one form, so that a page draws them alike."""
+
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+
+from torchtwin.api.overview import shares_of
+from torchtwin.estimator.cluster.job import Simulated
+from torchtwin.estimator.cluster.predicted import predicted_twin
+from torchtwin.estimator.cluster.summary import peak_flops
+from torchtwin.estimator.kernels.lowering import MissingPrecisionError
+from torchtwin.estimator.memory import live_bytes
+from torchtwin.estimator.on_gpu import price_step
+from torchtwin.estimator.priced_step import PricedStep
+from torchtwin.estimator.workload import Workload, tf32_of, workload_of
+from torchtwin.hardware.gpus import catalog
+from torchtwin.hardware.gpus.target import Gpu, Target
+from torchtwin.results.exhibit import Exhibit, RankStep, Roof
+from torchtwin.twin.columns import Ints
+from torchtwin.twin.model import Rank, Step, Twin
+from torchtwin.twin.operators.work import flops
+from torchtwin.twin.program import NONE
+from torchtwin.twin.timings import KernelKind, Kernels
+
+_MOST_RANKS = 32
+_MOST_OPS = 3_000_000
+_NOTABLE_SHARE = 0.01
+
+
+def recorded(twin: Twin, rank_number: int | None, step_number: int | None) -> Exhibit:
+    shown = twin.rank(rank_number)
+    index = shown.typical_index if step_number is None else step_number - 1
+    alike: dict[Step, list[int]] = {}
+    for rank in twin.ranks:
+        step = rank.steps[index] if len(rank.steps) == len(shown.steps) else rank.typical_step
+        alike.setdefault(step, []).append(rank.rank)
+    steps = [RankStep(ranks, step) for step, ranks in alike.items()]
+    at = next(at for at, each in enumerate(steps) if shown.rank in each.ranks)
+    step = steps[at].step
+    board = catalog.board_called(twin.environment.device_name) if len(step.kernels) else None
+    return Exhibit(
+        "measured",
+        [steps[each] for each in sorted({at, *_spread(len(steps), len(step.program))})],
+        len(twin.ranks),
+        RankStep([shown.rank], step),
+        shares_of(step),
+        _roof(catalog.gpu(board), twin, step) if board else None,
+    )
+
+
+def estimated(
+    twin: Twin, rank: Rank, target: Target, clock_mhz: float | None, host_us: float | None
+) -> Exhibit | None:
+    """None for a CPU, whose estimate is a sum and has no timeline."""
+    if not isinstance(target, Gpu):
+        return None
+    workload = workload_of(twin, rank.typical_step)
+    priced, _, _ = price_step(twin, workload, target, host_us)
+    outcome, active = priced.at(clock_mhz or target.spec.clock_mhz), priced.schedule.active
+    times = (outcome.costs.time_us[priced.item] * priced.scale)[active]
+    rows, starts = active[times > 0], (outcome.timeline.end_us() - times)[times > 0]
+    kernels = Kernels(
+        tuple(label.name for label in priced.labels),
+        priced.item[rows],
+        np.full(len(rows), KernelKind.COMPUTE),
+        _launchers(priced, workload)[rows],
+        priced.schedule.stream[rows],
+        starts - starts.min(initial=0),
+        times[times > 0],
+    )
+    step = Step(workload.step.program, outcome.step_us / 1000, kernels=kernels)
+    focus, roof = RankStep([rank.rank], step), _roof(target, twin, workload.step)
+    return Exhibit("estimated", [focus], 1, focus, shares_of(step), roof, live_bytes(workload))
+
+
+def simulated(simulation: Simulated) -> Exhibit:
+    job = simulation.job
+    cohorts = _spread(len(simulation.scripts), max(len(script.action) for script in simulation.scripts))
+    steps = [
+        RankStep([member.rank for member in job.topology.cohorts[cohort]], rank.steps[0])
+        for cohort, rank in zip(cohorts, predicted_twin(simulation, cohorts).ranks, strict=True)
+    ]
+    workload = job.works[0].workload
+    roof = _roof(job.machine.gpu, job.twin, workload.step)
+    focus = RankStep(steps[0].ranks[:1], steps[0].step)
+    return Exhibit(
+        "estimated", steps, sum(job.sizes), focus, shares_of(focus.step), roof, live_bytes(workload)
+    )
+
+
+def _spread(count: int, ops_each: int) -> list[int]:
+    """As many as a page has room for, evenly from the first to the last."""
+    room = min(max(_MOST_OPS // max(ops_each, 1), 2), _MOST_RANKS, count)
+    return sorted({round(at * (count - 1) / max(room - 1, 1)) for at in range(room)})
+
+
+def _launchers(priced: PricedStep, workload: Workload) -> Ints:
+    """The op behind each entry of the schedule, in which a kernel with no model follows the op that launched it."""
+    is_op = priced.item < len(workload.draft.items)
+    kernels = workload.step.kernels
+    launched = {kernels.names[name] for name in np.unique(kernels.name[kernels.op != NONE]).tolist()}
+    owned = {
+        name: any(each.startswith(name) for each in launched) for name in {row.name for row in priced.labels}
+    }
+    has_op = np.array([owned[label.name] for label in priced.labels] + [True])[priced.item]
+    return np.where(is_op | has_op, np.cumsum(is_op) - 1, NONE)
+
+
+def _roof(gpu: Gpu, twin: Twin, step: Step) -> Roof:
+    work = Counter[str]()
+    for call, count in zip(step.program.calls, step.program.call_counts.tolist(), strict=True):
+        if done := flops(call) * count:
+            work[max(call.input_tensors, key=lambda spec: spec.numel).dtype] += done
+    tf32, rates = tf32_of(twin, step), {}
+    for dtype, done in work.most_common():
+        if done >= _NOTABLE_SHARE * work.total():
+            with suppress(MissingPrecisionError):
+                rates[dtype] = peak_flops(dtype, gpu.spec)
+                # Products and convolutions each have a switch for it.
+                if any(tf32) and (faster := peak_flops(dtype, gpu.spec, True)) > rates[dtype]:
+                    rates["tf32"] = faster
+    return Roof(gpu.name, rates, gpu.spec.memory_gb_per_s * 1e9)

@@ -1,0 +1,24 @@
+"""`report`: a twin or a trace as one page."""
+
+import os
+
+from torchtwin import progress
+from torchtwin.api.exhibits import with_recording
+from torchtwin.api.overview import overview
+from torchtwin.api.page_file import check_page
+from torchtwin.files import PathLike
+from torchtwin.formats.inputs import Inputs, read_inputs
+from torchtwin.results.show import ReportResult
+
+
+def report(
+    inputs: Inputs, output: PathLike, *, rank: int | None = None, salvage: bool = False, force: bool = False
+) -> ReportResult:
+    """Write one step as a page that works offline. The timeline has every rank, and the rest is of `rank`."""
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    check_page(output, paths, force=force)
+    twin = read_inputs(paths, salvage=salvage)
+    result = with_recording(ReportResult(**overview(twin, rank), output=os.fspath(output)), twin, rank)
+    progress.report("Drawing the page")
+    result.save_html(output, force=force)
+    return result

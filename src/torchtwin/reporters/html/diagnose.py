@@ -1,0 +1,102 @@
+"""Where a step goes, and the lines to blame."""
+
+from collections.abc import Iterator
+
+from torchtwin.reporters.html.blocks import (
+    Block,
+    Card,
+    Cell,
+    Facts,
+    KeyFigure,
+    Rows,
+    Section,
+    bar,
+    code,
+    diff,
+    figure,
+    known,
+    table,
+)
+from torchtwin.reporters.html.show import difference, difference_bar
+from torchtwin.reporters.terminal.diagnose import place
+from torchtwin.reporters.wording import counted, duration, share
+from torchtwin.results.diagnose import Breakdown, DeviceView, DiagnoseResult, Finding, LineChange
+
+
+def key_figures(result: DiagnoseResult) -> Iterator[KeyFigure]:
+    yield from known(("Step", duration(result.step_ms), "measured"))
+    if view := result.device:
+        yield from known((f"Step on {view.target or 'the GPU'}", duration(view.step_ms), view.provenance))
+        moves = f"{counted(view.uploads + view.downloads, 'transfer')}, {counted(view.syncs, 'sync')}"
+        yield from known((moves, duration(view.transfers_ms), view.provenance))
+
+
+def sections(result: DiagnoseResult) -> Iterator[Section]:
+    if result.breakdown and result.step_ms:
+        yield _breakdown(result.breakdown, result.step_ms, result.device)
+    yield from findings("Findings", result.findings, result.step_ms)
+    if result.lines:
+        yield _lines(result.lines)
+
+
+def findings(title: str, found: list[Finding], step_ms: float | None) -> Iterator[Section]:
+    if found:
+        is_priced = any(each.cost_ms is not None for each in found)
+        note = (
+            "Costliest first. A cost is what each step could win back."
+            if is_priced
+            else "Nothing priced them."
+        )
+        yield Section(title, [], [_card(each, step_ms) for each in found], note)
+
+
+def _card(found: Finding, step_ms: float | None) -> Card:
+    cost = "" if found.cost_ms is None else duration(found.cost_ms)
+    if found.cost_ms is not None and step_ms and found.provenance == "measured":
+        cost += f", {share(found.cost_ms / step_ms)} of the step"
+    rows = [("Evidence", found.evidence), ("Fix", found.fix), ("Left alone", found.left_alone)]
+    blocks: list[Block] = [code(found.code)] if found.code else []
+    blocks.append(Facts([(name, text) for name, text in rows if text]))
+    if rewrite := getattr(found, "diff", None):
+        blocks.append(diff(rewrite))
+    return Card(found.rule, place(found.file, found.line), cost, found.provenance if cost else None, blocks)
+
+
+def _breakdown(parts: Breakdown, step_ms: float, device: DeviceView | None) -> Section:
+    is_priced = (
+        device is not None and device.provenance == "estimated" and parts.transfers_ms == device.transfers_ms
+    )
+    named = [
+        ("Loading", "green", parts.loading_ms),
+        ("Host Python", "purple", parts.host_python_ms),
+        ("Transfers", "yellow", parts.transfers_ms),
+        ("Compute", "blue", parts.compute_ms),
+    ]
+    longest = max(ms for _, _, ms in named)
+    rows: Rows = (
+        [
+            name,
+            bar(ms, longest, colour),
+            figure(ms, duration),
+            Cell(badge="estimated") if is_priced and name == "Transfers" else figure(ms / step_ms, share),
+        ]
+        for name, colour, ms in named
+    )
+    return Section("Where the time goes", ["measured"], [table(["Part", "", "Time", "Share"], rows)])
+
+
+def _lines(changes: list[LineChange]) -> Section:
+    largest = max(abs(each.time_ms - each.against_ms) for each in changes)
+    rows: Rows = (
+        [
+            place(each.file, each.line) if each.file else "",
+            each.code or "",
+            difference_bar(each.time_ms - each.against_ms, largest),
+            difference(each.time_ms - each.against_ms, duration)._replace(tone="bad" if each.slower else ""),
+            figure(each.against_ms, duration),
+            figure(each.time_ms, duration),
+        ]
+        for each in changes
+    )
+    block = table(["Line", "Code", "", "Change", "Against", "Time"], rows, text_columns=(0, 1))
+    return Section("What got slower", ["measured"], [block])

@@ -1,0 +1,120 @@
+"""A timeline, packed small for `assets/timeline.js`."""
+
+import base64
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from torchtwin.reporters.html.blocks import Section, Timeline
+from torchtwin.reporters.html.colours import COLOURS, legend_of
+from torchtwin.reporters.html.tracks import Track, describer, tracks_of
+from torchtwin.reporters.wording import duration, printable
+from torchtwin.results.exhibit import Exhibit, RankStep
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.columns import Ints
+from torchtwin.twin.program import NONE, Program
+
+MOST_SLICES = 400_000
+_MOST_DESCRIPTIONS = 100_000
+_LONGEST_TEXT = 500
+_MOST_TICKS = 2**31
+
+
+def timeline(exhibit: Exhibit, title: str = "Timeline", note: str = "") -> Iterator[Section]:
+    on_device = exhibit.provenance == "estimated"
+    ranks = [tracks_of(each.step, scopes_on_device=on_device) for each in exhibit.steps]
+    if not any(ranks):
+        return
+    ranks, is_aligned = _aligned(exhibit.steps, ranks)
+    span_us = max(*(float(track.end_us.max()) for tracks in ranks for track in tracks), 1e-3)
+    notes = [note]
+    if shortest_us := _shortest_kept([track for tracks in ranks for track in tracks], span_us):
+        ranks = [[track.merged(shortest_us) for track in tracks] for tracks in ranks]
+        notes.append(
+            f"To keep the page light, neighbours shorter than {duration(shortest_us / 1000)} are merged."
+        )
+    if (drawn := sum(len(each.ranks) for each in exhibit.steps)) < exhibit.ranks_held:
+        notes.append(f"It shows {drawn:,} of {exhibit.ranks_held:,} ranks, evenly spread.")
+    if not is_aligned:
+        notes.append("The ranks share no clock, so each is drawn from its own start.")
+    used = {COLOURS[n] for tracks in ranks for track in tracks for n in np.unique(track.colour).tolist()}
+    block = Timeline(_packed(exhibit.steps, ranks, span_us), legend_of(used))
+    yield Section(title, [exhibit.provenance], [block], " ".join(filter(None, notes)))
+
+
+def ranks_text(ranks: list[int]) -> str:
+    if len(ranks) > 1 and ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}–{ranks[-1]}"
+    return f"rank {ranks[0]}" + f" and {len(ranks) - 1:,} like it" * (len(ranks) > 1)
+
+
+def _aligned(steps: list[RankStep], ranks: list[list[Track]]) -> tuple[list[list[Track]], bool]:
+    """On one clock that starts at 0. Hosts whose clocks disagree by more than a step share none."""
+    clocks = [each.step.start_us for each in steps if each.step.start_us is not None]
+    longest_us = max(float(track.end_us.max()) for tracks in ranks for track in tracks)
+    is_shared = len(clocks) == len(steps) and max(clocks) - min(clocks) <= longest_us
+    offsets = [clock - min(clocks) for clock in clocks] if is_shared else [0.0] * len(steps)
+    pairs = list(zip(offsets, ranks, strict=True))
+    first = min(0, *(offset + float(track.start_us[0]) for offset, tracks in pairs for track in tracks))
+    moved = [
+        [replace(t, start_us=t.start_us + offset - first, end_us=t.end_us + offset - first) for t in tracks]
+        for offset, tracks in pairs
+    ]
+    return moved, is_shared or len(steps) == 1
+
+
+def _shortest_kept(tracks: list[Track], span_us: float) -> float:
+    """0 if every slice fits."""
+    if sum(len(track.name) for track in tracks) <= MOST_SLICES:
+        return 0
+    shortest_us = span_us / MOST_SLICES / 4
+    while shortest_us < span_us and sum(len(track.groups(shortest_us)) for track in tracks) > MOST_SLICES:
+        shortest_us *= 1.5
+    return shortest_us
+
+
+def _packed(steps: list[RankStep], ranks: list[list[Track]], span_us: float) -> str:
+    """Deflated: the length of a JSON header, that header, and six columns of 32-bit numbers.
+
+    The columns are stored one byte plane after another, which deflates several times as well.
+    """
+    tick_us, texts, columns, groups = max(span_us / _MOST_TICKS, 1e-3), Interned([""]), [], []
+    for each, tracks in zip(steps, ranks, strict=True):
+        for track in tracks:
+            start, end = (
+                np.round(times / tick_us).astype(np.int64) for times in (track.start_us, track.end_us)
+            )
+            distinct, which = np.unique(track.name, return_inverse=True)
+            name = np.array([texts.number(track.names(n)) for n in distinct.tolist()])[which]
+            about = _descriptions(each.step.program, track.op, texts)
+            columns.append([np.diff(start, prepend=0), end - start, name, about, track.colour, track.count])
+        rows = [{"title": t.title, "isDetail": t.is_detail, "size": len(t.name)} for t in tracks]
+        groups.append({"title": ranks_text(each.ranks), "tracks": rows})
+    shown = [
+        printable(text[:_LONGEST_TEXT]).encode(errors="backslashreplace").decode() for text in texts.values
+    ]
+    header = msgspec.json.encode(
+        {"tickUs": tick_us, "spanUs": span_us, "colours": COLOURS, "texts": shown, "groups": groups}
+    )
+    numbers = np.concatenate([np.array(each, "<u4") for each in columns], axis=1)
+    planes = numbers.view(np.uint8).reshape(len(numbers), -1, 4).transpose(0, 2, 1)
+    return base64.b64encode(
+        zlib.compress(len(header).to_bytes(4, "little") + header + planes.tobytes())
+    ).decode()
+
+
+def _descriptions(program: Program, ops: Ints, texts: Interned[str]) -> Ints:
+    about, owned = np.zeros(len(ops), np.int64), ops != NONE
+    if not owned.any():
+        return about
+    rows = np.stack([program.table.column(name)[ops[owned]] for name in ("call", "scope", "source")], axis=1)
+    distinct, which = np.unique(rows, axis=0, return_inverse=True)
+    if len(texts.values) + len(distinct) > _MOST_DESCRIPTIONS:
+        rows[:, 1:] = NONE
+        distinct, which = np.unique(rows, axis=0, return_inverse=True)
+    describe = describer(program)
+    about[owned] = np.array([texts.number(describe(*row)) for row in distinct.tolist()])[which.ravel()]
+    return about

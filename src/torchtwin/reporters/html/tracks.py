@@ -1,0 +1,177 @@
+"""A step as the tracks of a timeline: its phases, the scopes and ops of each thread, and the kernels of each stream."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from torchtwin.reporters.html.colours import COLOURS, colour_of
+from torchtwin.twin.calls import Call
+from torchtwin.twin.columns import Floats, Ints
+from torchtwin.twin.model import Step
+from torchtwin.twin.operators.families import family
+from torchtwin.twin.program import NONE, Phase, Program
+from torchtwin.twin.timings import KernelKind
+
+_MOST_DEPTHS = 6
+_MOST_TENSORS_LISTED = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """Arrays have an entry for each slice, in the order in which they begin."""
+
+    title: str
+    is_detail: bool
+    """Hidden while its rank is folded."""
+    start_us: Floats
+    end_us: Floats
+    colour: Ints
+    name: Ints
+    names: Callable[[int], str]
+    op: Ints
+    """NONE for a slice that is no op's."""
+    count: Ints
+    """How many it stands for."""
+
+    def groups(self, shortest_us: float) -> Ints:
+        """Where each run begins of slices that are shorter than this, and as close together."""
+        short, bucket = self.end_us - self.start_us < shortest_us, self.start_us // shortest_us
+        return np.flatnonzero(np.append(True, ~(short[1:] & short[:-1] & (bucket[1:] == bucket[:-1]))))
+
+    def merged(self, shortest_us: float) -> "Track":
+        """Each such run becomes one slice, which looks like the longest in it."""
+        firsts, lengths = self.groups(shortest_us), self.end_us - self.start_us
+        count = np.diff(np.append(firsts, len(lengths)))
+        is_longest = lengths == np.repeat(np.maximum.reduceat(lengths, firsts), count)
+        longest = np.maximum.reduceat(np.arange(len(lengths)) * is_longest, firsts)
+        return replace(
+            self,
+            start_us=self.start_us[firsts],
+            end_us=np.maximum.reduceat(self.end_us, firsts),
+            colour=self.colour[longest],
+            name=self.name[longest],
+            op=self.op[longest],
+            count=count,
+        )
+
+
+def tracks_of(step: Step, *, scopes_on_device: bool) -> list[Track]:
+    """A scope lasts from its first op to the last that follows without a break."""
+    program = step.program
+    colours = np.array([COLOURS.index(colour_of(family(call))) for call in program.calls] + [0], np.int64)
+    threads, streams = list(_threads(step, colours)), list(_streams(step, colours, scopes_on_device))
+    busiest = sorted(streams, key=lambda track: -int((track.op != NONE).sum()))[:1]
+    spines = busiest if busiest and (scopes_on_device or not threads) else threads
+    tracks = list(_phases(program, spines))
+    for track in [*threads, *streams]:
+        tracks += [*(_scopes(program, track) if track in spines else ()), track]
+    return tracks
+
+
+def op_starts_us(step: Step, *, on_device: bool) -> Floats | None:
+    """For each op, a moment that never goes back."""
+    if step.host is not None and not on_device:
+        starts = np.nan_to_num(step.host.start_us)
+    else:
+        owned, starts = step.kernels.op != NONE, np.zeros(len(step.program))
+        starts[step.kernels.op[owned]] = step.kernels.start_us[owned]
+    return np.maximum.accumulate(np.maximum(starts, 0)) if (starts > 0).any() else None
+
+
+def inputs_of(call: Call) -> str:
+    tensors = call.input_tensors
+    return ", ".join(map(str, tensors[:_MOST_TENSORS_LISTED])) + ", …" * (len(tensors) > _MOST_TENSORS_LISTED)
+
+
+def describer(program: Program) -> Callable[[int, int, int], str]:
+    """What to say of an op, from its call, scope and source."""
+
+    @cache
+    def of_call(call: int) -> str:
+        inputs = inputs_of(program.calls[call])
+        return f"{program.calls[call].name}({inputs})" if inputs else program.calls[call].name
+
+    @cache
+    def of_scope(scope: int) -> list[str]:
+        chain = program.scope_chain(scope)
+        return [f"in {each.name}" for each in chain if each.kind in ("module", "label")][-1:]
+
+    def describe(call: int, scope: int, source: int) -> str:
+        line = [] if source == NONE else [f"{program.sources[source].file}:{program.sources[source].line}"]
+        return "\n".join([of_call(call), *of_scope(scope), *line])
+
+    return describe
+
+
+def _threads(step: Step, colours: Ints) -> Iterator[Track]:
+    if (host := step.host) is None:
+        return
+    program, timed = step.program, np.isfinite(host.start_us)
+    call, thread = program.table.column("call"), program.table.column("thread")
+    for number in np.unique(thread[timed]).tolist():
+        ops = np.flatnonzero(timed & (thread == number))
+        ops = ops[np.argsort(host.start_us[ops], kind="stable")]
+        start = host.start_us[ops]
+        end = start + _lengths(host.duration_us[ops])
+        names, ones = (lambda name: program.calls[name].name), np.ones(len(ops), np.int64)
+        yield Track(f"thread {number}", False, start, end, colours[call[ops]], call[ops], names, ops, ones)
+
+
+def _streams(step: Step, colours: Ints, is_simulated: bool) -> Iterator[Track]:
+    kernels = step.kernels
+    is_owned, communicates = kernels.op != NONE, kernels.kind == KernelKind.COMMUNICATION
+    colour = np.select(
+        [communicates & ~is_owned & is_simulated, communicates, kernels.kind >= KernelKind.COPY, ~is_owned],
+        [COLOURS.index(name) for name in ("pink", "orange", "yellow", "grey")],
+        colours[np.append(step.program.table.column("call"), NONE)[kernels.op]],
+    )
+    timed = np.isfinite(kernels.start_us)
+    for number in np.unique(kernels.stream[timed]).tolist():
+        rows = np.flatnonzero(timed & (kernels.stream == number))
+        rows = rows[np.argsort(kernels.start_us[rows], kind="stable")]
+        own, ones = kernels.take(rows), np.ones(len(rows), np.int64)
+        end, names = own.start_us + _lengths(own.duration_us), kernels.names.__getitem__
+        yield Track(f"stream {number}", False, own.start_us, end, colour[rows], own.name, names, own.op, ones)
+
+
+def _lengths(duration_us: Floats) -> Floats:
+    return np.maximum(np.nan_to_num(duration_us, posinf=0), 0)
+
+
+def _phases(program: Program, spines: list[Track]) -> Iterator[Track]:
+    if not spines:
+        return
+    start, end, op = (
+        np.concatenate([getattr(t, name) for t in spines]) for name in ("start_us", "end_us", "op")
+    )
+    order = np.argsort(start, kind="stable")
+    order = order[op[order] != NONE]
+    phase = program.table.column("phase")[op[order]]
+    if len(np.unique(phase)) > 1:
+        yield _runs("phase", False, start[order], end[order], phase, lambda value: Phase(value).name.lower())
+
+
+def _scopes(program: Program, track: Track) -> Iterator[Track]:
+    chains: list[tuple[int, ...]] = []
+    for number, scope in enumerate(program.scopes):
+        outer = () if scope.parent == NONE else chains[scope.parent]
+        chains.append(outer if scope.kind == "operator" else (*outer, number)[:_MOST_DEPTHS])
+    owned = track.op != NONE
+    scopes = program.table.column("scope")[track.op[owned]]
+    for depth in range(_MOST_DEPTHS):
+        around = np.array([chain[depth] if depth < len(chain) else NONE for chain in chains] + [NONE])[scopes]
+        if (around != NONE).any():
+            start, end = track.start_us[owned], track.end_us[owned]
+            yield _runs("" if depth else "scopes", True, start, end, around, lambda n: program.scopes[n].name)
+
+
+def _runs(
+    title: str, is_detail: bool, start: Floats, end: Floats, key: Ints, names: Callable[[int], str]
+) -> Track:
+    firsts = np.flatnonzero(np.append(True, key[1:] != key[:-1]))
+    ends, named = np.maximum.reduceat(end, firsts), key[firsts] != NONE
+    firsts, ones = firsts[named], np.ones(named.sum(), np.int64)
+    colour = ones * COLOURS.index("scope")
+    return Track(title, is_detail, start[firsts], ends[named], colour, key[firsts], names, ones * NONE, ones)
