@@ -1,0 +1,1 @@
+"""Scripts with slow patterns, and what `fix` wins back on them."""

@@ -1,0 +1,84 @@
+"""`fix`: rewrite a script's slow patterns, and prove each rewrite."""
+
+from torchtwin.diagnosis.patch import Patch, check_writable
+from torchtwin.diagnosis.proof import Race, prove
+from torchtwin.diagnosis.survey import Survey, survey
+from torchtwin.diagnosis.suspects import Suspect
+from torchtwin.diagnosis.trial import Script
+from torchtwin.launch import DEFAULT_SKIP
+from torchtwin.launch.job import Command, command_words
+from torchtwin.results.fix import Applied, FixResult, Rejected
+
+
+def fix(
+    command: Command,
+    *,
+    write: bool = False,
+    seconds: float = 4.0,
+    target: str | None = None,
+    skip: int | None = None,
+    step_on: str | None = None,
+) -> FixResult:
+    """Rewrite what `diagnose` finds, and keep the rewrites that leave the results alone and cost no time.
+
+    The original and the changed script run in turns for `seconds`. Only `write` changes the user's files.
+    """
+    script = Script(command_words(command), DEFAULT_SKIP if skip is None else skip, step_on)
+    found = survey(script, target)
+    fixes = [suspect for suspect in found.suspects if suspect.edits]
+    for file in {edit.file for each in fixes for edit in each.edits} if write else ():
+        check_writable(file)
+    proof = prove(script, found, fixes, seconds)
+    patch = Patch(proof.applied)
+    # A rewrite that gave way to another of the same code has nothing left to change.
+    remaining = [each.finding() for each in found.suspects if not each.edits]
+    result = FixResult(
+        rejected=[_rejected(each, reason) for each, reason in proof.rejected.items()],
+        remaining=remaining,
+        original_ms=found.step_ms,
+        repeatable=proof.not_repeatable is None if fixes else None,
+        diff=patch.diff(),
+        warnings=found.warnings,
+    )
+    if proof.not_repeatable:
+        result.warnings.append(
+            f"The script is not repeatable. Run a second time with the same seeds, {proof.not_repeatable}. "
+            "Seed every generator that it uses, and choose deterministic algorithms."
+        )
+    if race := proof.race:
+        result.applied = [_applied(each, race, found) for each in proof.applied]
+        won_ms = sum(each.host_ms or 0 for each in proof.applied)
+        won_ms += sum(each.device_ms or 0 for each in proof.applied if each.host_ms is None) * found.on_gpu
+        result.predicted_speedup = found.step_ms / max(found.step_ms - won_ms, found.step_ms / 100)
+        result.speedup, result.original_ms, result.fixed_ms = (
+            race.speedup,
+            race.original_ms,
+            race.original_ms / race.speedup,
+        )
+        result.steps_compared, result.identical = race.comparison.steps, race.comparison.identical
+    if write:
+        result.written = patch.write()
+    return result
+
+
+def _applied(suspect: Suspect, race: Race, found: Survey) -> Applied:
+    finding = suspect.finding()
+    needs_gpu = not found.on_gpu and finding.provenance != "measured"
+    return Applied(
+        rule=finding.rule,
+        file=finding.file or "",
+        line=suspect.line,
+        code=finding.code or "",
+        evidence=finding.evidence,
+        fix=finding.fix,
+        predicted_ms=finding.cost_ms,
+        gain_ms=finding.cost_ms if needs_gpu else race.gains_ms.get(suspect),
+        provenance="estimated" if needs_gpu else "measured",
+    )
+
+
+def _rejected(suspect: Suspect, reason: str) -> Rejected:
+    finding = suspect.finding()
+    return Rejected(
+        rule=finding.rule, file=finding.file or "", line=suspect.line, code=finding.code or "", reason=reason
+    )

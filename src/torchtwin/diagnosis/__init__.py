@@ -1,0 +1,1 @@
+"""Finding slow patterns in a script, pricing them, and rewriting them with proof."""

@@ -1,0 +1,82 @@
+"""Sharing the host's profile out among the findings, so that no time is counted twice."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from torchtwin.diagnosis.protocol import LOADER, Frame, Profile
+from torchtwin.diagnosis.rules import HostCost
+from torchtwin.diagnosis.source.files import file_of
+from torchtwin.diagnosis.source.syntax import lines_of
+from torchtwin.diagnosis.suspects import Suspect
+from torchtwin.results.diagnose import Breakdown
+
+Lines = Collection[tuple[str, int]]
+
+
+def scaled(profile: Profile, step_ms: float) -> Profile:
+    """To the length of a step that nothing was tracing."""
+    scale = step_ms / (sum(frame.own_ms for frame in profile.frames) or 1)
+    frames = [replace(f, own_ms=f.own_ms * scale, backward_ms=f.backward_ms * scale) for f in profile.frames]
+    return replace(profile, frames=frames, before_model_ms=profile.before_model_ms * scale)
+
+
+def breakdown(profile: Profile, step_ms: float, estimated_transfers_ms: float) -> Breakdown:
+    frames = profile.frames
+    in_loaders = _with_callees(frames, {place for place, frame in enumerate(frames) if frame.file == LOADER})
+    loading = max(sum(frames[place].own_ms for place in in_loaders), profile.before_model_ms)
+    copies = min(profile.copies_ms, step_ms - loading)
+    compute = min(profile.operators_ms or 0, step_ms - loading - copies)
+    return Breakdown(loading, step_ms - loading - copies - compute, copies + estimated_transfers_ms, compute)
+
+
+def charge(suspects: list[Suspect], profile: Profile) -> None:
+    """Sets `host_ms`. The suspects are in the order of their rules."""
+    frames = profile.frames
+    left = [frame.own_ms + frame.backward_ms for frame in frames]
+    for _, group in groupby(suspects, key=lambda suspect: suspect.rule):
+        claims = [(each, cost, _claimed(frames, cost)) for each in group if (cost := each.match.cost)]
+        weights: dict[int, float] = defaultdict(float)
+        for _, cost, places in claims:
+            for place in places:
+                weights[place] += cost.weight
+        before = list(left)
+        for suspect, cost, places in claims:
+            parts = {place: before[place] * cost.share * cost.weight / weights[place] for place in places}
+            total = sum(parts.values())
+            suspect.host_ms = total if cost.reads is None else min(total, cost.reads * profile.read_us / 1000)
+            for place, ms in parts.items():
+                left[place] -= ms * suspect.host_ms / (total or 1)
+
+
+def time_at(profile: Profile, lines: Lines) -> float:
+    """Of these lines, with what they call and what they add to the backward pass."""
+    frames = profile.frames
+    places = _with_callees(frames, _at(frames, lines))
+    return sum(frames[place].own_ms + frames[place].backward_ms for place in places)
+
+
+def _claimed(frames: list[Frame], cost: HostCost) -> set[int]:
+    spans = [(node, [node.lineno] if cost.reach == "call" else lines_of(node)) for node in cost.nodes]
+    places = _at(frames, {(str(file_of(node).path), line) for node, lines in spans for line in lines})
+    if cost.reach == "call":  # A comprehension among its arguments is a frame of its own, on the same line.
+        return {place for place in places if frames[place].parent not in places}
+    if cost.reach == "loader":
+        places = {
+            place for place, frame in enumerate(frames) if frame.file == LOADER and frame.parent in places
+        }
+    return places if cost.reach == "lines" else _with_callees(frames, places)
+
+
+def _at(frames: list[Frame], lines: Lines) -> set[int]:
+    return {place for place, frame in enumerate(frames) if (frame.file, frame.line) in lines}
+
+
+def _with_callees(frames: list[Frame], places: set[int]) -> set[int]:
+    found = set(places)
+    for place, frame in enumerate(frames):
+        if frame.parent in found:
+            found.add(place)
+    return found

@@ -1,0 +1,187 @@
+"""The host's profile: the time of each of the user's lines, under each stack.
+
+A sampling profiler would do it more cheaply, but Python takes signals only at calls and jumps, and would
+blame indexing and arithmetic on the line that follows. So lines are traced, and the tracing is subtracted.
+"""
+
+import sys
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from torchtwin.diagnosis.inside.start import users_file
+from torchtwin.diagnosis.protocol import BACKWARD, LOADER, MODULE, OPTIMIZER, Frame
+
+_MARKS = {
+    "_BaseDataLoaderIter.__next__": LOADER,
+    "DataLoader.__iter__": LOADER,
+    "_engine_run_backward": BACKWARD,
+    "Optimizer.profile_hook_step.<locals>.wrapper": OPTIMIZER,
+    "Module._wrapped_call_impl": MODULE,
+}
+_CALIBRATION_PASSES = 2000
+
+
+class _Node:
+    __slots__ = ("calls", "children", "events", "file", "line", "parent", "seconds")
+
+    def __init__(self, parent: "_Node | None", file: str, line: int) -> None:
+        self.parent, self.file, self.line = parent, file, line
+        self.children: dict[tuple[str, int], _Node] = {}
+        self.seconds, self.events, self.calls = 0.0, 0, 0
+
+
+class LineClock:
+    """Call `start` and `stop` around each step."""
+
+    _root: _Node
+    _before_model: float | None
+    _previous: Any
+
+    def __init__(self) -> None:
+        self.model_started_ns: int | None = None
+        self._files: dict[CodeType, str | None] = {_exercise.__code__: "<calibration>"}
+        self._event_s = self._call_s = 0.0
+        self._reset()
+        self._calibrate()
+        self._reset()
+
+    def start(self, *, note_autograd: bool = False) -> None:
+        self._stack, self._current = [], self._root
+        frames = [frame for frame in _frames() if self._file_of(frame.f_code) not in (None, *_MARKS.values())]
+        for frame in reversed(frames):
+            self._stack.append(self._current)
+            self._current = self._child(self._current, self._files[frame.f_code] or "", frame.f_lineno)
+            frame.f_trace = self._in_frame
+        self._noting, self.model_started_ns, self._before_model = note_autograd, None, None
+        self._previous, self._last = sys.gettrace(), time.perf_counter()
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        sys.settrace(self._previous)
+        self._current.seconds += time.perf_counter() - self._last
+        for frame in _frames():
+            frame.f_trace = None
+        times = {node: self._corrected(node) for node in self._nodes if node.events or node.seconds}
+        for node in times:
+            node.seconds, node.events, node.calls = 0.0, 0, 0
+        if not self._noting:
+            self._steps.append((times, self._before_model or 0.0))
+
+    def frames(self, backward_shares: dict[int, float]) -> tuple[list[Frame], float]:
+        """The mean of the steps that were least disturbed, and their milliseconds before the first module.
+
+        `backward_shares` divides the backward pass among autograd's sequence numbers.
+        """
+        steps = sorted(self._steps, key=lambda step: sum(step[0].values()))[: (2 * len(self._steps) + 2) // 3]
+        scale = 1000 / max(len(steps), 1)
+        own = {node: scale * sum(times.get(node, 0) for times, _ in steps) for node in self._nodes}
+        backward_ms = sum(ms for node, ms in own.items() if node.file == BACKWARD)
+        owed: dict[_Node, float] = defaultdict(float)
+        numbers = [number for number, _ in self._autograd]
+        for number, share in backward_shares.items():
+            if (place := bisect_right(numbers, number)) < len(numbers):
+                owed[self._autograd[place][1]] += share * backward_ms
+        places = {node: place for place, node in enumerate(self._nodes)}
+        frames = [
+            Frame(places[n.parent] if n.parent else -1, n.file, n.line, own[n], owed[n]) for n in self._nodes
+        ]
+        return frames, scale * sum(before for _, before in steps)
+
+    def _reset(self) -> None:
+        self._root = self._current = _Node(None, "", 0)
+        self._nodes, self._stack = [self._root], list[_Node]()
+        self._steps: list[tuple[dict[_Node, float], float]] = []
+        self._autograd: list[tuple[int, _Node]] = []
+        """The sequence number that autograd had reached when a line ended."""
+        self._noting, self._last = False, 0.0
+        self._before_model = None
+        self._previous = None
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        file = self._files.get(frame.f_code, "")
+        if file is None or (file == "" and (file := self._file_of(frame.f_code)) is None):
+            self._current.calls += 1
+            return None
+        self._charge()
+        is_mark = file[0] == "<" and file != "<calibration>"
+        if file is MODULE and self._before_model is None and not self._is_loading():
+            self.model_started_ns = time.time_ns()
+            self._before_model = sum(self._corrected(node) for node in self._nodes if node.events)
+        self._stack.append(self._current)
+        self._current = self._child(self._current, file, 0 if is_mark else frame.f_lineno)
+        frame.f_trace_lines = not is_mark
+        self._last = time.perf_counter()
+        return self._in_frame
+
+    def _in_frame(self, frame: FrameType, event: str, _: object) -> Any:
+        self._charge()
+        if event == "line":
+            self._current = self._child(self._stack[-1], self._current.file, frame.f_lineno)
+        elif event == "return" and self._stack:
+            self._current = self._stack.pop()
+        self._last = time.perf_counter()
+        return self._in_frame
+
+    def _charge(self) -> None:
+        node = self._current
+        node.seconds += time.perf_counter() - self._last
+        node.events += 1
+        if self._noting:
+            self._autograd.append((torch._C._autograd._get_sequence_nr(), node))
+
+    def _child(self, parent: _Node, file: str, line: int) -> _Node:
+        child = parent.children.get((file, line))
+        if child is None:
+            child = parent.children[file, line] = _Node(parent, file, line or 0)
+            self._nodes.append(child)
+        return child
+
+    def _is_loading(self) -> bool:
+        return any(node.file is LOADER for node in (*self._stack, self._current))
+
+    def _corrected(self, node: _Node) -> float:
+        return max(node.seconds - node.events * self._event_s - node.calls * self._call_s, node.seconds / 5)
+
+    def _file_of(self, code: CodeType) -> str | None:
+        if code not in self._files:
+            self._files[code] = _MARKS.get(code.co_qualname) or users_file(code.co_filename)
+        return self._files[code]
+
+    def _calibrate(self) -> None:
+        def overhead(calls: bool) -> tuple[float, int]:
+            began = time.perf_counter()
+            _exercise(calls)
+            plain = time.perf_counter() - began
+            self._reset()
+            self._last = time.perf_counter()
+            previous = sys.gettrace()
+            sys.settrace(self._on_call)
+            _exercise(calls)
+            sys.settrace(previous)
+            return sum(node.seconds for node in self._nodes) - plain, sum(node.events for node in self._nodes)
+
+        lines, events = sorted(overhead(False) for _ in range(5))[1]
+        with_calls, _ = sorted(overhead(True) for _ in range(5))[1]
+        self._event_s = max(lines, 0) / events
+        self._call_s = max(with_calls - lines, 0) / _CALIBRATION_PASSES
+
+
+def _exercise(calls: bool) -> None:
+    for _ in range(_CALIBRATION_PASSES):
+        _ = calls and _nothing()
+
+
+def _nothing() -> bool:
+    return False
+
+
+def _frames() -> list[FrameType]:
+    frames: list[FrameType] = [sys._getframe(1)]
+    while frames[-1].f_back is not None:
+        frames.append(frames[-1].f_back)
+    return frames

@@ -1,0 +1,90 @@
+"""What a step computed: its losses and a sample of the parameters; or, with no training, its output."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtwin.diagnosis.protocol import CHECKED_STEPS, Outcome
+from torchtwin.launch import torch_hooks
+
+_SAMPLED = 1021
+
+
+def seed_everything() -> None:
+    """A script that sets its own seeds replaces these."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        self._losses: list[Tensor] = []
+        self._output: object = None
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._watches_outputs = False
+        torch_hooks.watch_new_optimizers(self._optimizers.append)
+        torch_hooks.replace(torch.autograd, "backward", self._keeping_losses)
+
+    def watch_outputs(self) -> None:
+        if not self._watches_outputs:
+            self._watches_outputs = True
+            torch.nn.modules.module.register_module_forward_hook(self._keep_output)
+
+    def take(self, step: int) -> Outcome:
+        """Of the step that has just ended."""
+        losses, output = self._losses, self._output
+        self._losses, self._output = [], None
+        outcome = Outcome(step, [loss.double().sum().item() for loss in losses], [])
+        outcome.outputs = [value for tensor in _tensors_in(output) for value in _sums(tensor).tolist()]
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        if groups and step <= CHECKED_STEPS:
+            samples = [_sample(parameter) for group in groups for parameter in group["params"]]
+            outcome.parameters = np.array([value for sample in samples for value in sample]).tobytes()
+        return outcome
+
+    def _keep_output(self, module: object, inputs: object, output: object) -> None:
+        self._output = output  # The outermost module ends last.
+
+    def _keeping_losses(self, backward: Callable[..., None]) -> Callable[..., None]:
+        def keeping(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if not torch_hooks.in_backward():
+                self._losses += [tensor.detach() for tensor in _tensors_in(tensors)]
+            backward(tensors, *args, **kwargs)
+
+        return keeping
+
+
+def _flat(tensor: Any) -> Tensor:
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    dense: Tensor = local.to_dense() if local.is_sparse else local
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).detach().reshape(-1)
+
+
+def _sample(parameter: Tensor) -> list[float]:
+    """The sums of stretches that cover it, so that a change to any one row shows."""
+    flat = _flat(parameter)
+    length = len(flat) // _SAMPLED + 1
+    whole = len(flat) // length * length
+    sums = flat[:whole].view(-1, length).sum(1, dtype=torch.float64)
+    return [*sums.tolist(), flat[whole:].sum(dtype=torch.float64).item()]
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    """The second changes if the elements change places."""
+    sizes = _flat(tensor).double().nan_to_num(0, 0, 0).abs()
+    return torch.stack(
+        [sizes.sum(), sizes @ torch.linspace(0, 1, len(sizes), dtype=sizes.dtype, device=sizes.device)]
+    )
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)

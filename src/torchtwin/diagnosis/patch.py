@@ -1,0 +1,110 @@
+"""The files that a set of rewrites gives: as a diff, for a trial, or on disk."""
+
+import difflib
+import os
+import secrets
+import shutil
+import stat
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+from pathlib import Path
+
+from torchtwin.diagnosis.source import edits
+from torchtwin.diagnosis.source.files import SourceFile, split_lines
+from torchtwin.diagnosis.suspects import Suspect, shown_path
+from torchtwin.errors import TorchtwinError
+
+
+class Patch:
+    def __init__(self, fixes: Iterable[Suspect]) -> None:
+        """Raises TorchtwinError if a result is not valid Python in its file's encoding."""
+        self._edits = [edit for fix in fixes for edit in fix.edits]
+        files = sorted({edit.file for edit in self._edits}, key=lambda file: file.path)
+        self._texts = {file: edits.apply(file, self._edits) for file in files}
+        self.contents = {file.path: _encoded(file, text) for file, text in self._texts.items()}
+
+    def diff(self) -> str:
+        lines: list[str] = []
+        for file, text in self._texts.items():
+            name = shown_path(file.path).lstrip("/")
+            lines += difflib.unified_diff(file.lines, split_lines(text), f"a/{name}", f"b/{name}")
+        return "".join(
+            line if line.endswith(("\n", "\r")) else f"{line}\n\\ No newline at end of file\n"
+            for line in lines
+        )
+
+    def new_lines(self, file: SourceFile, lines: range) -> range:
+        """What these lines become, with anything that is inserted at their edges."""
+        starts = list(accumulate(map(len, split_lines(self._texts.get(file, file.text))), initial=0))
+        first = edits.new_offset(file, self._edits, file.line_starts[lines.start - 1], past_insertions=False)
+        last = edits.new_offset(file, self._edits, file.line_starts[lines.stop - 1], past_insertions=True)
+        return range(bisect_right(starts, first), bisect_right(starts, last - 1) + 1)
+
+    def write(self) -> list[str]:
+        """All of the files, or none. Each is replaced in one move, and put back if a later one fails."""
+        for file in self._texts:
+            check_writable(file)
+        with ExitStack() as drafts, ExitStack() as undo:
+            try:
+                # Both versions are on the disk before anything moves, so that a full disk cannot stop the undoing.
+                pairs = {
+                    file.path: [
+                        _draft(file.path, data, drafts) for data in (self.contents[file.path], file.data)
+                    ]
+                    for file in self._texts
+                }
+                for path, (new, old) in pairs.items():
+                    new.replace(path)
+                    undo.callback(old.replace, path)
+            except OSError as error:
+                raise TorchtwinError(
+                    f"cannot write {error.filename}: {error.strerror}. No file was changed."
+                ) from error
+            undo.pop_all()
+        return [shown_path(file.path) for file in self._texts]
+
+
+def compatible(fixes: Sequence[Suspect]) -> list[Suspect]:
+    """Where two rewrites touch the same text, the earlier has it."""
+    chosen: list[Suspect] = []
+    for fix in fixes:
+        if not any(ours.overlaps(theirs) for other in chosen for theirs in other.edits for ours in fix.edits):
+            chosen.append(fix)
+    return chosen
+
+
+def check_writable(file: SourceFile) -> None:
+    path = file.path
+    try:
+        unchanged, mode = path.read_bytes() == file.data, path.stat().st_mode
+    except OSError as error:
+        raise TorchtwinError(f"cannot write {path}: {error.strerror}. No file was changed.") from error
+    if not unchanged:
+        raise TorchtwinError(
+            f"{path} was edited while its fixes were being proved. No file was changed; run it again."
+        )
+    if not mode & stat.S_IWUSR or not os.access(path, os.W_OK) or not os.access(path.parent, os.W_OK):
+        raise TorchtwinError(
+            f"{path} is read-only, or its folder is. No file was changed. Make it writable, or leave out --write."
+        )
+
+
+def _encoded(file: SourceFile, text: str) -> bytes:
+    if file.text.encode(file.encoding) != file.data:
+        raise TorchtwinError(f"{file.path} would not come back byte for byte from {file.encoding}")
+    return SourceFile(file.path, text.encode(file.encoding)).data
+
+
+def _draft(path: Path, data: bytes, cleanup: ExitStack) -> Path:
+    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    cleanup.callback(draft.unlink, missing_ok=True)
+    with draft.open("xb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+    shutil.copymode(path, draft)
+    if os.geteuid() == 0:
+        os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+    return draft

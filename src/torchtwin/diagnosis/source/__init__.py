@@ -1,0 +1,1 @@
+"""Reading a user's Python, and changing it without disturbing the rest."""

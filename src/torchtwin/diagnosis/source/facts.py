@@ -1,0 +1,148 @@
+"""What rules may ask about an expression. A run answers where there was one, and else the source does."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+
+from torchtwin.diagnosis.protocol import Kind, Sighting, Span
+from torchtwin.diagnosis.source.files import N, file_of
+from torchtwin.diagnosis.source.inference import Inference
+from torchtwin.diagnosis.source.project import Project
+from torchtwin.diagnosis.source.syntax import (
+    Loop,
+    Scope,
+    ancestors,
+    argument,
+    below,
+    builtin,
+    called,
+    dotted,
+    function_name,
+    is_literal,
+    last_name,
+    receiver,
+    repeated_parts,
+    within,
+)
+
+Sightings = Mapping[str, Mapping[Span, Sighting]]
+
+_LOGS = re.compile(
+    r"(^|[._])(p?print\w*|log|logger|logging|writer|wandb|mlflow|tqdm|warn\w*|set_postfix\w*|set_description"
+    r"|add_scalars?|format|write|log_\w+)($|\.)",
+    re.IGNORECASE,
+)
+_SWITCH = re.compile(r"verbose|debug|(^|_)log(_|ging|$)", re.IGNORECASE)
+
+
+class Facts:
+    def __init__(self, project: Project, sightings: Sightings | None = None, steps: int = 0) -> None:
+        self.project = project
+        self.ran = sightings is not None
+        self._sightings, self._steps = sightings or {}, steps
+        self._inference = Inference(project)
+        self._in_step: dict[ast.AST, bool] = {}
+        everything = (each for file in self._sightings.values() for each in file.values())
+        self.used_device = any(each.kind.on_device for each in everything)
+
+    def sighting(self, node: ast.AST | None) -> Sighting | None:
+        if not isinstance(node, ast.expr):
+            return None
+        span = (node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
+        return self._sightings.get(str(file_of(node).path), {}).get(span)
+
+    def kind(self, node: ast.AST | None) -> Kind:
+        seen = self.sighting(node)
+        return seen.kind if seen else self._inference.kind(node)
+
+    def is_tensor(self, node: ast.AST | None) -> bool:
+        return self.kind(node).type == "tensor"
+
+    def on_device(self, node: ast.AST | None) -> bool:
+        """Whether it is a tensor on the device; if the run used none, whether it would be."""
+        if not self.is_tensor(node):
+            return False
+        return bool(self.kind(node).on_device) if self.used_device else not self._surely_on_host(node)
+
+    def on_host(self, node: ast.AST | None) -> bool:
+        return self.is_tensor(node) and not self.on_device(node)
+
+    def moved(self, call: ast.AST | None) -> ast.expr | None:
+        """What `call` sends to the device, if it is `.cuda()` or `.to(device)`."""
+        if not isinstance(call, ast.Call) or called(call) not in ("to", "cuda"):
+            return None
+        place = argument(call, 0, "device")
+        named = self.kind(place).type in ("device", "str", "int") and not is_literal(place, "cpu")
+        arrives = self.on_device(call) or not self.used_device
+        return receiver(call) if (named or called(call) == "cuda") and arrives else None
+
+    def read_back(self, call: ast.AST | None) -> ast.expr | None:
+        """The tensor that `call` turns into one Python number."""
+        if not isinstance(call, ast.Call):
+            return None
+        if builtin(call) in ("float", "int") and len(call.args) == 1:
+            return call.args[0] if self.is_tensor(call.args[0]) else None
+        unsure = self.kind(receiver(call)).type == "other" and not self.ran
+        return (
+            receiver(call) if called(call) == "item" and (unsure or self.is_tensor(receiver(call))) else None
+        )
+
+    def count(self, node: ast.AST) -> float | None:
+        """How often it runs in a step. None without a run."""
+        seen = self.sighting(node)
+        return None if not self.ran else seen.count / self._steps if seen else 0.0
+
+    def passes(self, loop: Loop) -> float | None:
+        """How often its body runs in a step."""
+        counts = (self.count(each) for each in below(repeated_parts(loop)[0], ast.expr))
+        return next((count for count in counts if count), 0.0) if self.ran else None
+
+    def in_step(self, node: ast.AST) -> bool:
+        """Whether it runs in every step, or in most."""
+        if not self.ran:
+            return self._in_step_by_source(node)
+        seen = next(filter(None, map(self.sighting, below(node, ast.expr))), None)
+        own = self.sighting(node) if isinstance(node, ast.Call | ast.Subscript | ast.Name) else seen
+        return own is not None and own.steps * 2 > self._steps
+
+    def hot(self, *types: type[N]) -> Iterator[N]:
+        return filter(self.in_step, self.project.all(*types))
+
+    def is_logging(self, node: ast.AST) -> bool:
+        """Whether its value goes straight into a message."""
+        for above in ancestors(node):
+            if isinstance(above, ast.JoinedStr | ast.Raise):
+                return True
+            name = dotted(above.func) or called(above) if isinstance(above, ast.Call) else ""
+            if _LOGS.search(name) and not name.startswith(("torch.", "math.", "np.", "F.")):
+                return True
+        return False
+
+    def _in_step_by_source(self, node: ast.AST) -> bool:
+        if node not in self._in_step:
+            self._in_step[node] = self.project.in_step(node) and not _is_occasional(node)
+        return self._in_step[node]
+
+    def _surely_on_host(self, node: ast.AST | None) -> bool:
+        in_loading = node is not None and re.search("__getitem__|collate", function_name(node))
+        return bool(in_loading) or self._inference.kind(node).on_device is False
+
+
+def _is_occasional(node: ast.AST) -> bool:
+    """Under a test such as `step % 100 == 0`, or a switch for logging."""
+    for above in ancestors(node):
+        if isinstance(above, Scope):
+            break
+        if isinstance(above, ast.If | ast.IfExp) and not within(node, above.test) and _is_switch(above.test):
+            return True
+    return False
+
+
+def _is_switch(test: ast.expr) -> bool:
+    notes = vars(test)
+    if "is_switch" not in notes:
+        periodic = any(isinstance(each.op, ast.Mod) for each in below(test, ast.BinOp))
+        notes["is_switch"] = periodic or any(
+            _SWITCH.search(last_name(each)) for each in below(test, ast.expr)
+        )
+    return bool(notes["is_switch"])

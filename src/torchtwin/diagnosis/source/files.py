@@ -1,0 +1,139 @@
+"""A Python file: its exact bytes, its text and its tree."""
+
+import ast
+import io
+import re
+import tokenize
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from torchtwin.errors import TorchtwinError
+
+N = TypeVar("N", bound=ast.AST)
+Located = ast.expr | ast.stmt | ast.keyword
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_IGNORE = re.compile(r"#\s*torchtwin:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
+
+
+class SourceFile:
+    """Every node of its tree knows its parent and its file: see `syntax.parent` and `file_of`."""
+
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
+        self.path = path
+        try:
+            self.data = path.read_bytes() if data is None else data
+        except OSError as error:
+            raise TorchtwinError(f"cannot read {path}: {error.strerror}.") from error
+        self.encoding, self.text = _decode(path, self.data)
+        self.tree = _parse(path, self.text)
+        self.lines = split_lines(self.text)
+        self.newline = found[0] if (found := re.search(r"\r\n|\r|\n", self.text)) else "\n"
+        self.invented: dict[object, str] = {}
+        """Names that rewrites have made up."""
+        self._by_type: dict[type, list[ast.AST]] = {}
+        self.nodes: list[ast.AST] = []
+        """Each is followed by those under it, which makes a subtree a slice."""
+        self._index()
+
+    def all(self, *types: type[N]) -> Iterator[N]:
+        for kind in types:
+            yield from self._by_type.get(kind, ())  # type: ignore[misc]
+
+    @cached_property
+    def imports(self) -> dict[str, str]:
+        """What each imported name stands for, such as "F": "torch.nn.functional"."""
+        names = {}
+        for plain in self.all(ast.Import):
+            for alias in plain.names:
+                top = alias.name.partition(".")[0]
+                names[alias.asname or top] = alias.name if alias.asname else top
+        for statement in self.all(ast.ImportFrom):
+            for alias in statement.names:
+                names[alias.asname or alias.name] = f"{statement.module or ''}.{alias.name}"
+        return names
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        starts = [0]
+        for line in self.lines:
+            starts.append(starts[-1] + len(line))
+        return starts
+
+    def bounds(self, node: Located) -> tuple[int, int]:
+        """Offsets into `text`."""
+        last = node.end_lineno or node.lineno
+        return self._offset(node.lineno, node.col_offset), self._offset(last, node.end_col_offset or 0)
+
+    def ignores(self, rule: str, lines: range) -> bool:
+        """Whether one of these lines, or a line of comment just above them, has an ignore comment."""
+        above = self.lines[max(lines.start - 2, 0) : lines.start - 1]
+        texts = [text for text in above if text.lstrip().startswith("#")]
+        for text in (*texts, *self.lines[lines.start - 1 : lines.stop - 1]):
+            match = _IGNORE.search(text)
+            if match and (
+                match[1] is None or rule in re.split(r"[,\s]+", match[1].lower().replace("_", "-"))
+            ):
+                return True
+        return False
+
+    def _index(self) -> None:
+        pending: list[tuple[ast.AST, ast.AST | None]] = [(self.tree, None)]
+        while pending:
+            node, holder = pending.pop()
+            vars(node).update(parent=holder, file=self, first=len(self.nodes), last=len(self.nodes))
+            self.nodes.append(node)
+            self._by_type.setdefault(type(node), []).append(node)
+            # Operators and contexts have no fields, and are shared between trees.
+            children = [
+                each for each in ast.iter_child_nodes(node) if each._fields or isinstance(each, ast.stmt)
+            ]
+            pending += [(child, node) for child in reversed(children)]
+        for own in map(vars, reversed(self.nodes[1:])):
+            above = vars(own["parent"])
+            above["last"] = max(above["last"], own["last"])
+
+    def _offset(self, line: int, column: int) -> int:
+        # The tree counts columns in bytes of UTF-8.
+        return self.line_starts[line - 1] + len(
+            self.lines[line - 1].encode()[:column].decode(errors="ignore")
+        )
+
+
+def file_of(node: ast.AST) -> SourceFile:
+    file: SourceFile = vars(node)["file"]
+    return file
+
+
+def split_lines(text: str) -> list[str]:
+    """As Python counts them, which `str.splitlines` does not."""
+    return _LINE.findall(text)
+
+
+def _decode(path: Path, data: bytes) -> tuple[str, str]:
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data:
+        raise TorchtwinError(f"{path} is UTF-16 or binary, which Python cannot run. Save it as UTF-8.")
+    try:
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        return encoding, data.decode(encoding)
+    except (SyntaxError, UnicodeError) as error:
+        raise TorchtwinError(
+            f"{path} is not in the encoding that Python expects of it ({error}). "
+            "Save it as UTF-8, or name its encoding on the first line: # coding: latin-1"
+        ) from error
+
+
+def _parse(path: Path, text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text, str(path))
+    except SyntaxError as error:
+        raise TorchtwinError(
+            f"{path}, line {error.lineno}: syntax error: {error.msg}. Correct it first."
+        ) from error
+    except (RecursionError, MemoryError) as error:
+        raise TorchtwinError(f"{path} is nested too deeply to be read.") from error

@@ -1,0 +1,222 @@
+"""A set of files: who binds each name, who calls whom, and what runs in every step."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from torchtwin.diagnosis.source.files import N, SourceFile, file_of
+from torchtwin.diagnosis.source.syntax import (
+    Comprehension,
+    Function,
+    Loop,
+    Scope,
+    ancestors,
+    below,
+    called,
+    class_of,
+    dotted,
+    headers,
+    is_stored,
+    last_name,
+    loops_around,
+    names_in,
+    parent,
+    qualified,
+    receiver,
+    scope_of,
+    within,
+)
+
+_STEP_METHODS = {"forward", "training_step", "validation_step", "train_step", "compute_loss", "__getitem__"}
+_MODEL = re.compile(r"(^|_)(model|net|network)$")
+_COMMON_METHODS = frozenset(dir(list) + dir(dict) + dir(str) + ["to", "step", "view", "size", "mean", "sum"])
+
+
+class Project:
+    def __init__(self, files: Iterable[SourceFile]) -> None:
+        self.files = list(files)
+        self._locals: dict[ast.AST, set[str]] = {}
+        self.origins: dict[tuple[ast.AST, str], list[ast.AST]] = {}
+        """What `flow` has found to go into each variable."""
+        self._owners: dict[ast.Name, ast.AST] = {}
+        self._callees: dict[ast.Call, list[ast.FunctionDef]] = {}
+        self._variables: dict[tuple[ast.AST, str], list[ast.Name]] = {}
+        self._attributes: dict[str, list[ast.Attribute]] = {}
+        self._functions: dict[str, list[ast.FunctionDef]] = {}
+        self._calls: dict[str, list[ast.Call]] = {}
+        for name in self.all(ast.Name):
+            self._variables.setdefault((self.owner(name), name.id), []).append(name)
+        for attribute in self.all(ast.Attribute):
+            self._attributes.setdefault(attribute.attr, []).append(attribute)
+        for function in self.all(ast.FunctionDef):
+            self._functions.setdefault(function.name, []).append(function)
+        for call in self.all(ast.Call):
+            self._calls.setdefault(called(call), []).append(call)
+        self.classes = {definition.name: definition for definition in self.all(ast.ClassDef)}
+
+    def all(self, *types: type[N]) -> Iterator[N]:
+        for file in self.files:
+            yield from file.all(*types)
+
+    @cached_property
+    def for_loops(self) -> list[ast.For | Comprehension]:
+        return [
+            node for file in self.files for node in file.nodes if isinstance(node, ast.For | Comprehension)
+        ]
+
+    def says(self, word: str) -> bool:
+        return any(word in file.text for file in self.files)
+
+    def owner(self, name: ast.Name) -> ast.AST:
+        """The comprehension, function or module whose variable it is."""
+        if name not in self._owners:
+            self._owners[name] = self._find_owner(name)
+        return self._owners[name]
+
+    def _find_owner(self, name: ast.Name) -> ast.AST:
+        for above in ancestors(name):
+            if isinstance(above, Comprehension):
+                if name.id in self._bound_in(above) and not within(name, above.generators[0].iter):
+                    return above
+            elif isinstance(above, Function) and name.id in self._bound_in(above):
+                return above
+        return file_of(name).tree
+
+    def occurrences(self, node: ast.expr) -> list[ast.expr]:
+        """Every mention of a variable; for an attribute, of any attribute of that name."""
+        if isinstance(node, ast.Name):
+            return list(self._variables[self.owner(node), node.id])
+        return list(self._attributes[node.attr]) if isinstance(node, ast.Attribute) else []
+
+    def reads(self, node: ast.expr) -> list[ast.expr]:
+        return [each for each in self.occurrences(node) if not is_stored(each)]
+
+    def stores(self, node: ast.expr) -> list[ast.expr]:
+        stored = [each for each in self.occurrences(node) if is_stored(each)]
+        if isinstance(node, ast.Attribute) and dotted(node.value) == "self":
+            return [each for each in stored if class_of(each) is class_of(node)] or stored
+        return stored
+
+    def attributes(self, name: str) -> list[ast.Attribute]:
+        return self._attributes.get(name, [])
+
+    def variable(self, scope: ast.AST, name: str) -> list[ast.Name]:
+        return self._variables.get((scope, name), [])
+
+    def parameter(self, name: ast.expr) -> ast.arg | None:
+        owner = self.owner(name) if isinstance(name, ast.Name) else None
+        listed = below(owner.args, ast.arg) if isinstance(owner, Function) else ()
+        return next((each for each in listed if each.arg == dotted(name)), None)
+
+    def callees(self, call: ast.Call) -> list[ast.FunctionDef]:
+        """The functions of the project that a call may reach, going by its name."""
+        if call not in self._callees:
+            self._callees[call] = self._find_callees(call) if called(call) in self._functions else []
+        return self._callees[call]
+
+    def _find_callees(self, call: ast.Call) -> list[ast.FunctionDef]:
+        name, own_class = called(call), class_of(call)
+        if qualified(call).partition(".")[0] in ("torch", "numpy", "math", "os", "random"):
+            return []
+        found = self._functions.get(name, [])
+        if (target := receiver(call)) is None:
+            found = [each for each in found if not isinstance(parent(each), ast.ClassDef)]
+            return [each for each in found if file_of(each) is file_of(call)] or found * bool(qualified(call))
+        methods = [each for each in found if isinstance(parent(each), ast.ClassDef)]
+        if dotted(target) == "self":
+            return [each for each in methods if parent(each) is own_class] or methods
+        return [] if name in _COMMON_METHODS or name in ("forward", "__init__") else methods
+
+    def callers(self, function: ast.FunctionDef) -> list[ast.Call]:
+        return [call for call in self._calls.get(function.name, []) if function in self.callees(call)]
+
+    def method(self, class_name: str, name: str) -> ast.FunctionDef | None:
+        """Inherited ones too, as far as the project holds the bases."""
+        lineage = [class_name]
+        for each in lineage:
+            if definition := self.classes.get(each):
+                for statement in definition.body:
+                    if isinstance(statement, ast.FunctionDef) and statement.name == name:
+                        return statement
+                lineage += [base for base in map(last_name, definition.bases) if base not in lineage]
+        return None
+
+    def reached_from(self, *nodes: ast.AST) -> list[ast.AST]:
+        """The nodes, and every function that they call, however indirectly."""
+        found, seen = list(nodes), set(nodes)
+        for node in found:
+            for call in below(node, ast.Call):
+                fresh = [function for function in self.callees(call) if function not in seen]
+                seen.update(fresh)
+                found += fresh
+        return found
+
+    def trains(self, node: ast.AST) -> bool:
+        """Whether a backward pass happens somewhere under it."""
+        return any(is_backward(call) for each in self.reached_from(node) for call in below(each, ast.Call))
+
+    def in_step(self, node: ast.AST) -> bool:
+        """Going by the source alone."""
+        loops, functions = self._step_code
+        if any(loop in loops for loop in loops_around(node)):
+            return True
+        scope = scope_of(node)
+        return scope in functions or (isinstance(scope, ast.Lambda) and self.in_step(scope))
+
+    @property
+    def step_loops(self) -> set[Loop]:
+        return self._step_code[0]
+
+    @cached_property
+    def _step_code(self) -> tuple[set[Loop], set[ast.AST]]:
+        entries: set[ast.AST] = {
+            function
+            for function in self.all(ast.FunctionDef)
+            if "collate" in function.name or (function.name in _STEP_METHODS and _is_torch_method(function))
+        }
+        marks = [call for call in self.all(ast.Call) if is_backward(call) or _MODEL.search(called(call))]
+        marks = [call for call in marks if is_backward(call) or not (self.callees(call) or qualified(call))]
+        loops: set[Loop] = set()
+        for call in marks:  # It grows: a function that takes a step makes a step of each call of it.
+            around, scope = loops_around(call), scope_of(call)
+            if around and (is_backward(call) or len(called(call).split("_")) < 2 or self.callees(call)):
+                loops.add(around[0])
+            elif not around and isinstance(scope, ast.FunctionDef):
+                marks += [caller for caller in self.callers(scope) if caller not in marks]
+        # A loop of epochs with a step loop in it is no step loop, unless it has a backward pass of its own.
+        epochs = {outer for loop in loops for outer in loops_around(loop)}
+        own = {loops_around(call)[0] for call in marks if is_backward(call) and loops_around(call)}
+        loops -= epochs - own
+        return loops, set(self.reached_from(*entries, *loops)) - loops
+
+    def _bound_in(self, scope: Scope | Comprehension) -> set[str]:
+        if scope not in self._locals:
+            if isinstance(scope, Comprehension):
+                bound = names_in(*(target for target, _ in headers(scope)))
+            else:
+                stored = (name for name in below(scope, ast.Name) if is_stored(name))
+                bound = {name.id for name in stored if _binder(name) is scope}
+                bound |= {each.arg for each in below(getattr(scope, "args", scope), ast.arg)}
+                shared: list[ast.Global | ast.Nonlocal] = [
+                    *file_of(scope).all(ast.Global),
+                    *file_of(scope).all(ast.Nonlocal),
+                ]
+                bound -= {name for each in shared if scope_of(each) is scope for name in each.names}
+            self._locals[scope] = bound
+        return self._locals[scope]
+
+
+def is_backward(call: ast.Call) -> bool:
+    return called(call) in ("backward", "manual_backward") or qualified(call) == "torch.autograd.grad"
+
+
+def _binder(name: ast.Name) -> ast.AST | None:
+    return next((each for each in ancestors(name) if isinstance(each, Scope | ast.comprehension)), None)
+
+
+def _is_torch_method(function: ast.FunctionDef) -> bool:
+    holder = parent(function)
+    if not isinstance(holder, ast.ClassDef):
+        return False
+    return function.name != "__getitem__" or "Data" in holder.name + "".join(map(last_name, holder.bases))

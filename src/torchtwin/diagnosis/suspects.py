@@ -1,0 +1,109 @@
+"""Running every rule over a project."""
+
+import ast
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchtwin.diagnosis.rules import Match, Rule, all_rules
+from torchtwin.diagnosis.source.edits import Edit, UnsafeError
+from torchtwin.diagnosis.source.facts import Facts
+from torchtwin.diagnosis.source.files import SourceFile, file_of
+from torchtwin.diagnosis.source.syntax import lines_of, statement_of
+from torchtwin.results.base import Provenance
+from torchtwin.results.diagnose import Finding
+
+_MOST_LINES_SHOWN = 8
+_GPU_DOMINATES = 10
+
+
+@dataclass(eq=False)
+class Suspect:
+    rule: Rule
+    match: Match
+    edits: list[Edit] = field(default_factory=list)
+    obstacle: str | None = None
+    """Why a pattern that can have a rewrite has none here."""
+    host_ms: float | None = None
+    device_ms: float | None = None
+
+    @property
+    def file(self) -> SourceFile:
+        return file_of(self.match.node)
+
+    @property
+    def line(self) -> int:
+        return self.match.node.lineno
+
+    @property
+    def cost_ms(self) -> float | None:
+        return self.device_ms if self.provenance == "estimated" else self.host_ms
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """What was measured here comes first, unless it is nothing beside the cost on a GPU."""
+        if self.host_ms is not None and self.host_ms * _GPU_DOMINATES >= (self.device_ms or 0):
+            return "measured"
+        return None if self.device_ms is None else "estimated"
+
+    def finding(self) -> Finding:
+        lines = lines_of(self.match.node)[:_MOST_LINES_SHOWN]
+        code = [self.file.lines[number - 1].rstrip() for number in lines]
+        margin = min(len(text) - len(text.lstrip()) for text in code if text)
+        return Finding(
+            rule=self.rule.name,
+            file=shown_path(self.file.path),
+            line=self.line,
+            cost_ms=self.cost_ms,
+            fixable=bool(self.edits),
+            provenance=self.provenance,
+            gpu_ms=self.device_ms,
+            code="\n".join(text[margin:] for text in code),
+            evidence=self.match.evidence,
+            fix=self.rule.advice,
+            left_alone=self.obstacle,
+        )
+
+
+def find_suspects(facts: Facts) -> list[Suspect]:
+    suspects: list[Suspect] = []
+    accounted: set[ast.AST] = set()
+    for rule in all_rules().values():
+        found = [Suspect(rule, match) for match in rule.find(facts) if not _is_in(accounted, match)]
+        for suspect in found:
+            accounted.update(suspect.match.also)
+        suspects += [_with_rewrite(suspect) for suspect in found if not _is_ignored(suspect)]
+    return suspects
+
+
+def costliest_first(suspects: list[Suspect]) -> list[Suspect]:
+    return sorted(
+        suspects, key=lambda each: (each.cost_ms is None, -(each.cost_ms or 0), each.file.path, each.line)
+    )
+
+
+def shown_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _is_in(accounted: set[ast.AST], match: Match) -> bool:
+    # A test such as `lengths[i] > 0` is the read that it holds.
+    parts = ast.iter_child_nodes(match.node) if isinstance(match.node, ast.Compare) else ()
+    return any(node in accounted for node in (match.node, *parts))
+
+
+def _is_ignored(suspect: Suspect) -> bool:
+    statement = statement_of(suspect.match.node)
+    body = getattr(statement, "body", None)
+    lines = (
+        range(statement.lineno, max(body[0].lineno, statement.lineno + 1)) if body else lines_of(statement)
+    )
+    return suspect.file.ignores(suspect.rule.name, lines)
+
+
+def _with_rewrite(suspect: Suspect) -> Suspect:
+    if suspect.match.rewrite is not None:
+        try:
+            suspect.edits = suspect.match.rewrite()
+        except UnsafeError as error:
+            suspect.obstacle = str(error)
+    return suspect

@@ -1,0 +1,75 @@
+"""What `diagnose` found."""
+
+from msgspec import Struct
+
+from torchtwin.results.base import Provenance, Result
+
+
+class Finding(Struct, kw_only=True):
+    rule: str
+    file: str | None
+    """None for a trace that was taken without stacks."""
+    line: int | None
+    cost_ms: float | None
+    """The time in each step that can be won back. None where nothing ran, or the cost is not time."""
+    fixable: bool
+    """Whether `fix` has a rewrite for it."""
+    provenance: Provenance | None
+    gpu_ms: float | None = None
+    """What its waits and copies are estimated to cost on a GPU."""
+    code: str | None
+    evidence: str
+    fix: str
+    left_alone: str | None = None
+    """Why its rule's rewrite does not apply here."""
+
+
+class Breakdown(Struct):
+    """Where a step goes. The parts add up to the step, apart from transfers that are only estimated."""
+
+    loading_ms: float
+    host_python_ms: float
+    transfers_ms: float
+    compute_ms: float
+
+
+class DeviceView(Struct):
+    """What a step moves between the host and the GPU."""
+
+    target: str | None
+    provenance: Provenance
+    syncs: int
+    uploads: int
+    downloads: int
+    transfers_ms: float
+    step_ms: float | None
+
+
+class LineChange(Struct):
+    """One line's time in two runs. Without stacks, an operator's."""
+
+    file: str | None
+    line: int | None
+    code: str | None
+    time_ms: float
+    against_ms: float
+    slower: bool
+
+
+class DiagnoseResult(Result, kw_only=True):
+    findings: list[Finding]
+    """Costliest first."""
+    step_ms: float | None = None
+    breakdown: Breakdown | None = None
+    device: DeviceView | None = None
+    lines: list[LineChange] = []
+    """With `against`, by how much slower they are."""
+    files: int = 0
+    """Python files that were read."""
+    fail_over_ms: float | None = None
+
+    @property
+    def threshold_missed(self) -> bool:
+        """A finding of unknown cost passes any limit but 0, which allows none at all."""
+        limit = self.fail_over_ms
+        return limit is not None and any(not limit or (each.cost_ms or 0) > limit for each in self.findings)

@@ -1,0 +1,48 @@
+"""What `fix` changed, and what it would not."""
+
+from msgspec import Struct
+
+from torchtwin.results.base import Provenance, Result
+from torchtwin.results.diagnose import Finding
+
+
+class Applied(Struct, kw_only=True):
+    rule: str
+    file: str
+    line: int
+    code: str
+    evidence: str
+    fix: str
+    predicted_ms: float | None
+    gain_ms: float | None
+    """In each step."""
+    provenance: Provenance
+    """ "estimated" where the gain needs a GPU that was not there."""
+
+
+class Rejected(Struct, kw_only=True):
+    rule: str
+    file: str
+    line: int
+    code: str
+    reason: str
+
+
+class FixResult(Result, kw_only=True):
+    applied: list[Applied] = []
+    rejected: list[Rejected] = []
+    """Rewrites that failed their proof, or could not be given one."""
+    remaining: list[Finding] = []
+    """Findings that have no safe rewrite."""
+    speedup: float | None = None
+    """Measured. None if nothing was applied."""
+    predicted_speedup: float | None = None
+    original_ms: float | None = None
+    fixed_ms: float | None = None
+    repeatable: bool | None = None
+    """None if there was nothing to prove."""
+    steps_compared: int = 0
+    identical: bool | None = None
+    """Whether the results were the same to the last bit, and not only within rounding."""
+    diff: str = ""
+    written: list[str] = []

@@ -1,0 +1,172 @@
+"""`diagnose` and `fix` on real processes."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from torchtwin.api.diagnose import diagnose
+from torchtwin.api.fix import fix
+from torchtwin.diagnosis import landlock
+from torchtwin.diagnosis.trial import Script, Trial
+from torchtwin.errors import ScriptError
+
+# Stepping by hand spares each launch the seconds that an optimizer takes to import its compiler.
+INFERENCE = """\
+import numpy as np
+import torch
+from data import batch
+
+model = torch.nn.Linear(64, 2).requires_grad_(False)
+for step in range(10**6):
+    model(batch({}))
+"""
+DATA = """\
+# coding: latin-1
+import numpy as np
+import torch
+
+def batch(scale):
+\trows = list(np.random.rand(128, 64).astype("float32") * scale)
+\treturn torch.tensor(rows)  # données
+"""
+
+
+def project(folder, main, data=DATA):
+    (folder / "main.py").write_text(main)
+    (folder / "data.py").write_bytes(data.replace("\n", "\r\n").encode("latin-1"))
+    return [sys.executable, str(folder / "main.py")]
+
+
+def test_fix_proves_a_rewrite_and_writes_only_that(tmp_path, cli):
+    command = project(tmp_path, INFERENCE.format(1))
+    before = (tmp_path / "data.py").read_bytes()
+    result = cli.json("fix", "--write", "--seconds", 0, "--", *command, cwd=tmp_path)
+    assert [(each["rule"], each["file"], each["line"]) for each in result["applied"]] == [
+        ("tensor-from-list", "data.py", 7)
+    ]
+    assert result["identical"]
+    assert "+\treturn torch.from_numpy(np.array(rows))" in result["diff"]
+    assert (tmp_path / "data.py").read_bytes() == before.replace(
+        b"torch.tensor(rows)", b"torch.from_numpy(np.array(rows))"
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.py", "main.py"]
+
+
+def test_a_script_that_is_not_repeatable_gets_no_fix(tmp_path):
+    command = project(tmp_path, INFERENCE.format("np.random.default_rng().random()"))
+    before = (tmp_path / "data.py").read_bytes()
+    result = fix(command, write=True, seconds=0)
+    assert (result.repeatable, result.applied, result.diff) == (False, [], "")
+    assert "not repeatable" in result.rejected[0].reason
+    assert (tmp_path / "data.py").read_bytes() == before
+
+
+def test_a_rewrite_that_changes_the_results_is_rejected(tmp_path):
+    # The constant is changed where no reading of the source can see it.
+    data = (
+        "import torch\ndef batch(_):\n    x = torch.tril(torch.ones(64, 64))\n"
+        "    eval('x.mul_(2)')\n    return x * torch.rand(1)\n"
+    )
+    result = fix(project(tmp_path, INFERENCE.format(1), data), seconds=0)
+    assert result.applied == []
+    assert [(each.rule, "changes the results" in each.reason) for each in result.rejected] == [
+        ("rebuilt-constant", True)
+    ]
+
+
+TRAINING = """\
+import logging, os, shutil, sqlite3, subprocess, sys
+from pathlib import Path
+import numpy as np
+import torch
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+kept = Path(sys.argv[1])
+logging.basicConfig(filename="train.log", filemode="w", level=logging.INFO)
+with open(kept / "history.txt", "a") as history:
+    history.write("more")
+assert (kept / "history.txt").read_text() == "preciousmore"
+shutil.rmtree(kept / "old")
+assert not (kept / "old").exists() and "old" not in os.listdir(kept)
+os.makedirs("runs/1")
+sqlite3.connect("runs/1/log.db").execute("create table t (x)")
+subprocess.run(f"echo lost > {kept}/native.txt", shell=True)
+model = torch.nn.Linear(64, 2).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+total = 0.0
+for step in range(10**6):
+    x = torch.tensor(list(np.random.rand(256, 64).astype("float32")), device=device)
+    loss = model(x + torch.zeros(64).to(device)).square().mean()
+    loss.backward()
+    optimizer.step()
+    total += loss.item()
+    logging.info(step)
+    if step % 4 == 0:
+        torch.save(model.state_dict(), kept / "draft.pt")
+        os.replace(kept / "draft.pt", kept / "model.pt")
+        torch.save(model.state_dict(), "model.pt")
+        torch.load(kept / "model.pt")
+        np.save("weights.npy", np.zeros(2))
+"""
+
+
+def test_diagnose_ranks_findings_and_leaves_the_users_files_alone(tmp_path, cli):
+    work, kept = tmp_path / "work", tmp_path / "kept"
+    names = [
+        "work/train.log",
+        "work/model.pt",
+        "work/weights.npy",
+        "kept/history.txt",
+        "kept/model.pt",
+        "kept/old/1.pt",
+    ]
+    for path in (tmp_path / name for name in names + ["kept/native.txt"] * bool(landlock.version())):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("precious")
+    (work / "train.py").write_text(TRAINING)
+
+    def contents():
+        paths = (path for path in tmp_path.rglob("*") if landlock.version() or path.name != "native.txt")
+        return {path: path.is_file() and path.read_bytes() for path in paths}
+
+    before = contents()
+    result = cli.json(
+        "diagnose", "--fail-over", 0.01, "--", sys.executable, "train.py", kept, cwd=work, status=1
+    )
+    assert contents() == before
+    found = {each["rule"]: (each["file"], each["line"], each["provenance"]) for each in result["findings"]}
+    assert found == {
+        "tensor-from-list": ("train.py", 21, "measured"),
+        "create-then-move": ("train.py", 22, "estimated"),
+        "scalar-readback": ("train.py", 25, "estimated"),
+    }
+    assert result["findings"][0]["rule"] == "tensor-from-list"
+    assert (result["device"]["uploads"], result["device"]["downloads"]) == (2, 1)
+
+
+def test_a_failing_script_is_shown_with_its_own_error(tmp_path):
+    command = project(tmp_path, "import torch\nif True print(1)\n")
+    with pytest.raises(ScriptError, match=r"(?s)main.py.*line 2.*SyntaxError"):
+        diagnose(command=command)
+
+
+def test_a_trial_of_a_module_runs_the_changed_file(tmp_path, monkeypatch):
+    (tmp_path / "main.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    changed = {
+        tmp_path / "main.py": b"import torch\nnet = torch.nn.Linear(1, 1)\nwhile True: net(torch.ones(1))"
+    }
+    with Trial(Script([sys.executable, "-m", "main"], 2, None), changed) as trial:
+        assert len(trial.ask("run", 3).step_ms) == 3
+
+
+@pytest.mark.gpu
+def test_transfer_rewrites_are_measured_on_a_gpu(tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parents[2] / "benchmarks/fixes/scripts/tabular", tmp_path / "copy"
+    )
+    result = fix([sys.executable, folder / "train.py"])
+    assert {"blocking-upload", "scalar-readback"} <= {each.rule for each in result.applied}
+    assert {each.provenance for each in result.applied} == {"measured"}

@@ -1,0 +1,136 @@
+"""The patterns that cost time on a GPU, run on the fake device and read from the source alone."""
+
+# ruff: noqa: E501
+
+import pytest
+
+TRAINING = "total, seen = 0.0, []\nfor k in range(4):\n    loss = (h * k).mean()\n    loss.backward()\n"
+NET = "model = nn.Linear(3, 2).to(device)"
+
+FOUND = [
+    ("branch-on-tensor", "if torch.isnan(h).any():  # here\n    return 1"),
+    ("branch-on-tensor", "return h if h.norm().item() < 9 else h / 2  # here"),
+    ("branch-on-tensor", "return h.sum() / max(lengths.sum(), 1)  # here"),
+    ("branch-on-tensor", "assert not th.equal(h, h * 2)  # here"),
+    ("data-dependent-shape", "return h[h > 0].mean()  # here"),
+    ("data-dependent-shape", "keep = lengths.gt(2)\nreturn h[keep, 0]  # here"),
+    ("data-dependent-shape", "return [th.unique(row) for row in index.split(4)]  # here"),
+    ("data-dependent-shape", "return lengths.nonzero()  # here"),
+    ("host-index", "return h[:, [0, 2]]  # here"),
+    ("host-index", "order = np.random.permutation(8)\nreturn h[order]  # here"),
+    ("host-index", "return h[torch.arange(8), lengths - 1]  # here"),
+    (
+        "numpy-round-trip",
+        "x = h.detach().cpu().numpy()  # here\ny = np.exp(x)\nreturn torch.from_numpy(y).to(device)",
+    ),
+    ("numpy-round-trip", "return T(np.sort(lengths.cpu().numpy()), device=device)  # here"),
+    ("forced-sync", "torch.cuda.synchronize()  # here\nreturn 1"),
+    ("forced-sync", "if device.type == 'cuda':\n    th.cuda.empty_cache()  # here"),
+    ("unused-autograd", "model.eval()\nreturn [model(h).argmax(-1) for _ in range(2)]  # here"),
+    ("unused-autograd", TRAINING + "    total += loss  # here"),
+    ("unused-autograd", TRAINING + "    seen.append(loss)  # here"),
+    ("scalar-readback", TRAINING + "    value = loss.item()  # here\n    total += value"),
+    ("create-then-move", "return torch.zeros(8, 3).cuda()  # here"),
+    ("blocking-upload", "return torch.from_numpy(np.stack(arrays)).to(device)  # here"),
+]
+
+
+@pytest.mark.parametrize("ran", [True, False])
+@pytest.mark.parametrize(("rule", "code"), FOUND)
+def test_found(examine, rule, code, ran):
+    found = examine(code, top=NET, gpu=True, ran=ran)
+    found.assert_found(rule)
+    assert [each.rule.name for each in found.suspects] == [rule]
+
+
+@pytest.mark.parametrize(
+    ("rule", "helper"),
+    [
+        ("branch-on-tensor", "return t * 2 if t.sum() > 0 else t  # here"),
+        ("data-dependent-shape", "return t.masked_select(t > 0)  # here"),
+        ("host-index", "return t[list(range(3))]  # here"),
+        ("forced-sync", "torch.cuda.current_stream().synchronize()  # here"),
+        ("numpy-round-trip", "return torch.as_tensor(t.detach().cpu().numpy() * 2).cuda()  # here"),
+    ],
+)
+def test_found_in_another_module(examine, rule, helper):
+    found = examine("return helpers.work(h)", helpers=f"def work(t):\n    {helper}\n", gpu=True)
+    found.assert_found(rule)
+    assert not found.of(rule)[0].edits
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        TRAINING + "    total += loss.item()  # here\nreturn total",
+        TRAINING + "    total = total + float(loss.detach()) * len(h) / 3  # here\nreturn total",
+        TRAINING + "    seen.append(loss.detach().cpu().item())  # here\nreturn seen",
+        "right = 0\nfor k in range(4):\n    right += (lengths == k).sum().item()  # here\nreturn right",
+        TRAINING
+        + "    total += loss.item()  # here\n    if k == 9:\n        print(f'{total:.3f}')\n        total = 0\nreturn total",
+    ],
+)
+def test_scalar_readback(examine, code):
+    examine(code, gpu=True).assert_fixed("scalar-readback")
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        ("    total += loss.item()  # here\n    if total > 99:\n        break", "control flow"),
+        ("    total += loss.bfloat16().item()  # here", "bfloat16"),
+        ("    total += loss.item()  # here\n    print(total)", "every step"),
+    ],
+)
+def test_a_total_that_must_stay_on_the_host_is_left_alone(examine, ending, reason):
+    examine(TRAINING + ending, gpu=True).assert_left_alone("scalar-readback", reason)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "return torch.zeros(len(h), 3).to(device)  # here",
+        "return th.arange(lengths[0].item()).long().unsqueeze(0).cuda()  # here",
+        "x = torch.ones((2, 3), dtype=torch.int32)  # here\nx = x.to(h.device)\nx += lengths[0]\nreturn x",
+        "x = torch.full(  # here\n    (2, 3),\n    0.5,\n).to(device, torch.float64)\nreturn x",
+    ],
+)
+def test_create_then_move(examine, code):
+    examine(code, gpu=True).assert_fixed("create-then-move")
+
+
+def test_a_random_factory_is_left_alone(examine):
+    found = examine("return torch.randn(3).to(device)  # here", gpu=True)
+    found.assert_left_alone("create-then-move", "other numbers")
+
+
+def test_an_upload_from_a_loader_is_pinned_and_does_not_block(examine):
+    top = "loader = DataLoader(list(torch.randn(8, 3)), batch_size=4)"
+    found = examine("return [x.to(device) for x in loader]  # here", top=top, gpu=True)
+    found.assert_fixed("blocking-upload")
+    assert "x.to(device, non_blocking=True)" in found.fixed
+    assert "pin_memory=torch.cuda.is_available()" in found.fixed
+
+
+def test_an_upload_from_a_reused_buffer_is_left_alone(examine):
+    code = "staging.copy_(torch.randn(3))\nreturn staging.to(device)  # here"
+    found = examine(code, top="staging = torch.zeros(3).pin_memory()", gpu=True)
+    found.assert_left_alone("blocking-upload", "filled again")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "return h.to('cpu'), h.to(torch.float64), h.to(device)",
+        "return torch.from_numpy(np.stack(arrays)).pin_memory().to(device, non_blocking=True)",
+        "import time\ntorch.cuda.synchronize()\nstart = time.perf_counter()",
+        "action = h.argmax().item()\nreturn arrays[action % 8].tolist()",
+        "host = torch.rand(4)\nreturn host[host > 0.5], host[[0, 1]], 1 if host.sum() > 1 else 0",
+        "model.eval()\nwith torch.no_grad():\n    return [model(h) for _ in range(2)]",
+        "total = 0\nfor k in range(3):\n    loss = model(h).sum()\n    total = total + loss\ntotal.backward()",
+        "if not cache:\n    cache.append(torch.triu(torch.ones(5, 5, device=device)))\nreturn cache[0]",
+    ],
+)
+def test_good_code_has_no_finding(examine, code):
+    found = examine(code, top=f"{NET}\ncache = []", gpu=True)
+    assert [(each.rule.name, each.line) for each in found.suspects] == []
