@@ -1,6 +1,6 @@
 """Verify each script in scripts/, and print the table for the docs.
 
-python -m benchmarks.fidelity [--seconds S] [--threads N] [--from-traces] [NAME...]
+python -m benchmarks.fidelity [--seconds S] [--threads N] [--fresh-run | --from-traces] [NAME...]
 """
 
 import argparse
@@ -19,6 +19,8 @@ HOST_BOUND = "host_bound"
 
 def run(script, options):
     command = [sys.executable, str(script)]
+    if not options.from_traces and not options.fresh_run:
+        return torchtwin.verify(command, seconds=options.seconds, threads=options.threads)
     with tempfile.TemporaryDirectory() as folder:
         if options.from_traces:
             subprocess.run([sys.executable, Path(__file__).with_name("trace.py"), script, folder], check=True)
@@ -35,6 +37,7 @@ def main():
     parser.add_argument(
         "--from-traces", action="store_true", help="replay PyTorch's own traces, not a capture"
     )
+    parser.add_argument("--fresh-run", action="store_true", help="time another run than the captured one")
     options = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error", "KINETO_LOG_LEVEL": "6"}
 

@@ -10,18 +10,24 @@ from typing import TYPE_CHECKING, Any
 from torchtwin.errors import ScriptError, TorchtwinError
 
 if TYPE_CHECKING:
+    from torchtwin.api.calibrate_device import calibrate_device
     from torchtwin.api.calibrate_network import calibrate_network
     from torchtwin.api.capture import capture
     from torchtwin.api.collectives import collectives
+    from torchtwin.api.compare import compare
     from torchtwin.api.convert import convert
     from torchtwin.api.demo import demo
+    from torchtwin.api.diagnose import diagnose
     from torchtwin.api.emulate import emulate
     from torchtwin.api.estimate import estimate
     from torchtwin.api.estimate_cluster import estimate_cluster
+    from torchtwin.api.fix import fix
     from torchtwin.api.fleet import fleet
     from torchtwin.api.generate import generate
+    from torchtwin.api.plan import plan
     from torchtwin.api.record import record
     from torchtwin.api.replay import replay
+    from torchtwin.api.report import report
     from torchtwin.api.show import show
     from torchtwin.api.targets import targets
     from torchtwin.api.verify import verify
@@ -30,18 +36,24 @@ __version__ = "0.1.0"
 __all__ = [
     "ScriptError",
     "TorchtwinError",
+    "calibrate_device",
     "calibrate_network",
     "capture",
     "collectives",
+    "compare",
     "convert",
     "demo",
+    "diagnose",
     "emulate",
     "estimate",
     "estimate_cluster",
+    "fix",
     "fleet",
     "generate",
+    "plan",
     "record",
     "replay",
+    "report",
     "show",
     "targets",
     "verify",

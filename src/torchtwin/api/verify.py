@@ -11,20 +11,20 @@ from torchtwin import progress
 from torchtwin.api.exhibits import with_recording
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.launch.job import Command, Job
+from torchtwin.launch.job import Command
 from torchtwin.launch.pacing import PacedJob, Request, Round
-from torchtwin.recorder.command import capture_command
 from torchtwin.recorder.protocol import PaceSettings, capture_settings
+from torchtwin.recorder.verified import paced_script
 from torchtwin.replayer.cohort import check_together, worker_job
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.results.verify import Covered, Usage, VerifyResult
 from torchtwin.twin.lifetimes import main_device
 from torchtwin.twin.model import Twin
-from torchtwin.twin.program import Phase
 
 _FEWEST_ROUNDS = 4
 _ROUND_MS = {"cpu": 100, "cuda": 1000}
 """Short, so that a change in the machine's speed touches both sides; but NVML needs time to read power."""
+_FAULTS_THAT_MATTER_PER_MS = 10
 _WARMS_ITS_OWN_CACHES_MS = 250
 
 
@@ -44,19 +44,15 @@ def verify(
 
     Each runs in processes of its own, and is paused while the other runs.
     """
-    settings = capture_settings(skip, 1, step_on)
-    recorded = capture_command(command, settings).twin if twin is None else read_inputs(twin)
-    if recorded.world_size > 1:
-        check_together(recorded, None)
-    pace = PaceSettings(settings.skip + 1, step_on or _step_rule(recorded), threads, eager=not compile)
+    pace = PaceSettings(capture_settings(skip, 1, step_on).skip, step_on, threads, eager=not compile)
     options = ReplayOptions(threads=threads, compile=compile, imports=tuple(imports))
-    ranks, quiet = len(recorded.ranks), {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    progress.report("starting the script")
     with (
-        PacedJob(
-            lambda: Job(command, "torchtwin.recorder.paced:install", pace, environment=quiet), ranks
-        ) as script,
-        PacedJob(lambda: worker_job(recorded, options, paced=True), ranks) as replica,
+        paced_script(command, pace, None if twin is None else read_inputs(twin)) as (script, recorded),
+        PacedJob(lambda: worker_job(recorded, options, paced=True), len(recorded.ranks)) as replica,
     ):
+        if recorded.world_size > 1:
+            check_together(recorded, None)
         original, replay, bare = _take_turns(script, replica, recorded, seconds)
         progress.report("measuring memory")
         original_use = _usage(original, script.ask(Request("profile")))
@@ -71,6 +67,14 @@ def verify(
     warnings = list(recorded.notes)
     if covered.ops_replayed < covered.ops_total:
         warnings.append("Some operators did not replay. `torchtwin replay` lists them.")
+    if (
+        abs(replay_use.page_faults - original_use.page_faults)
+        > _FAULTS_THAT_MATTER_PER_MS * original_use.step_ms
+    ):
+        warnings.append(
+            f"The original took {original_use.page_faults:,} page faults a step and the replay "
+            f"{replay_use.page_faults:,}. The original's number changes from run to run, and is part of the error."
+        )
     if script.starts > 1:
         warnings.append(f"The script ran out of steps, and was started {script.starts} times.")
     result = VerifyResult(
@@ -116,11 +120,6 @@ def _take_turns(
         if len(original) % 3 == 1:
             bare.append(replica.ask(Request("time_without_host", steps)))
     return original, replay, bare
-
-
-def _step_rule(twin: Twin) -> str | None:
-    trains = (twin.ranks[0].typical_step.program.stored.column("phase") == Phase.OPTIMIZER).any()
-    return "optimizer" if trains else None
 
 
 def _step_ms(rounds: Rounds) -> float:

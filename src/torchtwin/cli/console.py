@@ -21,7 +21,7 @@ def print_result(result: Result, *, as_json: bool) -> None:
     for position, block in enumerate(render(result)):
         if position:
             console.print()
-        console.print(block)
+        console.print(block, crop=False)
     for warning in result.warnings:
         print_message("warning", warning)
 

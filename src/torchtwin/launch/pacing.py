@@ -33,7 +33,7 @@ class PacedJob:
     """If the command runs out of steps, it is started again."""
 
     def __init__(self, make_job: Callable[[], Job], ranks: int) -> None:
-        self._make_job, self._ranks = make_job, ranks
+        self._make_job, self.ranks = make_job, ranks
         self._stack = ExitStack()
         self._job: Job | None = None
         self._processes: list[int] = []
@@ -49,26 +49,36 @@ class PacedJob:
 
     def ask(self, request: Request) -> list[Round]:
         for _ in range(2):
-            job = self._job or self._start()
+            while len(self._processes) < self.ranks and self.next_greeting() is not None:
+                pass
+            job = self._running()
             for process in self._processes:
                 job.send(process, "request", request)
             rounds: list[Round] = []
-            while len(rounds) < self._ranks and (message := job.receive()):
+            while len(rounds) < self.ranks and (message := job.receive()):
                 rounds.append(message.read(Round))
-            if len(rounds) == self._ranks:
+            if len(rounds) == self.ranks:
                 return rounds
             job.check()
             self._stack.close()
-            self._job = None
+            self._job, self._processes = None, []
         raise ScriptError("the script ends too soon after its warm-up to be timed. Let it run more steps.")
 
-    def _start(self) -> Job:
-        self.starts += 1
-        job = self._job = self._stack.enter_context(self._make_job())
-        self._processes, self.greetings = [], []
-        while len(self._processes) < self._ranks and (message := job.receive()):
-            if message.kind == "failed":
-                raise ScriptError(message.read(str))
-            self._processes.append(message.sender)
-            self.greetings.append(bytes(message.body))
-        return job
+    def next_greeting(self) -> bytes | None:
+        """Wait for one more process to be ready. None if the command ends first."""
+        job = self._running()
+        message = job.receive()
+        if message is None:
+            job.check()
+            return None
+        if message.kind == "failed":
+            raise ScriptError(message.read(str))
+        self._processes.append(message.sender)
+        self.greetings.append(bytes(message.body))
+        return self.greetings[-1]
+
+    def _running(self) -> Job:
+        if self._job is None:
+            self.starts += 1
+            self._job, self.greetings = self._stack.enter_context(self._make_job()), []
+        return self._job

@@ -10,7 +10,7 @@ import torch
 from torchtwin.probes.profiler import Profiler
 from torchtwin.standalone import host
 
-USUAL_EVENT_COST = 2.0
+USUAL_EVENT_COST = 1.8
 """What a profiler event costs among real work, against its cost in a tight loop."""
 EVENT_COST_RANGE = (0.75, 4.0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,21 +17,28 @@ _LONG_OP_US = 200
 _LARGE_BLOCK_BYTES = 1 << 17
 
 
+class Slowdown(NamedTuple):
+    """How much longer profiled steps took than plain ones."""
+
+    us: float
+    error_us: float
+
+
 def host_times(
     entries: Sequence[Entry],
     measurements: Sequence[Measurement],
     released_bytes: Floats,
     overheads: Overheads,
     *,
-    slowdown_us: float | None,
+    slowdown: Slowdown | None,
     same_shapes: bool,
 ) -> HostTimes:
-    """`slowdown_us` is how much longer profiled steps took than plain ones, where that can be told."""
+    """`slowdown` is None where profiled and plain steps cannot be compared."""
     rough = np.array([entry.elapsed_us for entry in entries])
     if not measurements:
         return HostTimes(np.cumsum(rough) - rough, rough, np.full(len(entries), np.nan))
     first = measurements[0]
-    event_us = _event_cost(overheads.event_us, slowdown_us, first)
+    event_us = _event_cost(overheads.event_us, slowdown, first)
     # Where gloo's threads share the cores they cause most stray delays, and they will in a replay too.
     with_delays = not any(entry.call.collective for entry in entries)
     durations = _typical([each.duration_us - event_us * each.events_inside for each in measurements], True)[
@@ -43,13 +51,15 @@ def host_times(
     return HostTimes(first.start_us, durations, gaps[:-1], float(gaps[-1]))
 
 
-def _event_cost(tight_loop_us: float, slowdown_us: float | None, measurement: Measurement) -> float:
-    """In a host-bound step the slowdown tells it well. In any other it is noise, which the range contains."""
-    if slowdown_us is None:
-        return tight_loop_us * USUAL_EVENT_COST
+def _event_cost(tight_loop_us: float, slowdown: Slowdown | None, measurement: Measurement) -> float:
+    """In a host-bound step the slowdown tells it well. In any other it is mostly noise, and counts for little."""
+    usual = tight_loop_us * USUAL_EVENT_COST
+    if slowdown is None or not usual:
+        return usual
     events = float(measurement.events_inside.sum() + measurement.events_before.sum())
+    trust = 1 / (1 + (slowdown.error_us / events / (usual / 4)) ** 2)
     low, high = (tight_loop_us * factor for factor in EVENT_COST_RANGE)
-    return min(max(slowdown_us / events, low), high)
+    return min(max(usual + trust * (slowdown.us / events - usual), low), high)
 
 
 def _typical(samples: list[Floats], with_delays: bool) -> Floats:

@@ -39,3 +39,4 @@ class PaceSettings(Struct):
     step_on: str | None
     threads: int | None
     eager: bool
+    capture: bool = False

@@ -1,5 +1,6 @@
 """Joining what a session found into a twin, with a note of anything that makes it less than typical."""
 
+import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torchtwin.probes import profiler
 from torchtwin.probes.overheads import Overheads, measure_overheads
 from torchtwin.recorder.assembly import Assembly
 from torchtwin.recorder.environment import describe_environment
-from torchtwin.recorder.host_times import host_times
+from torchtwin.recorder.host_times import Slowdown, host_times
 from torchtwin.recorder.observations import Duty, Observation
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Tape
@@ -90,9 +91,9 @@ def _make_step(
     measurements = [each for each in measurements if best and each.matched_share > best.matched_share - 0.02]
 
     step_ms = median(each.step_ms for each in plain) if plain else None
-    slowdown_us = None
+    slowdown = None
     if step_ms is not None and best and plain_alike == profiled_alike and not len(best.kernels):
-        slowdown_us = _slowdown_us(plain, profiled)
+        slowdown = _slowdown(plain, profiled)
     assembly = Assembly(tape, best)
     released = assembly.released_bytes() * (0 if best and len(best.kernels) else 1)
     return Step(
@@ -103,7 +104,7 @@ def _make_step(
             measurements,
             released,
             overheads,
-            slowdown_us=slowdown_us,
+            slowdown=slowdown,
             same_shapes=profiled_alike,
         ),
         best.kernels if best else NO_KERNELS,
@@ -114,13 +115,16 @@ def _make_step(
     )
 
 
-def _slowdown_us(plain: list[Observation], profiled: list[Observation]) -> float:
+def _slowdown(plain: list[Observation], profiled: list[Observation]) -> Slowdown:
     """How much the profiler lengthened a step, judged by plain steps at which the host was about as fast."""
     changes = []
     for step in profiled:
         nearest = sorted(plain, key=lambda each: abs(each.host_unit_us - step.host_unit_us))
         changes.append(step.step_ms - median(each.step_ms for each in nearest[: len(plain) // 2 + 1]))
-    return median(changes) * 1000
+    scatter_ms = 1.5 * median(abs(change - median(changes)) for change in changes)
+    # The two kinds of step run at different times, so a drift of a few percent never averages out.
+    error_ms = math.hypot(scatter_ms / math.sqrt(len(changes)), 0.03 * plain[0].step_ms)
+    return Slowdown(median(changes) * 1000, error_ms * 1000)
 
 
 def _most_alike(candidates: list[Observation], recorded: Observation) -> tuple[list[Observation], bool]:

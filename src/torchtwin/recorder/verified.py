@@ -1,0 +1,54 @@
+"""The original's side of `verify`: a script that can be timed in turns, and the twin to compare it with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, repeat
+
+import msgspec
+from msgspec.structs import replace
+
+from torchtwin.launch.job import Command, Job
+from torchtwin.launch.pacing import PacedJob
+from torchtwin.recorder.command import capture_command
+from torchtwin.recorder.protocol import PaceSettings, capture_settings
+from torchtwin.twin import file
+from torchtwin.twin.model import Twin, join_ranks
+from torchtwin.twin.program import Phase
+
+
+@contextmanager
+def paced_script(
+    command: Command, settings: PaceSettings, twin: Twin | None
+) -> Iterator[tuple[PacedJob, Twin]]:
+    """Without a twin, the run that is captured is also the one that is timed, where it is long enough.
+
+    Two runs of one script can differ by several percent in page faults alone, which is no fault of a replay.
+    """
+    if twin is None and settings.eager:
+        with _paced(command, replace(settings, capture=True), 1) as script:
+            if twin := _captured_on_the_way(script):
+                yield script, twin
+                return
+    twin = twin or capture_command(command, capture_settings(settings.skip, 1, settings.step_on)).twin
+    trains = (twin.ranks[0].typical_step.program.stored.column("phase") == Phase.OPTIMIZER).any()
+    step_on = settings.step_on or ("optimizer" if trains else None)
+    with _paced(command, replace(settings, step_on=step_on), len(twin.ranks)) as script:
+        yield script, twin
+
+
+def _paced(command: Command, first: PaceSettings, ranks: int) -> PacedJob:
+    settings = chain([first], repeat(replace(first, capture=False)))
+    hook, quiet = "torchtwin.recorder.paced:install", {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    return PacedJob(lambda: Job(command, hook, next(settings), environment=quiet), ranks)
+
+
+def _captured_on_the_way(script: PacedJob) -> Twin | None:
+    twins: list[Twin] = []
+    while len(twins) < script.ranks:
+        greeting = script.next_greeting()
+        data = greeting and msgspec.msgpack.decode(greeting, type=bytes | None)
+        if not data:
+            return None
+        twins.append(file.decode(data, "the recording"))
+        script.ranks = twins[0].world_size
+    return join_ranks(twins)
