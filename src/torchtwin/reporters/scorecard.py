@@ -87,21 +87,21 @@ def _sentences(comparison: Comparison) -> Iterator[str]:
     yield f"At {counted(comparison.ranks, 'rank')}, nothing beats {unbeaten} outright.{beaten}"
     if ranking := comparison.ranking:
         order = ", ".join(f"{place.name} {place.score:.2f}" for place in ranking.places)
-        yield f"By your weights: {order}. {_firmness(ranking)}"
+        yield f"By your weights: {order}. {firmness(ranking)}"
 
 
-def _firmness(ranking: Ranking) -> str:
+def firmness(ranking: Ranking) -> str:
     winner = ranking.places[0].name
     if not ranking.flips:
-        firmness = f"No change to one weight unseats {winner}."
+        sentence = f"No change to one weight unseats {winner}."
     else:
         flip = ranking.flips[0]
-        firmness = (
+        sentence = (
             f"{flip.winner} would lead if {flip.measure} weighed {flip.weight:.3g}, not "
             f"{ranking.weights[flip.measure]:g}. With all weights between half and double, {winner} stays first "
             f"{ranking.kept_share:.0%} of the time."
         )
-    return firmness + (" Its lead is within the noise of the step times." if ranking.within_noise else "")
+    return sentence + (" Its lead is within the noise of the step times." if ranking.within_noise else "")
 
 
 def _listed(names: Sequence[str], conjunction: str = "and") -> str:
@@ -152,7 +152,7 @@ _COSTS: Columns = {
     "J/step": lambda score: _figure(None if score.batch else score.energy_j, ",.1f"),
     "cost/sample": lambda score: _figure(score.cost_per_sample, ".3g"),
     "cost/step": lambda score: _figure(None if score.batch else score.cost_per_step, ".3g"),
-    "portability": lambda score: _figure(score.portability),
+    "portability (est.)": lambda score: _figure(score.portability),
 }
 _CODE: Columns = {
     "lines added": lambda score: _figure(score.lines_added, ","),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.results.compare import Scaling
 from torchtwin.scoring.runs import Run
@@ -113,6 +114,11 @@ class Agenda:
             *self.suite.settings[kind].arguments,
             *strategy.arguments_at.get(ranks, ()),
         )
+        if batch is None and any("{batch}" in word for word in words):
+            raise TorchtwinError(
+                f"{self.suite.path}: the command of {strategy.name} uses {{batch}}, which is not set for {kind} "
+                "runs. Add a line such as batch = 32 at the top."
+            )
         launcher = any(Path(word).name in ("torchrun", "torch.distributed.run") for word in strategy.command)
         distributed = launcher or max(ranks, strategy.ranks[-1][0]) > 1
         return Run(

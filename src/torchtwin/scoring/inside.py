@@ -1,11 +1,13 @@
 """The hook that `compare` puts inside each rank: it checks the first steps, times the next, and records one."""
 
 import sys
+import time
 from contextlib import ExitStack
 from itertools import pairwise
 from multiprocessing.util import Finalize
 from typing import Any
 
+import psutil
 import torch
 
 from torchtwin.hardware.meters import Consumption, Meter
@@ -21,6 +23,7 @@ from torchtwin.twin import file
 
 # One is recorded and one follows it. Of the rest, four are profiled.
 _SESSION_STEPS = 10
+_SHORTEST_LOAD_SPAN_S = 0.2  # the system counts CPU time in ticks of 10 ms
 
 
 def install(link: Link) -> None:
@@ -36,6 +39,7 @@ class RankObserver:
         self._completed = self._steps = 0
         self._clock = StepClock(cuda=False)
         self._marks: list[Any] = []
+        self._cpu_before = _cpu_seconds()
         self._metering = ExitStack()
         self._used: Consumption | None = None
         self._session: Session | None = None
@@ -81,13 +85,16 @@ class RankObserver:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
             uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
-        self._clock = StepClock(cuda)
+        self._clock, self._cpu_before = StepClock(cuda), _cpu_seconds()
         self._used = self._metering.enter_context(Meter(uuid).measuring())
 
     def _stop_timing(self) -> None:
         report = self._own_report()
         report.step_ms = [self._clock.elapsed_ms(*pair) for pair in pairwise(self._marks)]
         self._metering.close()
+        elapsed, own, busy = (now - then for now, then in zip(_cpu_seconds(), self._cpu_before, strict=True))
+        if elapsed >= _SHORTEST_LOAD_SPAN_S:
+            report.own_cores, report.busy_cores = own / elapsed, busy / elapsed
 
     def _record(self, position: int) -> bool:
         """Whether more steps are wanted."""
@@ -121,3 +128,9 @@ class RankObserver:
                 self._link.send("failed", f"{type(error).__name__}: {error}"[:500])
         elif not self._reported and self._finder.saw_anything:
             self._link.send("report", self._conclude())
+
+
+def _cpu_seconds() -> tuple[float, float, float]:
+    """The clock, the CPU time of this process, and that of all."""
+    machine = psutil.cpu_times()
+    return time.perf_counter(), time.process_time(), machine.user + machine.nice + machine.system

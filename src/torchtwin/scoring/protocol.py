@@ -41,5 +41,8 @@ class RankReport(Struct, kw_only=True):
     energy_j: float | None = None
     """Of one step."""
     energy_reason: str | None = None
+    own_cores: float = 0.0
+    """How many this rank kept busy while it was timed, and how many the whole machine did."""
+    busy_cores: float = 0.0
     twin: bytes | None = None
     shortage: str = ""

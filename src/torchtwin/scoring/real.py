@@ -1,5 +1,6 @@
 """Running a strategy for real, under torchrun."""
 
+import os
 import shlex
 import sys
 import time
@@ -19,6 +20,7 @@ from torchtwin.twin.model import Twin, join_ranks
 
 _HOOK = "torchtwin.scoring.inside:install"
 _STANDARD_ERROR = 2
+_NOTABLE_CORES = 0.25
 
 
 def run_for_real(command: list[str], run: Run, suite: Suite) -> tuple[Outcome, Twin | None]:
@@ -31,6 +33,9 @@ def run_for_real(command: list[str], run: Run, suite: Suite) -> tuple[Outcome, T
     )
     if not (outcome.step_ms if run.timed else reports[0].checked):
         raise ScriptError(reports[0].shortage.replace(", or lower --skip", ", or lower gate_steps"))
+    others = reports[0].busy_cores - sum(report.own_cores for report in reports)
+    if run.timed and others > max((os.cpu_count() or 1) - run.ranks, 0) + _NOTABLE_CORES:
+        outcome.notes.append("other programs were competing for the cores, so the times are unreliable.")
     if not record:
         return outcome, None
     if len(outcome.step_ms) < suite.steps:

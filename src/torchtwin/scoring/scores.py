@@ -73,7 +73,7 @@ class Scorer:
             self._note(
                 score, f"the ranks shared {machine.devices} cores, so times are too long. Name a cluster."
             )
-        for note in outcome.notes:
+        for note in dict.fromkeys(note for run in cell.runs for note in self._outcomes[run].notes):
             self._note(score, note)
         times = [time for launch in self._launches(cell) for time in launch]
         score.step_ms, score.timed_steps = median(times), 0 if cell.kind == "estimated" else len(times)

@@ -81,14 +81,6 @@ def read_suite(name: PathLike) -> Suite:
     baseline = _baseline(top, strategies)
     shared = _settings(top, Settings())
     settings = {kind: _settings(top.table(kind), shared, own_section=True) for kind in KINDS}
-    for kind, strategy in ((kind, strategy) for kind in KINDS for strategy in strategies):
-        later = (word for words in strategy.arguments_at.values() for word in words)
-        words = " ".join((*strategy.command, *settings[kind].arguments, *later))
-        if "{batch}" in words and settings[kind].batch is None:
-            remedy = "Add a line such as batch = 32 at the top."
-            raise top.error(
-                kind, f"the command of {strategy.name} uses {{batch}}, which is not set. {remedy}"
-            )
     cluster = top.get("cluster", _filled)
     return Suite(
         path=path.resolve(),

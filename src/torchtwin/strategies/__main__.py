@@ -14,18 +14,21 @@ from torchtwin.strategies.layout import CHOICES, Layout, check_layout, dtype_nam
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = _parser().parse_args(arguments)
     try:
-        config = read_config(options.config)
-        world_size = int(os.environ.get("WORLD_SIZE", "1"))
-        layout = _layout(options, config, world_size)
-        check_layout(config, layout, world_size)
-        _train(config, layout, options)
+        _train(*parse(arguments, int(os.environ.get("WORLD_SIZE", "1"))))
     except TorchtwinError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"error: {error}", file=sys.stderr)
         return 2
     return 0
+
+
+def parse(arguments: Sequence[str], world_size: int) -> tuple[ModelConfig, Layout, Namespace]:
+    options = _parser().parse_args(arguments)
+    config = read_config(options.config)
+    layout = _layout(options, config, world_size)
+    check_layout(config, layout, world_size)
+    return config, layout, options
 
 
 def _parser() -> ArgumentParser:
