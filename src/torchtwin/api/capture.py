@@ -1,5 +1,6 @@
 """`capture`: record a step of an unchanged script."""
 
+from torchtwin.api.exhibits import with_recording
 from torchtwin.api.overview import overview
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike, check_output
@@ -37,4 +38,5 @@ def capture(
     file.save(captured.twin, output, force=force)
     if captured.late_failure:
         raise ScriptError(f"{captured.late_failure} The twin had been recorded by then, and is in {output}.")
-    return CaptureResult(**overview(captured.twin), output=str(output), step_rule=captured.step_rule)
+    result = CaptureResult(**overview(captured.twin), output=str(output), step_rule=captured.step_rule)
+    return with_recording(result, captured.twin)

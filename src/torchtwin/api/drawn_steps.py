@@ -2,23 +2,26 @@
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from torchtwin.api.overview import shares_of
 from torchtwin.estimator.cluster.job import Simulated
 from torchtwin.estimator.cluster.predicted import predicted_twin
+from torchtwin.estimator.cluster.script import Script
 from torchtwin.estimator.cluster.summary import peak_flops
 from torchtwin.estimator.kernels.lowering import MissingPrecisionError
 from torchtwin.estimator.memory import live_bytes
 from torchtwin.estimator.on_gpu import price_step
 from torchtwin.estimator.priced_step import PricedStep
-from torchtwin.estimator.workload import Workload, tf32_of, workload_of
+from torchtwin.estimator.workload import tf32_of, workload_of
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.target import Gpu, Target
 from torchtwin.results.exhibit import Exhibit, RankStep, Roof
 from torchtwin.twin.columns import Ints
 from torchtwin.twin.model import Rank, Step, Twin
+from torchtwin.twin.operators.families import Family, family
 from torchtwin.twin.operators.work import flops
 from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import KernelKind, Kernels
@@ -60,11 +63,12 @@ def estimated(
     outcome, active = priced.at(clock_mhz or target.spec.clock_mhz), priced.schedule.active
     times = (outcome.costs.time_us[priced.item] * priced.scale)[active]
     rows, starts = active[times > 0], (outcome.timeline.end_us() - times)[times > 0]
+    is_op = priced.item < len(workload.draft.items)
     kernels = Kernels(
         tuple(label.name for label in priced.labels),
         priced.item[rows],
         np.full(len(rows), KernelKind.COMPUTE),
-        _launchers(priced, workload)[rows],
+        _launchers(np.where(is_op, np.cumsum(is_op) - 1, NONE), priced, workload.step.kernels)[rows],
         priced.schedule.stream[rows],
         starts - starts.min(initial=0),
         times[times > 0],
@@ -78,7 +82,10 @@ def simulated(simulation: Simulated) -> Exhibit:
     job = simulation.job
     cohorts = _spread(len(simulation.scripts), max(len(script.action) for script in simulation.scripts))
     steps = [
-        RankStep([member.rank for member in job.topology.cohorts[cohort]], rank.steps[0])
+        RankStep(
+            [member.rank for member in job.topology.cohorts[cohort]],
+            _adopted(rank.steps[0], simulation.scripts[cohort]),
+        )
         for cohort, rank in zip(cohorts, predicted_twin(simulation, cohorts).ranks, strict=True)
     ]
     workload = job.works[0].workload
@@ -95,29 +102,34 @@ def _spread(count: int, ops_each: int) -> list[int]:
     return sorted({round(at * (count - 1) / max(room - 1, 1)) for at in range(room)})
 
 
-def _launchers(priced: PricedStep, workload: Workload) -> Ints:
-    """The op behind each entry of the schedule, in which a kernel with no model follows the op that launched it."""
-    is_op = priced.item < len(workload.draft.items)
-    kernels = workload.step.kernels
-    launched = {kernels.names[name] for name in np.unique(kernels.name[kernels.op != NONE]).tolist()}
-    owned = {
-        name: any(each.startswith(name) for each in launched) for name in {row.name for row in priced.labels}
-    }
-    has_op = np.array([owned[label.name] for label in priced.labels] + [True])[priced.item]
-    return np.where(is_op | has_op, np.cumsum(is_op) - 1, NONE)
+def _adopted(step: Step, script: Script) -> Step:
+    """With every kernel that computes tied to its op. Those come first among a predicted step's kernels."""
+    work, ops = script.work, step.kernels.op.copy()
+    launchers = _launchers(work.op, work.priced, work.workload.step.kernels)[script.kernel_us > 0]
+    ops[: len(launchers)] = launchers
+    return replace(step, kernels=replace(step.kernels, op=ops))
+
+
+def _launchers(ops: Ints, priced: PricedStep, traced: Kernels) -> Ints:
+    """In a schedule, a kernel with no model is an entry with no op, after that of any op that launched it."""
+    launched = {traced.names[name] for name in np.unique(traced.name[traced.op != NONE]).tolist()}
+    names = {label.name for label in priced.labels}
+    is_launched = {name: any(each.startswith(name) for each in launched) for name in names}
+    has_op = np.array([is_launched[label.name] for label in priced.labels] + [False])[priced.item]
+    return np.where(has_op & (ops == NONE), np.maximum.accumulate(ops), ops)
 
 
 def _roof(gpu: Gpu, twin: Twin, step: Step) -> Roof:
-    work = Counter[str]()
+    work, tf32 = Counter[str](), tf32_of(twin, step)
     for call, count in zip(step.program.calls, step.program.call_counts.tolist(), strict=True):
         if done := flops(call) * count:
-            work[max(call.input_tensors, key=lambda spec: spec.numel).dtype] += done
-    tf32, rates = tf32_of(twin, step), {}
-    for dtype, done in work.most_common():
+            dtype = max(call.input_tensors, key=lambda spec: spec.numel).dtype
+            allowed = tf32.convolutions if family(call) is Family.CONVOLUTION else tf32.products
+            is_tf32 = dtype == "float32" and allowed and "tf32" in gpu.spec.flops_per_cycle
+            work["tf32" if is_tf32 else dtype] += done
+    rates = {}
+    for name, done in work.most_common():
         if done >= _NOTABLE_SHARE * work.total():
             with suppress(MissingPrecisionError):
-                rates[dtype] = peak_flops(dtype, gpu.spec)
-                # Products and convolutions each have a switch for it.
-                if any(tf32) and (faster := peak_flops(dtype, gpu.spec, True)) > rates[dtype]:
-                    rates["tf32"] = faster
+                rates[name] = gpu.spec.peak_flops(name) if name == "tf32" else peak_flops(name, gpu.spec)
     return Roof(gpu.name, rates, gpu.spec.memory_gb_per_s * 1e9)

@@ -7,6 +7,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from torchtwin.api.exhibits import with_estimate
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.cpu import estimate_on_cpu
 from torchtwin.estimator.modelled import UnsuitableTargetError
@@ -76,7 +77,8 @@ def estimate(
         raise refusals[0]
     warnings = [*twin.notes, *results[0].warnings, *_caveats(twin, results[0], rank)]
     warnings += [f"Left out of the comparison: {refusal}" for refusal in refusals]
-    return replace(results[0], targets=[_row(result) for result in results], warnings=warnings)
+    first = replace(results[0], targets=[_row(result) for result in results], warnings=warnings)
+    return with_estimate(first, twin, rank, targets, host_us)
 
 
 def _targets(given: PathLike | Sequence[PathLike]) -> list[Target]:

@@ -28,6 +28,14 @@ def flops(count: float | None) -> str:
     return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"))
 
 
+def watts(power_w: float | None) -> str:
+    return UNKNOWN if power_w is None else f"{power_w:.0f} W"
+
+
+def joules(energy_j: float | None) -> str:
+    return UNKNOWN if energy_j is None else f"{energy_j:,.0f} J" if energy_j >= 100 else f"{energy_j:.3g} J"
+
+
 def share(fraction: float | None) -> str:
     return UNKNOWN if fraction is None else f"{fraction:.1%}"
 

@@ -18,9 +18,8 @@ from torchtwin.reporters.html.blocks import (
 )
 from torchtwin.reporters.html.colours import SERIES
 from torchtwin.reporters.html.plotting import Axis, Chart, Point, Series
-from torchtwin.reporters.scorecard import _firmness
-from torchtwin.reporters.terminal.estimate import _joules
-from torchtwin.reporters.wording import counted, duration, share, size
+from torchtwin.reporters.scorecard import firmness
+from torchtwin.reporters.wording import UNKNOWN, counted, duration, joules, share, size
 from torchtwin.results.compare import CompareResult, Comparison, Ranking, Score
 
 _LESS, _MORE, _NEITHER = min, max, None
@@ -37,13 +36,18 @@ _MEASURES: dict[str, tuple[str, Callable[[float], str], Callable[[list[float]], 
     "sent_bytes": ("Bytes sent by a rank", size, _LESS),
     "pipeline_bubble_share": ("Pipeline bubble", share, _LESS),
     "load_balance": ("Load balance", "{:.2f}".format, _MORE),
-    "energy_per_sample_j": ("Energy for each sample", _joules, _LESS),
+    "energy_per_sample_j": ("Energy for each sample", joules, _LESS),
     "cost_per_sample": ("Cost for each sample", "{:.3g}".format, _LESS),
     "portability": ("Portability (estimated)", "{:.2f}".format, _MORE),
     "lines_added": ("Lines added", "{:,}".format, _LESS),
     "lines_removed": ("Lines removed", "{:,}".format, _LESS),
     "code_divergence": ("Code divergence", "{:.2f}".format, _LESS),
     "cognitive_complexity": ("Cognitive complexity", "{:,}".format, _LESS),
+}
+_INTERVALS = {
+    "step_ms": "step_interval_ms",
+    "speedup": "speedup_interval",
+    "efficiency": "efficiency_interval",
 }
 _YES_OR_NO = {True: "yes", False: "no", None: "unknown"}
 
@@ -54,12 +58,11 @@ def key_figures(result: CompareResult) -> Iterator[KeyFigure]:
 
 
 def sections(result: CompareResult) -> Iterator[Section]:
-    panels = {
-        f"{_name(each, result)}, {each.provenance}": _scorecard(each, result) for each in result.comparisons
-    }
+    largest_first = sorted(result.comparisons, key=lambda each: -each.ranks)
+    panels = {f"{_name(each, result)}, {each.provenance}": _scorecard(each, result) for each in largest_first}
     sources = list(dict.fromkeys(each.provenance for each in result.comparisons))
     if panels:
-        note = "The best of each row is in green. Every ratio is against a baseline run of the same kind."
+        note = "The best of each row is in green. Brackets hold 95% intervals."
         yield Section("Scorecard", sources, [Tabs({**panels})], note)
     yield from _curves(result)
     yield _gates(result)
@@ -86,6 +89,7 @@ def _scorecard(comparison: Comparison, result: CompareResult) -> list[Block]:
     )
     rivals = {*comparison.frontier, *comparison.beaten_by}
     rows: list[list[Cell | str]] = [["Verdict", *(_verdict(score, comparison) for score in scores)]]
+    rows.append(["Ranks and device", *(f"{score.ranks:,} × {score.device or UNKNOWN}" for score in scores)])
     for field, (title, spell, pick) in _MEASURES.items():
         values = [getattr(score, field) for score in scores]
         rivalling = [
@@ -95,7 +99,10 @@ def _scorecard(comparison: Comparison, result: CompareResult) -> list[Block]:
         texts = ["–" if value is None else spell(value) for value in values]
         if any(value is not None for value in values):
             cells = (
-                Cell(text, tone="good" if text == best and score.name in rivals else "")
+                Cell(
+                    text + _interval(score, field, spell),
+                    tone="good" if text == best and score.name in rivals else "",
+                )
                 for text, score in zip(texts, scores, strict=True)
             )
             rows.append([title, *cells])
@@ -107,6 +114,11 @@ def _scorecard(comparison: Comparison, result: CompareResult) -> list[Block]:
     columns = range(len(scores) + 1)
     card = table(["", *(score.name for score in scores)], rows, text_columns=columns, folded_to=len(rows))
     return [card, *(_ranking(comparison.ranking) if comparison.ranking else ())]
+
+
+def _interval(score: Score, field: str, spell: Callable[[float], str]) -> str:
+    ends = getattr(score, _INTERVALS[field]) if field in _INTERVALS else None
+    return f" ({spell(ends[0])} to {spell(ends[1])})" if ends and ends[0] != ends[1] else ""
 
 
 def _verdict(score: Score, comparison: Comparison) -> Cell:
@@ -127,7 +139,7 @@ def _ranking(ranking: Ranking) -> Iterator[Block]:
         [each.name, bar(each.score, highest), figure(each.score, "{:.2f}".format)] for each in ranking.places
     )
     yield table(["Strategy", "", "Score"], rows)
-    yield Paragraph(_firmness(ranking))
+    yield Paragraph(firmness(ranking))
 
 
 def _curves(result: CompareResult) -> Iterator[Section]:
@@ -193,11 +205,7 @@ def _gates(result: CompareResult) -> Section:
 
 
 def _portability(result: CompareResult) -> Iterator[Section]:
-    scores = list(
-        {
-            (score.name, score.ranks, score.scaling): score for score in result.strategies if score.targets
-        }.values()
-    )
+    scores = [score for score in result.strategies if score.targets]
     if scores:
         note = "The step on each target, and how near it comes to the best strategy with as many ranks."
         yield Section("Portability", ["estimated"], [_targets(scores)], note)
@@ -206,7 +214,7 @@ def _portability(result: CompareResult) -> Iterator[Section]:
 def _targets(scores: list[Score]) -> Table:
     names = list(dict.fromkeys(each.target for score in scores for each in score.targets))
     rows = []
-    for score in sorted(scores, key=lambda score: score.ranks):
+    for score in scores:
         cells = {
             each.target: Cell(f"{duration(each.step_ms)} ({each.efficiency:.0%})", each.efficiency)
             if each.efficiency
@@ -215,6 +223,16 @@ def _targets(scores: list[Score]) -> Table:
         }
         means = (figure(each, "{:.2f}".format) for each in (score.portability, score.portability_arithmetic))
         rows.append(
-            [Cell(score.name), figure(score.ranks), *(cells.get(name, Cell()) for name in names), *means]
+            [
+                Cell(score.name),
+                Cell(f"{score.provenance}, {score.scaling}"),
+                figure(score.ranks),
+                *(cells.get(name, Cell()) for name in names),
+                *means,
+            ]
         )
-    return table(["Strategy", "Ranks", *names, "Harmonic mean", "Arithmetic mean"], rows)
+    return table(
+        ["Strategy", "For the run that is", "Ranks", *names, "Harmonic mean", "Arithmetic mean"],
+        rows,
+        text_columns=(0, 1),
+    )

@@ -7,6 +7,7 @@ from torchtwin.reporters.html import step
 from torchtwin.reporters.html.blocks import (
     Cell,
     KeyFigure,
+    Paragraph,
     Rows,
     Section,
     bar,
@@ -17,10 +18,11 @@ from torchtwin.reporters.html.blocks import (
 )
 from torchtwin.reporters.html.colours import colour_of, legend_of
 from torchtwin.reporters.html.plotting import Axis, Chart, Point, Series
+from torchtwin.reporters.html.printed import printed
 from torchtwin.reporters.html.timeline import timeline
-from torchtwin.reporters.terminal.estimate import _cost, _joules, _units, _watts
+from torchtwin.reporters.terminal.estimate import cost, units_of
 from torchtwin.reporters.terminal.targets import trust
-from torchtwin.reporters.wording import duration, share, size
+from torchtwin.reporters.wording import duration, joules, share, size, watts
 from torchtwin.results.estimate import ClockPoint, EstimateResult, Memory, OperatorCost, Sweep, TargetRow
 from torchtwin.results.exhibit import Exhibit, exhibit_of
 
@@ -29,7 +31,7 @@ def key_figures(result: EstimateResult) -> Iterator[KeyFigure]:
     if len(result.targets) <= 1:
         yield from known(
             ("Step", duration(result.step_ms), "estimated"),
-            ("Power", _watts(result.power_w), "estimated"),
+            ("Power", watts(result.power_w), "estimated"),
             ("Peak memory", size(result.peak_memory_bytes), "estimated"),
         )
 
@@ -40,7 +42,8 @@ def sections(result: EstimateResult) -> Iterator[Section]:
         where = f" on {result.target}"
         yield from _targets(result.targets)
     if result.sweep:
-        yield _frontier(result.sweep, where)
+        said = [each.text for each in printed(result).rest if isinstance(each, Paragraph) and each.strong]
+        yield _frontier(result.sweep, where, " ".join(said))
     exhibit = exhibit_of(result)
     if exhibit:
         yield from timeline(exhibit, f"Timeline{where}", "A gap is the device waiting for the host.")
@@ -100,7 +103,7 @@ def _operators(result: EstimateResult) -> Section:
             figure(each.time_ms / (result.kernel_ms or 1), share),
             figure(each.count),
             *(
-                [figure(each.power_w, _watts), figure(each.energy_j, _joules), _busiest(each)]
+                [figure(each.power_w, watts), figure(each.energy_j, joules), _busiest(each)]
                 if has_power
                 else ()
             ),
@@ -117,7 +120,7 @@ def _operators(result: EstimateResult) -> Section:
 def _busiest(row: OperatorCost) -> str:
     if not row.modelled or row.utilization is None:
         return "no model"
-    unit, level = max(_units(row.utilization), key=lambda pair: pair[1])
+    unit, level = max(units_of(row.utilization), key=lambda pair: pair[1])
     return f"{unit} {level:.0%}"
 
 
@@ -129,13 +132,13 @@ def _targets(targets: list[TargetRow]) -> Iterator[Section]:
             row.target,
             bar(row.step_ms, longest, "grey" if row.fits is False else "blue"),
             figure(row.step_ms, duration),
-            figure(row.power_w, _watts),
-            figure(row.energy_j, _joules),
+            figure(row.power_w, watts),
+            figure(row.energy_j, joules),
             Cell("does not fit", row.headroom_bytes, tone="bad")
             if row.fits is False
             else figure(row.headroom_bytes, size),
             trust(row.basis, row.time_error_percent),
-            *([Cell(_cost(row.cost_per_1000_steps), row.cost_per_1000_steps)] * priced),
+            *([Cell(cost(row.cost_per_1000_steps), row.cost_per_1000_steps)] * priced),
         ]
         for row in targets
     )
@@ -145,18 +148,18 @@ def _targets(targets: list[TargetRow]) -> Iterator[Section]:
     )
 
 
-def _frontier(sweep: Sweep, where: str) -> Section:
+def _frontier(sweep: Sweep, where: str, note: str) -> Section:
     def dot(point: ClockPoint) -> Point:
-        costs = f"{duration(point.step_ms)}, {_watts(point.power_w)}, {_joules(point.energy_j)}"
+        costs = f"{duration(point.step_ms)}, {watts(point.power_w)}, {joules(point.energy_j)}"
         clock = f"{point.clock_mhz:.0f} MHz"
         is_named = point in (sweep.points[0], sweep.points[-1], sweep.cheapest)
         return Point(point.step_ms, point.energy_j, f"{clock}\n{costs}", clock * is_named)
 
     cheapest = f"cheapest within a slowdown of {sweep.max_slowdown_percent:g}%"
     series = [
-        Series("slower and no cheaper", "grey", "dots", [dot(p) for p in sweep.points if not p.on_frontier]),
+        Series("off the frontier", "grey", "dots", [dot(p) for p in sweep.points if not p.on_frontier]),
         Series("frontier", "blue", "line with dots", [dot(p) for p in sweep.points if p.on_frontier]),
         Series(cheapest, "orange", "dots", [dot(sweep.cheapest)._replace(radius=7, label="")]),
     ]
-    chart = Chart(Axis("Step", duration, "fitted"), Axis("Energy of a step", _joules, "fitted"), series)
-    return Section(f"Clock frontier{where}", ["estimated"], [chart], "One dot for each clock.")
+    chart = Chart(Axis("Step", duration, "fitted"), Axis("Energy of a step", joules, "fitted"), series)
+    return Section(f"Clock frontier{where}", ["estimated"], [chart], note)

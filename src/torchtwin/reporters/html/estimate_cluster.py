@@ -6,8 +6,7 @@ from torchtwin.reporters.html import step
 from torchtwin.reporters.html.blocks import KeyFigure, Rows, Section, bar, figure, known, split_bar, table
 from torchtwin.reporters.html.estimate import capacity
 from torchtwin.reporters.html.timeline import ranks_text, timeline
-from torchtwin.reporters.terminal.estimate import _joules, _watts
-from torchtwin.reporters.wording import duration, share, size
+from torchtwin.reporters.wording import duration, joules, share, size, watts
 from torchtwin.results.estimate_cluster import ClusterEstimateResult
 from torchtwin.results.exhibit import exhibit_of
 
@@ -23,7 +22,7 @@ def key_figures(result: ClusterEstimateResult) -> Iterator[KeyFigure]:
     return known(
         ("Step", duration(result.step_ms), "estimated"),
         ("Of the peak rate", share(result.flop_utilization), "estimated"),
-        ("Energy", _joules(result.energy_j), "estimated"),
+        ("Energy", joules(result.energy_j), "estimated"),
     )
 
 
@@ -64,7 +63,7 @@ def _ranks(result: ClusterEstimateResult) -> Section:
             ),
             *(figure(getattr(row, field), duration) for field in _PARTS),
             figure(row.peak_memory_bytes, size),
-            figure(row.power_w, _watts),
+            figure(row.power_w, watts),
         ]
         for row in result.ranks
     )

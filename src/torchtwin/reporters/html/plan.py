@@ -20,8 +20,7 @@ from torchtwin.reporters.html.blocks import (
 from torchtwin.reporters.html.colours import SERIES
 from torchtwin.reporters.html.plotting import Axis, Chart, Point, Series
 from torchtwin.reporters.html.timeline import timeline
-from torchtwin.reporters.terminal.estimate import _joules
-from torchtwin.reporters.wording import duration, share, size
+from torchtwin.reporters.wording import duration, joules, share, size
 from torchtwin.results.exhibit import exhibit_of
 from torchtwin.results.plan import PlannedLayout, PlanResult
 
@@ -44,7 +43,7 @@ def sections(result: PlanResult) -> Iterator[Section]:
     if len(result.layouts) > 1:
         memory, energy = (
             Axis("Peak memory", size, "from zero in bytes"),
-            Axis("Energy of a step", _joules, "fitted"),
+            Axis("Energy of a step", joules, "fitted"),
         )
         yield _against_time(result.layouts, "Time against memory", memory, "peak_memory_bytes")
         yield _against_time(result.layouts, "Time against energy", energy, "energy_j")
@@ -63,7 +62,7 @@ def _layouts(result: PlanResult) -> Section:
             figure(row.step_ms, duration),
             figure(row.tokens_per_s),
             figure(row.model_flop_utilization, share),
-            figure(row.energy_j, _joules),
+            figure(row.energy_j, joules),
             Cell(size(row.peak_memory_bytes), row.peak_memory_bytes, tone="" if row.fits else "bad"),
         ]
         for row in result.layouts

@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -101,7 +102,8 @@ class _Scale:
             margin = max((high - low) * 0.04, 0.02) if axis.ticks or low == high else 0
             self._low, self._high = low - margin, high + margin
             return
-        margin = ((high - low) or abs(high) or 1) * 0.06
+        # Values that hardly differ must not be spread over the whole axis.
+        margin = max((high - low) * 0.06, abs(high) * 0.03) or 1
         low = max(low - margin, min(low, 0)) if axis.scale == "fitted" else min(low, 0)
         self._low, self._high = low, high if tight and high > low else high + margin
         unit = 1024 ** int(math.log(max(high, 1), 1024)) if axis.scale == "from zero in bytes" else 1
@@ -130,4 +132,7 @@ def _round_step(least: float) -> float:
 
 def _decades(low: float, high: float, count: int) -> list[float]:
     first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-    return [10.0**power for power in range(first, last + 1, max(math.ceil((last - first) / (count + 1)), 1))]
+    if last - first > 2:
+        return [10.0**power for power in range(first, last + 1, math.ceil((last - first) / (count + 1)))]
+    ticks = [factor * 10.0**power for power in range(first, last + 1) for factor in (1, 2, 5)]
+    return ticks[max(bisect_right(ticks, low) - 1, 0) : bisect_left(ticks, high) + 1]

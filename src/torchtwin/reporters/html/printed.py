@@ -11,6 +11,8 @@ from torchtwin.reporters import terminal
 from torchtwin.reporters.html.blocks import Block, Facts, Paragraph, code, table
 from torchtwin.results.base import Result
 
+_SPARKLINE = "▁▂▃▄▅▆▇█ "
+
 
 @dataclass(frozen=True)
 class Printed:
@@ -35,7 +37,7 @@ def _block(shown: RenderableType) -> Block:
         return code(_plain(shown))
     rows = list(zip(*([_plain(cell) for cell in column.cells] for column in shown.columns), strict=True))
     if not shown.show_header and len(shown.columns) == 2:
-        return Facts([(name, value) for name, value in rows])
+        return Facts([(name, value.lstrip(_SPARKLINE)) for name, value in rows])
     to_the_left = [at for at, column in enumerate(shown.columns) if column.justify == "left"]
     headers = [_plain(column.header) for column in shown.columns]
     return table(headers, rows, text_columns=to_the_left, folded_to=len(rows))

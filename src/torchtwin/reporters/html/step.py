@@ -17,6 +17,7 @@ from torchtwin.twin.lifetimes import lifetimes, main_device
 from torchtwin.twin.operators import work
 from torchtwin.twin.operators.families import family
 from torchtwin.twin.program import Role
+from torchtwin.twin.timings import UnseenWork
 
 _MOST_DOTS = 300
 _MEMORY_POINTS = 400
@@ -32,10 +33,13 @@ def breakdown(exhibit: Exhibit, title: str = "Where the time goes", without: str
         for kind, shares in exhibit.shares.items()
         if shares and kind != without
     }
+    # A simulation's kernels with no op are mostly its waits, which are no work.
+    if exhibit.provenance == "measured" and (unseen := step.unseen_work()):
+        panels["Outside operators"] = [_unseen(unseen)]
     if not panels:
         return
     nesting = " A module includes those inside it, and its backward pass." * bool(exhibit.shares["module"])
-    if total_ms:
+    if total_ms or len(step.kernels):
         note = f"Time in {'kernels' if len(step.kernels) else 'operators'}{_of_rank(exhibit)}.{nesting}"
         yield Section(title, [exhibit.provenance], [Tabs({**panels})], note)
     else:
@@ -89,7 +93,7 @@ def memory(exhibit: Exhibit) -> Iterator[Section]:
     parts = np.array_split(np.arange(len(total)), min(len(total), _MEMORY_POINTS))
     ops = np.array([0, *(part[total[part].argmax()] for part in parts), len(total) - 1])
     starts = op_starts_us(step, on_device=exhibit.provenance == "estimated")
-    xs = (ops if starts is None else starts[ops] / 1000).tolist()
+    xs = [0, *(ops if starts is None else starts[ops] / 1000).tolist()[1:]]
     layers, level = [], np.zeros(len(ops))
     for role, colour in _ROLE_COLOURS.items():
         if (own := np.array([each == role for each in lives.role], bool)).any():
@@ -121,8 +125,8 @@ def power(watts: list[float], step_ms: float, of_what: str) -> Iterator[Section]
     part_ms = step_ms / len(watts)
     points = [Point((at + edge) * part_ms, level) for at, level in enumerate(watts) for edge in (0, 1)]
     mean = sum(watts) / len(watts)
-    guide = [Point(0, mean), Point(step_ms, mean, label=f"mean {mean:,.0f} W")]
-    series = [Series("", "yellow", "area", points), Series("", "ink", "guide", guide)]
+    guide = [Point(0, mean), Point(step_ms, mean)]
+    series = [Series("", "yellow", "area", points), Series(f"mean, {mean:,.0f} W", "ink", "guide", guide)]
     chart = Chart(Axis("Time into the step", duration), Axis("Power", "{:,g} W".format), series)
     yield Section(
         "Power over time", ["estimated"], [chart], f"Of {of_what}, as a meter would show it.", False
@@ -154,6 +158,20 @@ def _shares(
     return table(
         [kind.capitalize(), "", *(("Time", "Share") if total_ms else ()), "Ops", "FLOPs", "Bytes"], rows
     )
+
+
+def _unseen(unseen: list[UnseenWork]) -> Table:
+    unseen = sorted(unseen, key=lambda each: -each.time_us)
+    rows: Rows = (
+        [
+            each.name[:200],
+            bar(each.time_us, unseen[0].time_us, "grey"),
+            figure(each.time_us / 1000, duration),
+            figure(each.count),
+        ]
+        for each in unseen
+    )
+    return table(["Work that no operator stands for", "", "Time", "Count"], rows)
 
 
 def _roofs(roof: Roof, intensities: list[float]) -> Iterator[Series]:

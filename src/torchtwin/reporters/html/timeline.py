@@ -25,11 +25,12 @@ _MOST_TICKS = 2**31
 
 def timeline(exhibit: Exhibit, title: str = "Timeline", note: str = "") -> Iterator[Section]:
     on_device = exhibit.provenance == "estimated"
-    ranks = [tracks_of(each.step, scopes_on_device=on_device) for each in exhibit.steps]
+    ranks = [tracks_of(each.step, is_predicted=on_device) for each in exhibit.steps]
     if not any(ranks):
         return
     ranks, is_aligned = _aligned(exhibit.steps, ranks)
     span_us = max(*(float(track.end_us.max()) for tracks in ranks for track in tracks), 1e-3)
+    span_us = max(span_us, (exhibit.focus.step.step_ms or 0) * 1000 * on_device)
     notes = [note]
     if shortest_us := _shortest_kept([track for tracks in ranks for track in tracks], span_us):
         ranks = [[track.merged(shortest_us) for track in tracks] for tracks in ranks]

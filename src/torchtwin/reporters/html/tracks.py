@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from torchtwin.twin.operators.families import family
 from torchtwin.twin.program import NONE, Phase, Program
 from torchtwin.twin.timings import KernelKind
 
+_TRANSFER, _WAIT = COLOURS.index("orange"), COLOURS.index("pink")
 _MOST_DEPTHS = 6
 _MOST_TENSORS_LISTED = 6
 
@@ -57,13 +59,18 @@ class Track:
         )
 
 
-def tracks_of(step: Step, *, scopes_on_device: bool) -> list[Track]:
-    """A scope lasts from its first op to the last that follows without a break."""
+def tracks_of(step: Step, *, is_predicted: bool) -> list[Track]:
+    """Phases and scopes follow the host where it was recorded, and otherwise the busiest stream."""
     program = step.program
     colours = np.array([COLOURS.index(colour_of(family(call))) for call in program.calls] + [0], np.int64)
-    threads, streams = list(_threads(step, colours)), list(_streams(step, colours, scopes_on_device))
-    busiest = sorted(streams, key=lambda track: -int((track.op != NONE).sum()))[:1]
-    spines = busiest if busiest and (scopes_on_device or not threads) else threads
+    threads, streams = list(_threads(step, colours)), list(_streams(step, colours, is_predicted))
+    if is_predicted:
+        threads, streams = (
+            [replace(track, is_detail=True) for track in threads],
+            _with_channels_folded(streams),
+        )
+    busiest = sorted(streams, key=lambda track: -int((track.colour != _TRANSFER)[track.op != NONE].sum()))[:1]
+    spines = busiest if busiest and (is_predicted or not threads) else threads
     tracks = list(_phases(program, spines))
     for track in [*threads, *streams]:
         tracks += [*(_scopes(program, track) if track in spines else ()), track]
@@ -136,6 +143,24 @@ def _streams(step: Step, colours: Ints, is_simulated: bool) -> Iterator[Track]:
         yield Track(f"stream {number}", False, own.start_us, end, colour[rows], own.name, names, own.op, ones)
 
 
+def _with_channels_folded(streams: list[Track]) -> list[Track]:
+    """A simulation gives every channel a stream. Where they are many, one track has all of their transfers."""
+    channels = [track for track in streams if np.isin(track.colour, (_TRANSFER, _WAIT)).all()]
+    if len(channels) <= 2:
+        return streams
+    fields = ("start_us", "end_us", "colour", "name", "op", "count")
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for each in channels]) for name in fields
+    }
+    rows = np.argsort(columns["start_us"], kind="stable")
+    rows = rows[columns["colour"][rows] == _TRANSFER]
+    joined = replace(
+        channels[0], title="transfers", **{name: column[rows] for name, column in columns.items()}
+    )
+    others = [track for track in streams if track not in channels]
+    return [*others, joined, *(replace(track, is_detail=True) for track in channels)]
+
+
 def _lengths(duration_us: Floats) -> Floats:
     return np.maximum(np.nan_to_num(duration_us, posinf=0), 0)
 
@@ -154,6 +179,7 @@ def _phases(program: Program, spines: list[Track]) -> Iterator[Track]:
 
 
 def _scopes(program: Program, track: Track) -> Iterator[Track]:
+    """A scope lasts from its first op to the last that follows without a break."""
     chains: list[tuple[int, ...]] = []
     for number, scope in enumerate(program.scopes):
         outer = () if scope.parent == NONE else chains[scope.parent]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchtwin.reporters.html.blocks import Cell, KeyFigure, Section, held_to, known, table, two_bars
 from torchtwin.reporters.html.replay import SIDES, original
-from torchtwin.reporters.terminal.verify import _MEASURES
+from torchtwin.reporters.terminal.verify import MEASURES
 from torchtwin.reporters.wording import duration, signed_percent
 from torchtwin.results.verify import VerifyResult
 
@@ -20,7 +20,7 @@ def key_figures(result: VerifyResult) -> Iterator[KeyFigure]:
 
 def sections(result: VerifyResult) -> Iterator[Section]:
     rows: list[list[Cell | str]] = []
-    for field, (title, spell) in _MEASURES.items():
+    for field, (title, spell) in MEASURES.items():
         first, second = getattr(result.original, field), getattr(result.replay, field)
         if first and second is not None:
             bars = two_bars((first, second), max(first, second), SIDES)._replace(value=None)

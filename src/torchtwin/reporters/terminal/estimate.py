@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from torchtwin.reporters import wording
 from torchtwin.reporters.terminal.blocks import facts, headline, line, table
 from torchtwin.reporters.terminal.targets import trust
-from torchtwin.reporters.wording import UNKNOWN, duration, share, size
+from torchtwin.reporters.wording import duration, joules, share, size, watts
 from torchtwin.results.estimate import EstimateResult, Sweep, TargetRow, Utilization
 
 _OPERATORS_SHOWN = 8
@@ -19,7 +19,7 @@ def render(result: EstimateResult) -> Iterator[RenderableType]:
     if len(result.targets) > 1:
         yield from _comparison(result.targets)
     else:
-        drawing = "" if result.power_w is None else f" at {_watts(result.power_w)}"
+        drawing = "" if result.power_w is None else f" at {watts(result.power_w)}"
         fits = {True: ", and it fits", False: ", but it does not fit in memory", None: ""}[result.fits]
         yield headline(f"Estimated on {result.target}: {duration(result.step_ms)} a step{drawing}{fits}.")
         yield facts(_facts(result))
@@ -37,12 +37,12 @@ def _facts(result: EstimateResult) -> Iterator[tuple[str, str]]:
             f"{result.clock_mhz:.0f} MHz{', held down by the power limit' if result.throttled else ''}",
         )
     if result.energy_j is not None:
-        yield "Energy", f"{_joules(result.energy_j)} a step on {wording.counted(result.devices, 'device')}"
-    if watts := result.power_over_time_w:
-        bars = "".join(_BARS[min(int(level / max(watts) * len(_BARS)), len(_BARS) - 1)] for level in watts)
-        yield "Power", f"{bars} {min(watts):.0f} to {_watts(max(watts))}"
+        yield "Energy", f"{joules(result.energy_j)} a step on {wording.counted(result.devices, 'device')}"
+    if drawn := result.power_over_time_w:
+        bars = "".join(_BARS[min(int(level / max(drawn) * len(_BARS)), len(_BARS) - 1)] for level in drawn)
+        yield "Power", f"{bars} {min(drawn):.0f} to {watts(max(drawn))}"
     if result.utilization:
-        yield "Utilisation", ", ".join(f"{unit} {level:.0%}" for unit, level in _units(result.utilization))
+        yield "Utilisation", ", ".join(f"{unit} {level:.0%}" for unit, level in units_of(result.utilization))
     if memory := result.memory:
         extra = memory.context_bytes + memory.allocator_slack_bytes + memory.communication_bytes
         beside = f", {size(extra)} of context, slack and buffers" if extra else ""
@@ -52,7 +52,7 @@ def _facts(result: EstimateResult) -> Iterator[tuple[str, str]]:
             f"{size(result.peak_memory_bytes)} of tensors{beside}: {left} {size(memory.capacity_bytes)}",
         )
     if result.cost_per_1000_steps is not None:
-        yield "Cost", f"{_cost(result.cost_per_1000_steps)} for 1,000 steps"
+        yield "Cost", f"{cost(result.cost_per_1000_steps)} for 1,000 steps"
     if result.scaled_from:
         yield "Kernels", f"scaled from their times on {result.scaled_from}"
     power = f"; power {trust(result.power_basis, result.power_error_percent)}" if result.power_basis else ""
@@ -73,8 +73,8 @@ def _operators(result: EstimateResult) -> RenderableType:
             share(row.time_ms / (result.kernel_ms or 1)),
         ]
         if row.utilization:
-            unit, level = max(_units(row.utilization), key=lambda pair: pair[1])
-            cells += [_watts(row.power_w), f"{unit} {level:.0%}" if row.modelled else "no model"]
+            unit, level = max(units_of(row.utilization), key=lambda pair: pair[1])
+            cells += [watts(row.power_w), f"{unit} {level:.0%}" if row.modelled else "no model"]
         rows.append(cells)
     extra = () if result.power_w is None else ("Power", "Busiest unit")
     return table(("Operator", "Count", "Time", "Share", *extra), rows, text_columns=(0, 5))
@@ -89,11 +89,11 @@ def _comparison(rows: list[TargetRow]) -> Iterator[RenderableType]:
         (
             row.target,
             duration(row.step_ms),
-            _watts(row.power_w),
-            _joules(row.energy_j),
+            watts(row.power_w),
+            joules(row.energy_j),
             "does not fit" if row.fits is False else size(row.headroom_bytes),
             trust(row.basis, row.time_error_percent),
-            *([_cost(row.cost_per_1000_steps)] if priced else []),
+            *([cost(row.cost_per_1000_steps)] if priced else []),
         )
         for row in rows
     ]
@@ -114,8 +114,8 @@ def _sweep(target: str, sweep: Sweep) -> Iterator[RenderableType]:
         (
             f"{point.clock_mhz:.0f} MHz",
             duration(point.step_ms),
-            _watts(point.power_w),
-            _joules(point.energy_j),
+            watts(point.power_w),
+            joules(point.energy_j),
         )
         for point in sweep.points
         if point in kept
@@ -124,17 +124,9 @@ def _sweep(target: str, sweep: Sweep) -> Iterator[RenderableType]:
     yield line("Lower clocks take more time and save no more energy.")
 
 
-def _units(utilization: Utilization) -> list[tuple[str, float]]:
+def units_of(utilization: Utilization) -> list[tuple[str, float]]:
     return [(unit, getattr(utilization, unit)) for unit in Utilization.__struct_fields__]
 
 
-def _watts(watts: float | None) -> str:
-    return UNKNOWN if watts is None else f"{watts:.0f} W"
-
-
-def _joules(joules: float | None) -> str:
-    return UNKNOWN if joules is None else f"{joules:,.0f} J" if joules >= 100 else f"{joules:.3g} J"
-
-
-def _cost(cost: float | None) -> str:
-    return "no price" if cost is None else f"{cost:,.2f}" if cost >= 1 else f"{cost:.3g}"
+def cost(money: float | None) -> str:
+    return "no price" if money is None else f"{money:,.2f}" if money >= 1 else f"{money:.3g}"

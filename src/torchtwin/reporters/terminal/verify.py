@@ -8,7 +8,7 @@ from torchtwin.reporters.terminal.blocks import facts, headline, line, table
 from torchtwin.reporters.wording import counted, duration, share, signed_percent, size
 from torchtwin.results.verify import VerifyResult
 
-_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_ms": ("Step time", duration),
     "peak_memory_bytes": ("Peak tensor memory", size),
     "cpu_percent": ("CPU utilisation", "{:.0f}%".format),
@@ -24,7 +24,7 @@ def render(result: VerifyResult) -> Iterator[RenderableType]:
         f"than the original's, which differs from itself by {result.noise_percent:.1f}%."
     )
     rows = []
-    for field, (title, spell) in _MEASURES.items():
+    for field, (title, spell) in MEASURES.items():
         original, replay = getattr(result.original, field), getattr(result.replay, field)
         if original and replay is not None:
             rows.append(

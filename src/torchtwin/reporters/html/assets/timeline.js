@@ -3,7 +3,7 @@
 const GUTTER = 92;
 const ROW = 19;
 const RULER = 20;
-const TALLEST = 598;
+const TALLEST = 34 * ROW;
 const SHORTEST_VIEW = 0.1;
 const MOST_RANKS_UNFOLDED = 2;
 
@@ -258,11 +258,11 @@ class Timeline {
     const { width, from, to } = this;
     const scale = width / (to - from);
     const [filled, longest] = [new Float32Array(width + 2), new Float32Array(width + 2)];
-    const shown = new Int32Array(width + 2).fill(-1);
+    const [shown, wide] = [new Int32Array(width + 2).fill(-1), []];
     for (let at = firstReaching(track, from); track.start[at] <= to; at++) {
       const left = Math.max((track.start[at] - from) * scale, 0);
       const right = Math.min((track.end[at] - from) * scale, width);
-      if (right - left >= 2) this.drawSlice(pen, track, at, GUTTER + left, right - left, y);
+      if (right - left >= 2) wide.push([at, Math.round(left), Math.round(right)]);
       else if (right >= 0) {
         const weight = right - left + 2 * this.isWanted(track, at);
         for (let pixel = Math.floor(left); pixel <= right; pixel++) {
@@ -278,25 +278,28 @@ class Timeline {
       pen.fillStyle = this.palette[track.colour[at]];
       pen.fillRect(GUTTER + pixel, y + 1, 1, ROW - 2);
     });
+    for (const [at, left, right] of wide) this.drawSlice(pen, track, at, GUTTER + left, right - left, y);
     pen.globalAlpha = 1;
   }
 
   drawSlice(pen, track, at, x, width, y) {
     pen.globalAlpha = this.isWanted(track, at) ? 1 : 0.12;
     pen.fillStyle = this.palette[track.colour[at]];
-    pen.fillRect(x, y + 1, width > 4 ? width - 0.7 : width, ROW - 2);
-    if (width < 30) return;
+    pen.fillRect(x, y + 1, width > 4 ? width - 1 : width, ROW - 2);
+    if (width < 24) return;
     const isScope = this.data.colours[track.colour[at]] === "scope";
     let name = this.data.texts[track.name[at]].replace(/^aten::|^void /, "");
+    const isTooLong = (text) => pen.measureText(text).width > width - 6;
     // The end of a module's path says most.
-    while (isScope && name.includes(".") && pen.measureText(name).width > width - 6) name = name.slice(name.indexOf(".") + 1);
+    while (isScope && name.includes(".") && isTooLong(name)) name = name.slice(name.indexOf(".") + 1);
+    if (isTooLong(name)) {
+      let kept = Math.floor((name.length * width) / pen.measureText(name).width);
+      while (kept > 3 && isTooLong(`${name.slice(0, kept)}…`)) kept--;
+      if (kept <= 3) return;
+      name = `${name.slice(0, kept)}…`;
+    }
     pen.fillStyle = isScope ? this.theme.ink : this.theme["on-colour"];
-    pen.save();
-    pen.beginPath();
-    pen.rect(x, y, width - 3, ROW);
-    pen.clip();
     pen.fillText(name, x + 3, y + ROW / 2);
-    pen.restore();
   }
 }
 
