@@ -108,6 +108,8 @@ class Memory:
             if knowledge:
                 own_block(tensor).knowledge = knowledge
             return tensor
+        if tensor._is_zerotensor():  # autograd's, which has no memory
+            tensor = torch.zeros(tensor.size(), dtype=tensor.dtype, device=HOST)
         layout, storage = Layout.of(tensor), tensor.untyped_storage()
         placed = _tensor_at(storage.data_ptr(), layout, self._block(index, knowledge, layout, storage), index)
         return _with_bits_of(tensor, placed)

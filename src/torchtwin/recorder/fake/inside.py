@@ -58,7 +58,7 @@ class FakeCapture(ScriptCapture):
         self._link.send("notes", self._device.notes)
 
     def _start_only_this_rank(self, patches: Patches) -> None:
-        def launch_agent(config: Any, entrypoint: Any, args: list[Any]) -> Any:
+        def launch_agent(config: Any, entrypoint: Any, args: list[Any], *_: Any, **__: Any) -> Any:
             self._launching(Launch(config.max_nodes, config.nproc_per_node))
             if callable(entrypoint):
                 return {self._seat.rank: entrypoint(*args)}
