@@ -17,7 +17,7 @@ from benchmarks.cluster.runs import SETS, write_clusters
 
 # The constant, the values at which it is simulated, the set that it is fitted on, and what is left out in turn.
 FITS = {
-    "host": ("torchtwin.api.plan.HOST_FACTOR", (1.9, 2.3, 2.7), "single", ("tp", "pp", "micro_batch")),
+    "host": ("torchtwin.api.plan.HOST_FACTOR", (2.1, 2.4, 2.7), "single", ("tp", "pp", "micro_batch")),
     "spread": (
         "torchtwin.estimator.cluster.friction.DEVICE_SPREAD",
         (0.0, 0.04),

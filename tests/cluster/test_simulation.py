@@ -270,6 +270,20 @@ def test_mismatched_communication_is_explained(machine, first, second, message):
         estimate(twin, machine)
 
 
+def test_a_ring_of_sends_that_really_ran_was_buffered(machine):
+    ring = job_of(
+        [
+            Writer().block("send", 10 * MB, peer=(n + 1) % 4).block("recv", 10 * MB, peer=(n - 1) % 4).step()
+            for n in range(4)
+        ]
+    )
+    with pytest.raises(TorchtwinError, match="in a circle"):
+        estimate(ring, machine)
+    result = estimate(replace(ring, origin="capture"), machine)
+    assert result.step_ms == pytest.approx(1, rel=0.01)
+    assert any("buffered" in warning for warning in result.warnings)
+
+
 def test_absent_ranks_are_taken_to_be_like_the_present(machine):
     whole = job_of([Writer().products().block("all_reduce", 100 * MB).step()] * 8)
     full, partial = estimate(whole, machine), estimate(replace(whole, ranks=whole.ranks[3:4]), machine)

@@ -18,7 +18,7 @@ from torchtwin.twin.lifetimes import lifetimes
 from torchtwin.twin.model import Group, Rank, Step, Twin
 from torchtwin.twin.program import Program
 
-HOST_FACTOR = 2.3
+HOST_FACTOR = 2.43
 """A training framework's host time for each kernel, as a multiple of the target's own figure, which is for
 plain inference. A fused kernel stands for several calls, and backward runs in Python too. Fitted."""
 

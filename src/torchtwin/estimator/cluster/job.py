@@ -14,7 +14,7 @@ from torchtwin.estimator.cluster.channels import Member, Topology, topology
 from torchtwin.estimator.cluster.fabric import Fabric
 from torchtwin.estimator.cluster.rank_work import RankWork, ports_of, rank_work
 from torchtwin.estimator.cluster.script import Script, script_of
-from torchtwin.estimator.cluster.simulation import Run, simulate
+from torchtwin.estimator.cluster.simulation import DeadlockError, Run, simulate
 from torchtwin.estimator.cluster.traffic import Traffic, traffic_on
 from torchtwin.estimator.on_gpu import Settings, check_settings
 from torchtwin.hardware.clusters import Cluster
@@ -105,7 +105,7 @@ class Job:
         # Hosts whose clocks disagree by more than a step say nothing of who began first.
         if max(offsets) > max(map(recorded.span_us, steps)):
             offsets = [0.0] * len(steps)
-        firsts = [max(float(step.kernels.start_us.min()), 0.0) for step in steps]
+        firsts = map(recorded.first_free_us, steps)
         return self._simulate(None, [(at, at + first) for at, first in zip(offsets, firsts, strict=True)])
 
     def _simulate(self, network: Network | None, starts: list[tuple[float, float]] | None) -> Simulated:
@@ -122,8 +122,22 @@ class Job:
             )
             for cohort, (work, rank) in enumerate(zip(self.works, self.ranks, strict=True))
         ]
-        fabric = Fabric(traffic, [cohort[0].ports for cohort in self.topology.cohorts], machine.cluster)
-        return Simulated(self, traffic, scripts, simulate(scripts, fabric, self.ranks, starts))
+
+        def run(scripts: list[Script]) -> Simulated:
+            fabric = Fabric(traffic, [cohort[0].ports for cohort in self.topology.cohorts], machine.cluster)
+            return Simulated(self, traffic, scripts, simulate(scripts, fabric, self.ranks, starts))
+
+        try:
+            return run(scripts)
+        except DeadlockError:
+            if self.twin.origin == "fake":
+                raise
+            # The job did run, so its library may have buffered the sends.
+            simulated = run([script.with_buffered_sends() for script in scripts])
+            self.topology.notes.append(
+                "Ranks would wait for each other's sends, so sends are taken to be buffered."
+            )
+            return simulated
 
 
 def gpu_of(cluster: Cluster, target: str | None) -> Gpu:

@@ -96,7 +96,9 @@ def rank_work(twin: Twin, step: Step, gpu: Gpu, host_us: float | None) -> RankWo
     # Events say which op each of the priced ones is, since pricing a trace adds ops.
     numbered = replace(schedule, event=np.arange(len(calls)))
     pace = recorded.host_pace_us(workload) if host_us is None else None
-    given = replace(workload, schedule=numbered, launches=workload.launches + (added >= START))
+    # Starting a collective takes the host one plain operator's time, however much Python surrounds its kernels.
+    starting = min(gpu.tuning.host_us / host_us, 1.0) if host_us else 1.0
+    given = replace(workload, schedule=numbered, launches=workload.launches + starting * (added >= START))
     if len(step.kernels) or (workload.item != NONE).any() or not (added >= START).any():
         priced, source, warnings = price_step(twin, given, gpu, host_us)
     else:  # It only communicates, for which it needs no shapes.

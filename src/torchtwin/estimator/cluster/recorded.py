@@ -52,6 +52,15 @@ def span_us(step: Step) -> float:
     return max((step.step_ms or 0) * 1000, float((step.kernels.start_us + step.kernels.duration_us).max()))
 
 
+def first_free_us(step: Step) -> float:
+    """When the device had finished the step before: the start of the first kernel on its busiest stream."""
+    kernels = step.kernels.take(np.flatnonzero(~communicates(step.kernels)))
+    if not len(kernels):
+        return 0.0
+    busiest = np.bincount(kernels.stream, kernels.duration_us).argmax()
+    return max(float(kernels.start_us[kernels.stream == busiest].min()), 0.0)
+
+
 def known_groups(rank: Rank, step: Step) -> tuple[Group, ...]:
     """A group of unknown members that launched no kernel, where others did, holds only the rank itself."""
     if all(group.ranks for group in rank.groups) or not (times := communication_us(step)).any():

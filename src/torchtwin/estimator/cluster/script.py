@@ -1,7 +1,7 @@
 """A rank's step, boiled down to the few moments at which it depends on another stream or another rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -73,6 +73,14 @@ class Script:
         """Whether the host ends the step by waiting for the device, so that the next starts afresh."""
         waits = len(self.active) and self.action[self.active[-1]] == Action.HOST_WAITS_FOR_DEVICE
         return bool(waits or self.work.workload.schedule.drains)
+
+    def with_buffered_sends(self) -> "Script":
+        sends = [bool(call.collective and call.collective.kind == "send") for call in self.work.program.calls]
+        own, action = np.array(sends, bool)[self.work.call[self.work.transfers]], self.action.copy()
+        waits = self.transfers.closed_by[own]
+        action[waits[waits < len(action)]] = Action.LAUNCH
+        action[self.work.transfers[own]] = START
+        return replace(self, action=action)
 
     def rows(self) -> list[Row]:
         if not len(self.active):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchtwin import progress
+from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.cluster.channels import mismatch
 from torchtwin.estimator.cluster.fabric import Fabric, Meeting, Moment
 from torchtwin.estimator.cluster.rank_work import START, START_AND_HOST_WAITS
@@ -20,6 +21,10 @@ _LAUNCH, _RECORD, _STREAM_WAITS = map(
     int, (Action.LAUNCH, Action.RECORD_EVENT, Action.STREAM_WAITS_FOR_EVENT)
 )
 _REPORT_EVERY = 20_000
+
+
+class DeadlockError(TorchtwinError):
+    """Every rank makes the calls that the others expect, but not in an order that can run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,5 +193,5 @@ def simulate(
     if not all(host.done for host in hosts):
         places = zip(ranks, (host.stuck_at() for host in hosts), strict=True)
         stuck = [f"rank {rank} waits at {place}" for rank, place in places if place]
-        raise mismatch(f"they wait for each other in a circle, as {' while '.join(stuck[:3])}")
+        raise DeadlockError(*mismatch(f"they wait in a circle, as {' while '.join(stuck[:3])}").args)
     return [host.run() for host in hosts]

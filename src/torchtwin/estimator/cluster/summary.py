@@ -20,6 +20,7 @@ from torchtwin.twin.operators.work import flops
 from torchtwin.twin.program import Program
 
 _NOTABLE_SHARE = 0.02
+_WELL_RECREATED = 0.05
 
 
 def summarise(simulated: Simulated, batch: int | None) -> ClusterEstimateResult:
@@ -169,6 +170,14 @@ def _warnings(simulated: Simulated, rows: list[RankEstimate]) -> list[str]:
         warnings.append(
             "The hosts keep their recorded pace, with the profiler's overhead and every stall. To see the step "
             "without those, give --host-us."
+        )
+    errors = [
+        abs((row.recreated_step_ms or 0) / row.recorded_step_ms - 1) for row in rows if row.recorded_step_ms
+    ]
+    if max(errors, default=0) > _WELL_RECREATED:
+        warnings.append(
+            f"With the recorded transfers, the simulation is off the recorded step by {max(errors):.0%}: the trace "
+            "does not show every dependency. Trust the difference between two networks more than either time."
         )
     if (share := max(map(_unmodelled_share, simulated.scripts))) >= _NOTABLE_SHARE:
         warnings.append(
