@@ -16,6 +16,8 @@ LOOP = "out = []\nfor i in range(len(h)):\n"
         "return torch.Tensor([[a.astype('float64'), a.astype('float64')] for a in arrays])  # here",
         "return torch.as_tensor(data=tuple(arrays), device=device)  # here",
         "return torch.tensor([a.tolist() * 50 for a in arrays])  # here",
+        "return torch.LongTensor([[*(a * 9).astype(int), 0, 0] for a in arrays])  # here",
+        "return {k: T([a.astype(k) for a in arrays]) for k in ('int32', 'float64')}  # here",
         "x = torch.tensor(arrays)  # here\nx += 1\nreturn x, arrays[0].tolist()",
     ],
 )
@@ -42,6 +44,7 @@ def test_a_list_of_mixed_types_is_left_alone(examine):
         LOOP
         + "    n = lengths[i]  # here\n    out += [k for k in range(n)] + [arrays[i][n - 1]]\nreturn out",
         LOOP + "    if lengths[i] > 2:  # here\n        out.append(i)\nreturn out",
+        "batch = {'n': lengths}\nreturn [1 / batch['n'][i].item() for i in range(8)]  # here",
         "return [v.item() ** 2 for v in lengths]  # here",
         "out = {}\nfor i, n in enumerate(lengths):\n    out[int(n)] = i  # here\nreturn out",
         "out = []\nfor row in index:\n    for v in row:\n        out.append(v.item())  # here\nreturn out",
@@ -115,6 +118,7 @@ def test_a_cat_of_a_reused_buffer_is_left_alone(examine):
         "return cat([h[i, lengths[i].item() - 1].unsqueeze(0) for i in range(8)], 0)  # here",
         "out = []\nfor i in range(8):  # here\n    n = int(lengths[i])  # why\n    out.append(h[i, n - 1])\nout = torch.stack(out)\nreturn out",
         "out = torch.zeros(8, 4, 3)\nfor i in range(8):  # here\n    out[i] = h[i][index[i]]\nreturn out",
+        "out = torch.Tensor()\nfor i, n in enumerate(lengths):  # here\n    out = cat((out, h[i, n - 1].unsqueeze(0)), 0)\nreturn out",
         "table = h[0]\nreturn torch.stack([table[index[i]] for i in range(8)])  # here",
         "at = lengths.numpy() - 1\nreturn torch.stack([h[i, at[i]] for i in range(8)])  # here",
     ],

@@ -67,8 +67,8 @@ def charge(suspects: list[Suspect], twin: Twin, target: str | None, real_gpu: st
             )
         else:
             rivals, unclaimed = 1, unclaimed & ~own
-        saved = whole_us - step_us(own, removed=not is_upload) if own.any() else 0.0
-        suspect.device_ms = max(saved, 0) / rivals / 1000
+        if own.any():
+            suspect.device_ms = max(whole_us - step_us(own, removed=not is_upload), 0) / rivals / 1000
     transfers_us = float(device_us[uploads | downloads].sum()) + WAKE_US * int(waits.sum())
     syncs, up, down = (int(mask.sum()) for mask in (waits, uploads, downloads))
     return DeviceView(gpu.name, "estimated", syncs, up, down, transfers_us / 1000, whole_us / 1000)

@@ -1,5 +1,6 @@
 """Sharing the host's profile out among the findings, so that no time is counted twice."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import groupby
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from torchtwin.diagnosis.protocol import LOADER, Frame, Profile
 from torchtwin.diagnosis.rules import HostCost
 from torchtwin.diagnosis.source.files import file_of
-from torchtwin.diagnosis.source.syntax import lines_of
+from torchtwin.diagnosis.source.syntax import lines_of, loops_around
 from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.results.diagnose import Breakdown
 
@@ -33,10 +34,11 @@ def breakdown(profile: Profile, step_ms: float, estimated_transfers_ms: float) -
 
 
 def charge(suspects: list[Suspect], profile: Profile) -> None:
-    """Sets `host_ms`. The suspects are in the order of their rules."""
+    """Sets `host_ms`. Those with a rewrite have the first claim, and then it goes by their rules' order."""
     frames = profile.frames
+    fixable_first = sorted(suspects, key=lambda suspect: not suspect.edits)
     left = [frame.own_ms + frame.backward_ms for frame in frames]
-    for _, group in groupby(suspects, key=lambda suspect: suspect.rule):
+    for _, group in groupby(fixable_first, key=lambda suspect: (suspect.rule, bool(suspect.edits))):
         claims = [(each, cost, _claimed(frames, cost)) for each in group if (cost := each.match.cost)]
         weights: dict[int, float] = defaultdict(float)
         for _, cost, places in claims:
@@ -62,7 +64,14 @@ def _claimed(frames: list[Frame], cost: HostCost) -> set[int]:
     spans = [(node, [node.lineno] if cost.reach == "call" else lines_of(node)) for node in cost.nodes]
     places = _at(frames, {(str(file_of(node).path), line) for node, lines in spans for line in lines})
     if cost.reach == "call":  # A comprehension among its arguments is a frame of its own, on the same line.
-        return {place for place in places if frames[place].parent not in places}
+        node = cost.nodes[0]
+        around = [
+            loop for loop in loops_around(node) if isinstance(loop, ast.expr) and loop.lineno == node.lineno
+        ]
+        found = {place for place in places if frames[place].parent not in places}
+        for _ in around:
+            found |= {place for place in places if frames[place].parent in found}
+        return found
     if cost.reach == "loader":
         places = {
             place for place, frame in enumerate(frames) if frame.file == LOADER and frame.parent in places

@@ -187,18 +187,14 @@ def _share_gain(race: Race, fixes: list[Suspect], patch: Patch, before: Profile,
     """A rewrite that slows its own lines shows here, even where the others' gain hides it in the step."""
     before = host_costs.scaled(before, race.original_ms)
     after = host_costs.scaled(after, race.original_ms / race.speedup)
-    owners: dict[frozenset[tuple[str, int]], list[Suspect]] = {}
-    times = {}
     for fix in fixes:
         old, new = _lines(fix, patch)
-        owners.setdefault(frozenset(old), []).append(fix)
-        times[fix] = host_costs.time_at(before, old), host_costs.time_at(after, new)
-    for sharing in owners.values():
-        for fix in sharing:
-            old_ms, new_ms = times[fix]
-            race.gains_ms[fix] = (old_ms - new_ms) / len(sharing)
-            if new_ms - old_ms > max(_SLOWER * race.original_ms, old_ms / 4, 0.1):
-                race.slowed.append(fix)
+        old_ms, new_ms = host_costs.time_at(before, old), host_costs.time_at(after, new)
+        sharing = [other for other in fixes if (other.file, other.line) == (fix.file, fix.line)]
+        weights = {other: (other.host_ms or 0) + 1e-9 for other in sharing}
+        race.gains_ms[fix] = (old_ms - new_ms) * weights[fix] / sum(weights.values())
+        if new_ms - old_ms > max(_SLOWER * race.original_ms, old_ms / 2, 0.1):
+            race.slowed.append(fix)
 
 
 def _lines(fix: Suspect, patch: Patch) -> tuple[set[tuple[str, int]], set[tuple[str, int]]]:

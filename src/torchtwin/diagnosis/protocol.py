@@ -10,6 +10,9 @@ Span = tuple[int, int, int, int]
 LOADER, BACKWARD, OPTIMIZER, MODULE = "<loader>", "<backward>", "<optimizer>", "<module>"
 """Frames of PyTorch that a profile keeps, in the place of a file's name."""
 
+MIXED = "mixed"
+"""The dtype of a list whose items differ."""
+
 CHECKED_STEPS = 10
 """Parameters are compared up to this step. Later, a harmless change of rounding has grown too far."""
 

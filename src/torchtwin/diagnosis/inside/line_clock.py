@@ -8,6 +8,7 @@ import sys
 import time
 from bisect import bisect_right
 from collections import defaultdict
+from statistics import median_low
 from types import CodeType, FrameType
 from typing import Any
 
@@ -73,13 +74,12 @@ class LineClock:
             self._steps.append((times, self._before_model or 0.0))
 
     def frames(self, backward_shares: dict[int, float]) -> tuple[list[Frame], float]:
-        """The mean of the steps that were least disturbed, and their milliseconds before the first module.
+        """Each line's median, which a busy machine disturbs least; and the time before the first module.
 
         `backward_shares` divides the backward pass among autograd's sequence numbers.
         """
-        steps = sorted(self._steps, key=lambda step: sum(step[0].values()))[: (2 * len(self._steps) + 2) // 3]
-        scale = 1000 / max(len(steps), 1)
-        own = {node: scale * sum(times.get(node, 0) for times, _ in steps) for node in self._nodes}
+        steps = self._steps or [({}, 0.0)]
+        own = {node: 1000 * median_low(times.get(node, 0) for times, _ in steps) for node in self._nodes}
         backward_ms = sum(ms for node, ms in own.items() if node.file == BACKWARD)
         owed: dict[_Node, float] = defaultdict(float)
         numbers = [number for number, _ in self._autograd]
@@ -90,7 +90,7 @@ class LineClock:
         frames = [
             Frame(places[n.parent] if n.parent else -1, n.file, n.line, own[n], owed[n]) for n in self._nodes
         ]
-        return frames, scale * sum(before for _, before in steps)
+        return frames, 1000 * median_low(before for _, before in steps)
 
     def _reset(self) -> None:
         self._root = self._current = _Node(None, "", 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchtwin.diagnosis.protocol import Kind, KindName, Sighting, Span
+from torchtwin.diagnosis.protocol import MIXED, Kind, KindName, Sighting, Span
 
 _HOOK = "_torchtwin_saw_"
 _WATCHED = (
@@ -141,7 +141,9 @@ def _describe_list(items: Any, depth: int = 4) -> Kind:
     dtypes = {
         kind.dtype or {"int": "int64", "float": "float64", "bool": "bool"}.get(kind.type) for kind in kinds
     }
-    leaves, dtypes = leaves - {None}, dtypes if len(leaves) == 1 else {None}
+    leaves, dtypes = leaves - {None}, dtypes - {None}
+    # Python's floats are doubles to NumPy, but not to PyTorch.
+    is_mixed = len(dtypes) > 1 or (len(leaves) > 1 and dtypes != {"int64"})
     leaf = (
         "array"
         if "array" in leaves
@@ -155,7 +157,7 @@ def _describe_list(items: Any, depth: int = 4) -> Kind:
     return Kind(
         "list",
         (kinds[0].ndim or 0) + 1,
-        dtypes.pop() if len(dtypes) == 1 else None,
+        MIXED if is_mixed else next(iter(dtypes), None),
         numel,
         leaf=leaf,
         name=name,
@@ -177,8 +179,12 @@ def _merged(old: Kind, new: Kind) -> Kind:
     return replace(
         old,
         ndim=old.ndim if old.ndim == new.ndim else None,
-        dtype=old.dtype if old.dtype == new.dtype else None,
-        numel=max(old.numel or 0, new.numel or 0) or None,
+        dtype=old.dtype
+        if old.dtype == new.dtype
+        else MIXED
+        if MIXED in (old.dtype, new.dtype) or old.leaf != new.leaf
+        else None,
+        numel=None if old.numel is None else max(old.numel, new.numel or 0),
         on_device=old.on_device or new.on_device,
         has_grad=old.has_grad or new.has_grad,
     )

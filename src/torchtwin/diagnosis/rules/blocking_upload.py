@@ -13,7 +13,12 @@ from torchtwin.diagnosis.source.facts import Facts
 def find(facts: Facts) -> Iterator[Match]:
     for call in facts.hot(ast.Call):
         source = facts.moved(call)
-        if source is None or not facts.on_host(source) or _is_non_blocking(call):
+        if (
+            source is None
+            or facts.kind(source).numel == 0
+            or not facts.on_host(source)
+            or _is_non_blocking(call)
+        ):
             continue
         memory = "pinned" if facts.kind(source).pinned else "pageable"
         evidence = f"{s.shown(source)} is copied from {memory} memory while the host waits"

@@ -204,7 +204,7 @@ def _hoist(facts: Facts, base: ast.expr, elements: list[ast.expr]) -> list[edits
     for element in elements:
         changes += _as_number(facts, element) + edits.replace(_base_of(facts, element), values)
         for link in (
-            each for each in s.below(element, ast.Subscript) if s.within(_base_of(facts, element), each)
+            each for each in s.below(element, ast.Subscript) if s.within(_base_of(facts, element), each.value)
         ):
             parts = s.indices(link)
             whole = all(facts.kind(part).is_integral and not facts.kind(part).ndim for part in parts)

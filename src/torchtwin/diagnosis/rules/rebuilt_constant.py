@@ -37,7 +37,9 @@ def _matches(facts: Facts) -> Iterator[Match]:
             run, constants = found
             taken.update(node for each in run for node in ast.walk(each))
             yield _match(facts, run, constants, partial(_cache_statements, facts, run, constants))
-    for node in sorted(facts.hot(ast.Call, ast.BinOp, ast.Compare), key=lambda each: vars(each)["first"]):
+    for node in sorted(
+        facts.hot(ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare), key=lambda each: vars(each)["first"]
+    ):
         constants = Constants(facts)
         if (
             node not in taken

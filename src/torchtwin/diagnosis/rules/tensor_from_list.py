@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
+from torchtwin.diagnosis.protocol import MIXED
 from torchtwin.diagnosis.rules import HostCost, Match, Rule, times
 from torchtwin.diagnosis.source import edits
 from torchtwin.diagnosis.source.facts import Facts
@@ -43,8 +44,8 @@ def _rewrite(facts: Facts, call: ast.Call, data: ast.expr) -> list[edits.Edit]:
     edits.require(
         not facts.project.says("set_default_"), "the script changes PyTorch's default type or device"
     )
-    edits.require(not facts.ran or given.dtype, "the list holds values of several types")
-    edits.require(not facts.ran or {made, given.dtype} <= _NUMPY_TYPES, "NumPy or PyTorch lacks its type")
+    edits.require(given.dtype != MIXED, "the list holds values of several types")
+    edits.require({made, given.dtype} <= {None, *_NUMPY_TYPES}, "NumPy or PyTorch lacks its type")
     edits.require(
         given.dtype != "float64" or given.leaf != "array" or made != "float16", "it would round twice"
     )

@@ -185,6 +185,8 @@ class Constants:
             or (kind.type == "tensor" and not self._is_host_table(node))
         ):
             return False
+        if kind.type != "tensor" and self._admits_local(node):
+            return True
         is_attribute = isinstance(node, ast.Attribute) and s.dotted(node.value) == "self"
         is_global = isinstance(node, ast.Name) and isinstance(facts.project.owner(node), ast.Module)
         if is_global and s.qualified(node):
@@ -201,6 +203,22 @@ class Constants:
             holder = s.class_of(node)
             if holder and (holder.decorator_list or facts.project.method(holder.name, "__eq__")):
                 self.obstacle = "its object may not be usable as a key"
+        return True
+
+    def _admits_local(self, node: ast.expr) -> bool:
+        """A list or an array that an earlier statement of the same function makes of constants."""
+        stores = self._facts.project.stores(node)
+        made = s.parent(stores[0]) if len(stores) == 1 and isinstance(node, ast.Name) else None
+        if not isinstance(made, ast.Assign) or not self._facts.in_step(made.value) or s.within(node, made):
+            return False
+        uses, earlier = self._facts.project.reads(node), Constants(self._facts)
+        if (
+            s.position(made) > s.position(node)
+            or not earlier.admits(made.value)
+            or any(flow.may_change(self._facts, use) for use in uses)
+        ):
+            return False
+        self.obstacle = f"`{s.dotted(node)}` is built apart from it"
         return True
 
     def _is_host_table(self, node: ast.expr) -> bool:

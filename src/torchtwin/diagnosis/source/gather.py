@@ -21,6 +21,8 @@ class _Loop(NamedTuple):
     statements: list[ast.stmt]
     """Those that the rewrite replaces."""
     result: ast.expr | None = None
+    grows: bool = False
+    """The join is in the loop, and adds each sample to the result."""
 
 
 class _Batched(NamedTuple):
@@ -58,6 +60,9 @@ def rewrite(facts: Facts, loop: ast.For | s.Comprehension) -> list[edits.Edit]:
         element = _without_new_axis(element)
     code = batcher.gather(element)
     changes += [edit for helper in batcher.inlined for edit in _without(facts, helper, loop)]
+    if shape.grows and shape.join and shape.result:
+        name, join = s.text(shape.result), s.text(shape.join.func)
+        return changes + edits.replace_statements(shape.statements, f"{name} = {join}([{name}, {code}])")
     if not shape.statements and shape.join:
         edits.require("#" not in s.text(shape.join), "a comment stands within it")
         return changes + edits.replace(shape.join, code)
@@ -88,7 +93,8 @@ def _shape_of(facts: Facts, loop: ast.For | s.Comprehension) -> _Loop:
         not loop.orelse and all(isinstance(s.sole_target(each), ast.Name) for each in temporaries),
         "it carries state, or does more than index",
     )
-    for name in (each for each in s.below(loop, ast.Name) if s.is_stored(each)):
+    target = s.sole_target(last)
+    for name in (each for each in s.below(loop, ast.Name) if s.is_stored(each) and each is not target):
         later = [
             use
             for use in facts.project.occurrences(name)
@@ -97,7 +103,12 @@ def _shape_of(facts: Facts, loop: ast.For | s.Comprehension) -> _Loop:
         edits.require(
             not later or s.is_stored(min(later, key=s.position)), f"`{name.id}` is used after the loop"
         )
-    target = s.sole_target(last)
+    if isinstance(target, ast.Name) and isinstance(last, ast.Assign):
+        parts = s.argument(last.value, 0) if isinstance(last.value, ast.Call) else None
+        pair = parts.elts if isinstance(parts, ast.List | ast.Tuple) else []
+        grows = len(pair) == 2 and s.dotted(pair[0]) == target.id and len(s.mentions(loop, target.id)) == 2
+        edits.require(grows and s.called(last.value) != "stack", "it carries state, or does more than index")
+        return _Loop(pair[1], temporaries, _join_of(parts or last), [loop], target, grows=True)
     if isinstance(target, ast.Subscript) and isinstance(last, ast.Assign):
         first, *rest = s.indices(target)
         by_counter = s.dotted(first) == s.dotted(loop.target) and all(
