@@ -50,16 +50,6 @@ def main():
             f"| {name} | {result.ops_replayed:,} of {result.ops_total:,} | {result.original_ms:.1f} ms "
             f"| {result.error_percent:+.1f}% | {result.noise_percent:.1f}% "
             f"| {result.no_host_error_percent:+.1f}% | {result.memory_error_percent:+.1f}% |",
-            *(
-                [
-                    result.original.page_faults,
-                    result.replay.page_faults,
-                    round(result.host_ms, 1),
-                    result.rounds,
-                ]
-                if os.environ.get("DBG")
-                else []
-            ),
             flush=True,
         )
         errors += [abs(result.error_percent)] * (name != HOST_BOUND)

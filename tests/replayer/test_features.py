@@ -179,6 +179,12 @@ def fused_inference_path():
     return torch.no_grad()(lambda: layer(torch.randn(2, 5, 8)))
 
 
+@case("aten::_softmax")
+def scripted_module():
+    model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)))
+    return torch.no_grad()(lambda: model(torch.randn(2, 8)))
+
+
 @case("aten::sign")
 def custom_autograd_function():
     class StraightThrough(torch.autograd.Function):

@@ -210,7 +210,9 @@ class StepFinder:
 
 
 def class_name(module: Module) -> str:
-    """Of the user's module, even where `torch.compile` has wrapped it."""
+    """Of the user's module, even where `torch.compile` or TorchScript has wrapped it."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", "ScriptModule"))
     return type(vars(module).get("_modules", {}).get("_orig_mod", module)).__name__
 
 

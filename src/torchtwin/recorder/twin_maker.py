@@ -120,7 +120,11 @@ def _slowdown(plain: list[Observation], profiled: list[Observation]) -> Slowdown
     changes = []
     for step in profiled:
         nearest = sorted(plain, key=lambda each: abs(each.host_unit_us - step.host_unit_us))
-        changes.append(step.step_ms - median(each.step_ms for each in nearest[: len(plain) // 2 + 1]))
+        # Only in a host-bound step does the result matter, and such a step follows the host's speed.
+        alike = nearest[: len(plain) // 2 + 1]
+        changes.append(
+            step.step_ms - median(each.step_ms / each.host_unit_us for each in alike) * step.host_unit_us
+        )
     scatter_ms = 1.5 * median(abs(change - median(changes)) for change in changes)
     # The two kinds of step run at different times, so a drift of a few percent never averages out.
     error_ms = math.hypot(scatter_ms / math.sqrt(len(changes)), 0.03 * plain[0].step_ms)
