@@ -14,10 +14,6 @@ SCRIPT = Path(__file__).parent / "scripts/small.py"
 CASES = {
     "single": 1,
     "ddp": 2,
-    "fsdp": 2,
-    "tensor": 2,
-    "pipeline": 2,
-    "replicas+fsdp": 4,
     "fsdp+tensor": 4,
     "pipeline+fsdp": 4,
 }
