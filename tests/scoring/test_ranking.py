@@ -27,6 +27,8 @@ def test_a_lead_within_noise_beats_nothing():
     found = compare_scores([one, other], 2, {"step_time": 1})
     assert found.frontier == ["a", "b"]
     assert found.ranking.within_noise
+    other.peak_memory_bytes = 50
+    assert compare_scores([one, other], 2, {}).frontier == ["a", "b"]
 
 
 def test_a_flip_is_where_the_winner_changes():

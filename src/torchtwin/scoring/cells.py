@@ -61,10 +61,13 @@ class Agenda:
     def __init__(self, suite: Suite, machine: Machine, cluster: Cluster | None) -> None:
         self.suite, self.machine, self._cluster = suite, machine, cluster
         self.baseline_ranks = suite.baseline.ranks[0][0]
+        # At its own rank count the baseline scales in no way, so it is listed beside those that do.
+        in_use = {scaling for each in suite.strategies if len(each.ranks) > 1 for scaling in each.scalings}
+        in_use.update(scaling for each in suite.strategies[1:] for scaling in each.scalings)
         wanted = [
             (strategy, ranks, kind or self._kind_at(ranks), scaling)
             for strategy in suite.strategies
-            for scaling in strategy.scalings
+            for scaling in sorted(in_use.intersection(strategy.scalings) or in_use or strategy.scalings)
             for ranks, kind in strategy.ranks
         ]
         # Every ratio needs the baseline, obtained in the same way.

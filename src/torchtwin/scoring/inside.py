@@ -112,8 +112,9 @@ class RankObserver:
             report.energy_j = self._used.energy_j and self._used.energy_j / self._phases.timed
             report.energy_reason = self._used.reason
         else:
-            report.energy_reason = "the script ended before its timed steps were over"
             self._stop_timing()
+            unmetered = self._used and self._used.reason
+            report.energy_reason = unmetered or "the script ended before its timed steps were over"
         self._finder.close()
         if self._session is not None and self._session.recorded_steps:
             report.twin = file.encode(self._session.twin())

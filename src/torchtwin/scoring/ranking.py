@@ -19,10 +19,11 @@ def compare_scores(scores: Sequence[Score], ranks: int, weights: Mapping[str, fl
     values = np.array([[MEASURES[name].read(score) for name in known] for score in scores], np.float64)
     worst, best = _within_noise(scores, known, values)
     signs = np.array([1 if MEASURES[name].higher_is_better else -1 for name in known])
-    # leads[a, b, m]: on measure m, a is ahead of b by more than noise.
+    # Indexed by the one, the other and the measure. Only a lead beyond the noise wins, and any deficit loses.
     margin = _TIE * np.maximum(abs(values)[:, None], abs(values)[None])
     leads = (worst[:, None] - best[None]) * signs > margin
-    beats = leads.any(axis=2) & ~leads.any(axis=2).T
+    trails = (values[:, None] - values[None]) * signs < -margin
+    beats = leads.any(axis=2) & ~trails.any(axis=2)
     beaten_by = {
         score.name: scores[int(beats[:, index].argmax())].name
         for index, score in enumerate(scores)
