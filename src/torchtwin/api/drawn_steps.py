@@ -84,13 +84,13 @@ def simulated(simulation: Simulated) -> Exhibit:
     steps = [
         RankStep(
             [member.rank for member in job.topology.cohorts[cohort]],
-            _adopted(rank.steps[0], simulation.scripts[cohort]),
+            _on_device(rank.steps[0], simulation.scripts[cohort]),
         )
         for cohort, rank in zip(cohorts, predicted_twin(simulation, cohorts).ranks, strict=True)
     ]
     workload = job.works[0].workload
     roof = _roof(job.machine.gpu, job.twin, workload.step)
-    focus = RankStep(steps[0].ranks[:1], steps[0].step)
+    focus = RankStep(steps[0].ranks[:1], replace(steps[0].step, step_ms=simulation.step_us / 1000))
     return Exhibit(
         "estimated", steps, sum(job.sizes), focus, shares_of(focus.step), roof, live_bytes(workload)
     )
@@ -102,12 +102,17 @@ def _spread(count: int, ops_each: int) -> list[int]:
     return sorted({round(at * (count - 1) / max(room - 1, 1)) for at in range(room)})
 
 
-def _adopted(step: Step, script: Script) -> Step:
-    """With every kernel that computes tied to its op. Those come first among a predicted step's kernels."""
+def _on_device(step: Step, script: Script) -> Step:
+    """The device's side of a predicted step, since the host can be a whole step ahead of it.
+
+    Every kernel that computes is tied to its op. Those come first among its kernels.
+    """
     work, ops = script.work, step.kernels.op.copy()
     launchers = _launchers(work.op, work.priced, work.workload.step.kernels)[script.kernel_us > 0]
     ops[: len(launchers)] = launchers
-    return replace(step, kernels=replace(step.kernels, op=ops))
+    first = float(step.kernels.start_us.min()) if len(ops) else 0.0
+    kernels = replace(step.kernels, op=ops, start_us=step.kernels.start_us - first)
+    return Step(step.program, step.step_ms, kernels=kernels, start_us=(step.start_us or 0) + first)
 
 
 def _launchers(ops: Ints, priced: PricedStep, traced: Kernels) -> Ints:

@@ -12,7 +12,6 @@ from torchtwin.reporters.html.blocks import (
     Section,
     bar,
     code,
-    diff,
     figure,
     known,
     table,
@@ -21,6 +20,8 @@ from torchtwin.reporters.html.show import difference, difference_bar
 from torchtwin.reporters.terminal.diagnose import place
 from torchtwin.reporters.wording import counted, duration, share
 from torchtwin.results.diagnose import Breakdown, DeviceView, DiagnoseResult, Finding, LineChange
+
+_MOST_FINDINGS = 100
 
 
 def key_figures(result: DiagnoseResult) -> Iterator[KeyFigure]:
@@ -45,9 +46,11 @@ def findings(title: str, found: list[Finding], step_ms: float | None) -> Iterato
         note = (
             "Costliest first. A cost is what each step could win back."
             if is_priced
-            else "Nothing priced them."
+            else "Their costs are unknown."
         )
-        yield Section(title, [], [_card(each, step_ms) for each in found], note)
+        if len(found) > _MOST_FINDINGS:
+            note += f" These are {_MOST_FINDINGS} of {len(found):,}, and --json has them all."
+        yield Section(title, [], [_card(each, step_ms) for each in found[:_MOST_FINDINGS]], note)
 
 
 def _card(found: Finding, step_ms: float | None) -> Card:
@@ -57,8 +60,6 @@ def _card(found: Finding, step_ms: float | None) -> Card:
     rows = [("Evidence", found.evidence), ("Fix", found.fix), ("Left alone", found.left_alone)]
     blocks: list[Block] = [code(found.code)] if found.code else []
     blocks.append(Facts([(name, text) for name, text in rows if text]))
-    if rewrite := getattr(found, "diff", None):
-        blocks.append(diff(rewrite))
     return Card(found.rule, place(found.file, found.line), cost, found.provenance if cost else None, blocks)
 
 

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from itertools import islice
 
 from rich import table as rich_table
 from rich.console import Console, RenderableType
@@ -11,6 +12,7 @@ from torchtwin.reporters import terminal
 from torchtwin.reporters.html.blocks import Block, Facts, Paragraph, code, table
 from torchtwin.results.base import Result
 
+_MOST_BLOCKS = 200
 _SPARKLINE = "▁▂▃▄▅▆▇█ "
 
 
@@ -22,7 +24,7 @@ class Printed:
 
 
 def printed(result: Result) -> Printed:
-    blocks = [_block(each) for each in terminal.render(result)]
+    blocks = [_block(each) for each in islice(terminal.render(result), _MOST_BLOCKS)]
     first = blocks[0] if blocks else None
     answer = first.text if isinstance(first, Paragraph) else ""
     rest = blocks[1:] if answer else blocks

@@ -66,7 +66,11 @@ def _changes(result: ChangeResult) -> Section:
     timed = is_timed(result.operator_changes)
     if not tabs.panels:
         return Section("What changed", [], [], "No operator or module differs.")
-    note = "Largest change first." + " An input has no timings, so only work is compared." * (not timed)
+    note = "Largest change first. " + (
+        "Times are of one profiled step of each."
+        if timed
+        else "An input has no timings, so only work is compared."
+    )
     return Section("What changed", ["measured" if timed else "estimated"], [tabs], note)
 
 

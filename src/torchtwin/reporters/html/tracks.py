@@ -65,12 +65,9 @@ def tracks_of(step: Step, *, is_predicted: bool) -> list[Track]:
     colours = np.array([COLOURS.index(colour_of(family(call))) for call in program.calls] + [0], np.int64)
     threads, streams = list(_threads(step, colours)), list(_streams(step, colours, is_predicted))
     if is_predicted:
-        threads, streams = (
-            [replace(track, is_detail=True) for track in threads],
-            _with_channels_folded(streams),
-        )
+        streams = _with_channels_folded(streams)
     busiest = sorted(streams, key=lambda track: -int((track.colour != _TRANSFER)[track.op != NONE].sum()))[:1]
-    spines = busiest if busiest and (is_predicted or not threads) else threads
+    spines = threads or busiest
     tracks = list(_phases(program, spines))
     for track in [*threads, *streams]:
         tracks += [*(_scopes(program, track) if track in spines else ()), track]

@@ -286,6 +286,9 @@ class Timeline {
     pen.globalAlpha = this.isWanted(track, at) ? 1 : 0.12;
     pen.fillStyle = this.palette[track.colour[at]];
     pen.fillRect(x, y + 1, width > 4 ? width - 1 : width, ROW - 2);
+    // A slice that begins before this one ends is drawn over it.
+    const next = GUTTER + ((track.start[at + 1] - this.from) / (this.to - this.from)) * this.width;
+    if (next > x && next < x + width) width = next - x;
     if (width < 24) return;
     const isScope = this.data.colours[track.colour[at]] === "scope";
     let name = this.data.texts[track.name[at]].replace(/^aten::|^void /, "");
