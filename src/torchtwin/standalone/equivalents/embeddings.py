@@ -20,7 +20,7 @@ _LEARNING_RATE = 0.01
 
 
 class Tables(NamedTuple):
-    count: int
+    number: int
     rows: int
     width: int
     pooling: int
@@ -71,7 +71,7 @@ def _lookup(
         per_sample_weights=scales,
         include_last_offset=True,
     )
-    return bags.view(tables.count, -1, tables.width).transpose(0, 1).flatten(1)[:, :output_width].float()
+    return bags.view(tables.number, -1, tables.width).transpose(0, 1).flatten(1)[:, :output_width].float()
 
 
 @stands_for(f"the backward pass of {_LOOKUP}", None, "torchtwin::table_lookup_backward")
@@ -81,19 +81,19 @@ def _lookup_backward(
     *described, pairing = settings
     tables = Tables(*described)
     if tables.pooling != _NO_POOLING:
-        grad = pad(grad, (0, tables.count * tables.width - grad.shape[1]))
+        grad = pad(grad, (0, tables.number * tables.width - grad.shape[1]))
     if pairing in _awaiting_backward:
         output, trained = _awaiting_backward.pop(pairing)
         return torch.autograd.grad(output, trained, grad.to(output.dtype), allow_unused=True)[0]
     if tables.pooling != _NO_POOLING:
-        bags = grad.view(len(grad), tables.count, tables.width).transpose(0, 1).reshape(-1, tables.width)
+        bags = grad.view(len(grad), tables.number, tables.width).transpose(0, 1).reshape(-1, tables.width)
         grad = bags.repeat_interleave(offsets.diff(), 0, output_size=len(indices))
     rows, grad = _rows(indices, tables), grad.to(weights.dtype)
     if tables.optimizer == "dense":
         dense = torch.zeros_like(weights)
         _as_matrix(dense, tables.width, tables).index_add_(0, rows, grad)
         return dense
-    if state is not None and state.numel() >= tables.count * tables.rows:
+    if state is not None and state.numel() >= tables.number * tables.rows:
         width = tables.width if state.numel() >= weights.numel() else 1
         squares = _as_matrix(state, width, tables)
         squares.index_add_(
@@ -105,12 +105,12 @@ def _lookup_backward(
 
 
 def _as_matrix(flat: Tensor, width: int, tables: Tables) -> Tensor:
-    return flat.view(-1)[: tables.count * tables.rows * width].view(-1, width)
+    return flat.view(-1)[: tables.number * tables.rows * width].view(-1, width)
 
 
 def _rows(indices: Tensor, tables: Tables) -> Tensor:
     """Indices come table by table, and each table has its own stretch of the one matrix."""
-    table = torch.arange(len(indices), device=indices.device) * tables.count // max(len(indices), 1)
+    table = torch.arange(len(indices), device=indices.device) * tables.number // max(len(indices), 1)
     return indices + table * tables.rows
 
 
@@ -131,7 +131,7 @@ def _native_lookup(optimizer: str, device_type: str) -> Any:
 
 @cache
 def _layout(tables: Tables, device: torch.device) -> dict[str, Any]:
-    numbers = torch.arange(tables.count + 1, device=device)
+    numbers = torch.arange(tables.number + 1, device=device)
     placements = torch.full_like(
         numbers[1:], _ON_HOST if device.type == "cpu" else _ON_DEVICE, dtype=torch.int32
     )
@@ -141,10 +141,10 @@ def _layout(tables: Tables, device: torch.device) -> dict[str, Any]:
         "weights_placements": placements,
         "weights_offsets": numbers[:-1] * tables.rows * tables.width,
         "D_offsets": (numbers * tables.width).int(),
-        "total_D": tables.count * tables.width,
+        "total_D": tables.number * tables.width,
         "max_D": tables.width,
         "hash_size_cumsum": numbers * tables.rows,
-        "total_hash_size_bits": (tables.count * tables.rows).bit_length(),
+        "total_hash_size_bits": (tables.number * tables.rows).bit_length(),
         "pooling_mode": tables.pooling,
         "momentum1_placements": placements,
         "momentum1_offsets": numbers[:-1] * tables.rows * state_width,
