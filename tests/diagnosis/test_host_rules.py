@@ -272,6 +272,7 @@ def test_python_batch_prep_is_found_and_never_cached(examine, code, ran):
         "return torch.arange(5, device=device) < lengths[:, None], torch.zeros(8, 3, device=device)",
         "for _ in range(5):\n    x = h * 2\n    x = cat([x, h], 2)\nreturn x",
         "return [n * 2 for n in lengths.tolist()], cat([h[:, k] for k in range(5)])",
+        "return [(torch.rand(2048) * rows).long() for rows in range(9)]",
         "print(f'{h.sum().item():.3f}', h.mean().item())",
         "return torch.tensor(arrays)  # torchtwin: ignore",
         "# torchtwin: ignore[growing-cat, tensor-from-list]\nreturn torch.tensor(arrays)",

@@ -16,6 +16,10 @@ def find(facts: Facts) -> Iterator[Match]:
             kind = facts.kind(part)
             is_tuple = kind.name == "tuple" or isinstance(part, ast.Tuple) or s.builtin(part) == "tuple"
             listed = kind.type == "list" and kind.leaf in ("int", "bool", "array") and not is_tuple
+            if (
+                kind.dtype == "bool" and not facts.ran
+            ):  # The source does not show where a comparison's other side is.
+                continue
             if listed or ((kind.type == "array" or facts.on_host(part)) and kind.ndim != 0):
                 evidence = f"{s.shown(part)} is on the host, and is uploaded to index {s.shown(node.value)}"
                 yield Match(node, evidence + times(facts.count(part)))

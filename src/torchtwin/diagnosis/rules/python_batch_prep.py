@@ -12,6 +12,8 @@ from torchtwin.diagnosis.source.vocabulary import CONSTRUCTORS, VIEWS
 
 _FEWEST_SAMPLES = 8
 _LEAST_SHARE = 0.03
+_VECTORISED = 1024
+"""Elements. A pass that computes tensors this large spends its time in operators, and not in Python."""
 _SAMPLES = re.compile(
     r"batch|sample|session|example|rows|records|users|items|seqs|sequences|inputs|texts|sentences"
 )
@@ -49,6 +51,10 @@ def _prepares(facts: Facts, loop: s.Loop) -> bool:
     ):
         return False
     if facts.ran and (facts.passes(loop) or 0) < _FEWEST_SAMPLES * (facts.count(source) or 1):
+        return False
+    calls = (call for code in facts.project.reached_from(loop) for call in s.below(code, ast.Call))
+    made = (facts.kind(call) for call in calls if s.called(call) not in CONSTRUCTORS | VIEWS)
+    if any(kind.type == "tensor" and (kind.numel or 0) >= _VECTORISED for kind in made):
         return False
     values = [facts.kind(each) for part in s.repeated_parts(loop) for each in s.below(part, ast.expr)]
     computes = any(kind.type == "module" or kind.has_grad for kind in values) or _reads_tensors(facts, loop)

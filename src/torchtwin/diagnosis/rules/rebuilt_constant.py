@@ -113,6 +113,14 @@ def _is_cached(facts: Facts, node: ast.AST) -> bool:
         return False
     if any("cache" in ast.unparse(each) for each in getattr(s.scope_of(node), "decorator_list", ())):
         return True
+    function = s.scope_of(node)
+    keeps = any(
+        s.is_stored(each) and s.dotted(each.value) == "self" for each in s.below(function, ast.Attribute)
+    )
+    if keeps and any(
+        s.position(each) < s.position(s.statement_of(node)) for each in s.below(function, ast.Return)
+    ):
+        return True
     for choice in (above for above in s.ancestors(node) if isinstance(above, ast.If)):
         kept = [
             each

@@ -150,6 +150,7 @@ class Constants:
                 re.search(r"(^|_)(n|num|dim|size|len|length|heads)($|_)|^d_", node.attr)
             )
             stores = self._facts.project.stores(node)
+            is_option &= bool(stores or re.search("config|cfg|args|opt", s.dotted(node.value) or ""))
             return is_option and all(s.function_name(each) in ("__init__", "") for each in stores)
         stores = self._facts.project.stores(node)
         values = [getattr(s.statement_of(store), "value", None) for store in stores]

@@ -39,6 +39,7 @@ _PLAIN: dict[str, KindName] = {"int": "int", "float": "float", "bool": "bool", "
 _ATTRIBUTES: dict[str, KindName] = {"shape": "size", "device": "device", "dtype": "dtype", "ndim": "int"}
 _COUNTS = known.words("dim numel nelement ndimension element_size get_device data_ptr stride")
 _MODULE = re.compile(r"(^|_)(model|net|network|criterion|loss_fn|loss_func|loss_function)$")
+_ACTION = re.compile(r"_?(is|has|get|load|save|build|create|make|init|wrap|unwrap)_")
 _DEVICE = re.compile(r"(^|_)(dev|device)$", re.IGNORECASE)
 _DEEPEST = 40
 
@@ -110,7 +111,7 @@ class Inference:
             return found
         if _DEVICE.search(last_name(node)):
             return Kind("device")
-        if _MODULE.search(last_name(node)):
+        if _MODULE.search(last_name(node)) and not (qualified(node) or _ACTION.match(last_name(node))):
             return Kind("module")
         if last_name(node).lower().endswith("loader"):
             return Kind("loader")
@@ -286,7 +287,7 @@ def _combined(kinds: list[Kind]) -> Kind:
                 "tensor",
                 ndim=0 if scalar else None,
                 dtype="bool" if all(kind.dtype == "bool" for kind in kinds) else None,
-                on_device=False if all(k.on_device is False or k.type in _PLAIN for k in kinds) else None,
+                on_device=False if all(kind.on_device is False for kind in alike) else None,
             )
     return kinds[0]
 
