@@ -65,7 +65,7 @@ def test_found_in_another_module(examine, rule, helper):
         TRAINING + "    total += loss.item()  # here\nreturn total",
         TRAINING + "    total = total + float(loss.detach()) * len(h) / 3  # here\nreturn total",
         TRAINING + "    seen.append(loss.detach().cpu().item())  # here\nreturn seen",
-        "right = 0\nfor k in range(4):\n    right += (lengths == k).sum().item()  # here\nreturn right",
+        "total, right = 0.0, 0\nfor k in range(4):\n    right += (lengths == k).sum().item()  # here\nreturn right",
         TRAINING
         + "    total += loss.item()  # here\n    if k == 9:\n        print(f'{total:.3f}')\n        total = 0\nreturn total",
     ],

@@ -132,7 +132,7 @@ def _rewrite(facts: Facts, call: ast.Call, tensor: ast.expr) -> list[edits.Edit]
         _starts_with(facts, total, loop, ast.Constant), "it is not clear that the total starts as a number"
     )
     constants = (
-        each for store in facts.project.stores(total) for each in s.below(s.statement_of(store), ast.Constant)
+        each for store in facts.project.stores(total) for each in s.below(_value_of(store), ast.Constant)
     )
     starts_whole = not any(isinstance(each.value, float) for each in constants)
     edits.require(
@@ -148,6 +148,14 @@ def _rewrite(facts: Facts, call: ast.Call, tensor: ast.expr) -> list[edits.Edit]
     for use in others:
         changes += _read_in_loop(facts, use, loop, convert)
     return changes + edits.after(loop, f"{total.id} = {convert}({total.id})")
+
+
+def _value_of(store: ast.expr) -> ast.AST:
+    """Its own part, where several names are assigned at once."""
+    group, value = s.parent(store), getattr(s.statement_of(store), "value", store)
+    if isinstance(group, ast.Tuple) and isinstance(value, ast.Tuple) and len(group.elts) == len(value.elts):
+        return value.elts[group.elts.index(store)]
+    return value
 
 
 def _starts_with(facts: Facts, total: ast.Name, loop: ast.AST, literal: type[ast.expr]) -> bool:
