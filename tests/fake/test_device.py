@@ -249,3 +249,9 @@ def test_real_values_are_the_cpus_and_every_transfer_is_seen():
         ("download", 4, False, True),
         ("sync", 0, False, True),
     ]
+
+
+def test_cudnn_can_be_switched_off_for_a_while(device):
+    with torch.backends.cudnn.flags(enabled=False):
+        assert not torch.backends.cudnn.enabled
+    assert torch.backends.cudnn.enabled

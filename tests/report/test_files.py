@@ -110,3 +110,14 @@ def test_any_figures_stay_inside_a_chart(scale, values):
     points = [point for series in laid.series for point in series.points]
     assert all(laid.left <= point.x <= laid.right and laid.top <= point.y <= laid.bottom for point in points)
     assert laid.x_ticks and laid.y_ticks
+
+
+def test_a_finding_shows_its_rewrite(tmp_path):
+    source = (
+        "import torch\n\ndef grow(x):\n    for _ in range(9):\n        x = x + torch.zeros(4).to(x.device)\n"
+    )
+    (tmp_path / "model.py").write_text(source)
+    result = torchtwin.diagnose(inputs=[tmp_path / "model.py"])
+    assert "device=" in result.findings[0].diff
+    result.save_html(tmp_path / "page.html")
+    assert "device=" in (tmp_path / "page.html").read_text()

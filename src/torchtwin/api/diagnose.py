@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from torchtwin import progress
+from torchtwin.diagnosis.patch import with_diff
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import SourceFile
 from torchtwin.diagnosis.source.project import Project
@@ -74,7 +75,7 @@ def _of_command(
 
     found = survey(Script(command_words(command), DEFAULT_SKIP if skip is None else skip, step_on), target)
     return DiagnoseResult(
-        findings=[suspect.finding() for suspect in found.suspects],
+        findings=list(map(with_diff, found.suspects)),
         step_ms=found.step_ms,
         breakdown=found.breakdown,
         device=found.device,
@@ -148,7 +149,7 @@ def _findings_in(paths: list[Path], problems: list[TorchtwinError]) -> list[Find
             readable.append(SourceFile(path))
         except TorchtwinError as error:
             problems.append(error)
-    return [each.finding() for each in costliest_first(find_suspects(Facts(Project(readable))))]
+    return list(map(with_diff, costliest_first(find_suspects(Facts(Project(readable))))))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import shutil
 import stat
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from torchtwin.diagnosis.source import edits
 from torchtwin.diagnosis.source.files import SourceFile, split_lines
 from torchtwin.diagnosis.suspects import Suspect, shown_path
 from torchtwin.errors import TorchtwinError
+from torchtwin.results.diagnose import Finding
 
 
 class Patch:
@@ -64,6 +65,13 @@ class Patch:
                 ) from error
             undo.pop_all()
         return [shown_path(file.path) for file in self._texts]
+
+
+def with_diff(suspect: Suspect) -> Finding:
+    finding = suspect.finding()
+    with suppress(TorchtwinError):  # `fix` says why such a rewrite is rejected
+        finding.diff = Patch([suspect]).diff() or None
+    return finding
 
 
 def compatible(fixes: Sequence[Suspect]) -> list[Suspect]:

@@ -35,7 +35,16 @@ _ACTIONS = {
     calls.SYNCHRONIZE_DEVICE.name: Action.HOST_WAITS_FOR_DEVICE,
 }
 _TF32_PRODUCT = re.compile(r"tensorop_s1688gemm|xmma_gemm\w*tf32|gemm_tf32")
-_READS_BACK = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"}
+_READS_BACK = {
+    "_local_scalar_dense",
+    "item",
+    "is_nonzero",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "bincount",
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,8 @@ class Finding(Struct, kw_only=True):
     fix: str
     left_alone: str | None = None
     """Why its rule's rewrite does not apply here."""
+    diff: str | None = None
+    """Of its rewrite alone, which nothing has proved: `fix` does that."""
 
 
 class Breakdown(Struct):

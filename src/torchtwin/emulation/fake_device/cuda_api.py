@@ -81,6 +81,8 @@ def _answer_for_libraries(patches: Patches) -> None:
         patches.set(backends.cuda, name, returning(True))
     for name, value in {"is_available": True, "_init": True, "version": 91000}.items():
         patches.set(backends.cudnn.m, name, returning(value))
+    for verb in ("get", "set"):  # `cudnn.flags` calls these, and a CPU build lacks them
+        patches.set(torch._C, f"_cuda_{verb}_cudnn_benchmark_limit", returning(10))
     patches.set(torch, "_use_cudnn_rnn_flatten_weight", returning(False))
     patches.set(cuda.nccl, "version", returning((2, 27, 5)))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):

@@ -12,6 +12,7 @@ from torchtwin.reporters.html.blocks import (
     Section,
     bar,
     code,
+    diff,
     figure,
     known,
     table,
@@ -59,6 +60,7 @@ def _card(found: Finding, step_ms: float | None) -> Card:
         cost += f", {share(found.cost_ms / step_ms)} of the step"
     rows = [("Evidence", found.evidence), ("Fix", found.fix), ("Left alone", found.left_alone)]
     blocks: list[Block] = [code(found.code)] if found.code else []
+    blocks += [diff(found.diff)] if found.diff else []
     blocks.append(Facts([(name, text) for name, text in rows if text]))
     return Card(found.rule, place(found.file, found.line), cost, found.provenance if cost else None, blocks)
 

@@ -15,7 +15,7 @@ _MOST_LINES = 15
 
 def render(result: DiagnoseResult) -> Iterator[RenderableType]:
     findings, step_ms = result.findings, result.step_ms
-    found = counted(len(findings), "finding") if findings else "no slow pattern"
+    found = counted(len(findings), "slow pattern") if findings else "no slow pattern"
     if step_ms is None:
         yield headline(f"Found {found}" + (f" in {counted(result.files, 'file')}." if result.files else "."))
     else:
