@@ -113,11 +113,14 @@ def test_any_figures_stay_inside_a_chart(scale, values):
 
 
 def test_a_finding_shows_its_rewrite(tmp_path):
-    source = (
-        "import torch\n\ndef grow(x):\n    for _ in range(9):\n        x = x + torch.zeros(4).to(x.device)\n"
-    )
+    source = """import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.zeros(4).to(x.device)
+"""
     (tmp_path / "model.py").write_text(source)
     result = torchtwin.diagnose(inputs=[tmp_path / "model.py"])
-    assert "device=" in result.findings[0].diff
+    assert "device=x.device" in result.findings[0].diff
     result.save_html(tmp_path / "page.html")
-    assert "device=" in (tmp_path / "page.html").read_text()
+    assert "device=x.device" in (tmp_path / "page.html").read_text()
