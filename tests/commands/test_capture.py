@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -116,12 +117,17 @@ def test_loader_workers_started_in_the_recorded_step(cli, tmp_path):
 def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
     command = [*script(tmp_path, TRAINING, LOADER), tmp_path, "never steps"]
     capture = [sys.executable, "-m", "torchtwin", "capture", "-o", tmp_path / "job.twin", "--", *command]
-    with subprocess.Popen(capture, stderr=subprocess.PIPE, text=True) as process:
+    # A shell starts background jobs with SIGINT ignored, and their children inherit that.
+    as_on_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(capture, stderr=subprocess.PIPE, text=True, preexec_fn=as_on_a_terminal)
+    try:
         while not list(tmp_path.glob("*.pid")) and process.poll() is None:
             time.sleep(0.1)
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130 and "Traceback" not in process.stderr.read()
+    finally:
+        process.terminate()
     assert not living_workers(tmp_path) and not family[0].is_running()
     assert not list(tmp_path.glob("*twin*"))
 
