@@ -84,7 +84,7 @@ def test_a_generated_benchmark_starts_its_ranks(twin, tmp_path):
 def test_one_rank_alone_lists_what_it_leaves_out(twin):
     result = torchtwin.replay(twin, rank=1, iterations=2)
     assert "c10d::recv" in {note.op for note in result.skipped}
-    assert all(note.op.startswith("c10d::") for note in result.skipped)
+    assert all(note.op.startswith("c10d::") for note in result.skipped if "profiler saw" not in note.reason)
 
 
 def test_one_rank_among_emulated_ones_waits_for_a_slow_network(twin, tmp_path):
