@@ -55,7 +55,7 @@ def make_handout(twin: Twin, ranks: list[Rank], options: ReplayOptions) -> Hando
     steps = [rank.steps[step_index(twin, rank, options.step)] for rank in ranks]
     groups, own_groups = group_table(twin)
     definitions, programs, summary = [_HEADER], list[Expression](), None
-    written: dict[bytes, tuple[str, int | None]] = {}
+    written: dict[bytes, tuple[str, int]] = {}
     for rank, step in zip(ranks, steps, strict=True):
         if step.program.fingerprint not in written:
             suffix = f"_of_rank_{rank.rank}" if together else ""

@@ -22,13 +22,6 @@ from torchtwin.twin.operators.table_lookups import with_plain_lookups
 from torchtwin.twin.retyping import retype
 
 
-def recorded_page_faults(step: Step) -> int | None:
-    """None for a step that was timed on a CPU without counting them, as traces are."""
-    if main_device(step.program) != "cpu":
-        return 0
-    return step.page_faults if step.host is not None else 0
-
-
 class Replica:
     def __init__(
         self, step: Step, environment: Environment, options: ReplayOptions, device: str, *, communicate: bool
@@ -43,7 +36,7 @@ class Replica:
         )
         self._units = host_units(self.step, environment)
         self._units_spent = 0
-        self.page_faults = recorded_page_faults(step)
+        self.page_faults = (step.page_faults or 0) if main_device(step.program) == "cpu" else 0
 
     def code(self, suffix: str = "") -> Code:
         program, compiled = self._program, self._options.compile
@@ -63,7 +56,7 @@ class Replica:
         workspace = Workspace(self.device)
         workspace.set_host_work(self._options.host)
         workspace.network = network
-        return Benchmark(names["make_inputs"], names["step"], workspace, self.page_faults or 0)
+        return Benchmark(names["make_inputs"], names["step"], workspace, self.page_faults)
 
     def host_ms(self) -> float:
         """What the last benchmark's host work takes on this machine, just now."""

@@ -12,7 +12,7 @@ from torchtwin.replayer.machine import choose_device, load_custom_operators, set
 from torchtwin.replayer.measurement import measure
 from torchtwin.replayer.microbenchmarks import time_each_call
 from torchtwin.replayer.options import ReplayOptions
-from torchtwin.replayer.replica import Replica, recorded_page_faults
+from torchtwin.replayer.replica import Replica
 from torchtwin.results.replay import ReplayResult
 from torchtwin.standalone.pages import steady_allocator
 from torchtwin.standalone.switches import switched
@@ -39,7 +39,7 @@ def prepared(
     options = replace(options, dtypes=options.dtypes | swaps)
     with (
         switched(settings_for(environment, options.threads)) as refused,
-        steady_allocator(recorded_page_faults(step)),
+        steady_allocator(),
         torch.cuda.device(device) if device != "cpu" else nullcontext(),
         torch.random.fork_rng([] if device == "cpu" else [torch.cuda.current_device()]),
     ):

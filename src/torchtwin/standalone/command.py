@@ -22,7 +22,7 @@ from .workspace import Workspace
 class Program(NamedTuple):
     make_inputs: StepFunction
     step: StepFunction
-    page_faults: int | None = 0
+    page_faults: int = 0
     groups: Sequence[int] = ()
     """Which of the job's process groups the step's group numbers mean."""
 
@@ -57,8 +57,8 @@ def main(
     threads = options.threads or min(
         int(settings.get("threads", torch.get_num_threads())), os.cpu_count() or 1
     )
-    with switched({**settings, "threads": threads}), steady_allocator(program.page_faults):
-        benchmark = Benchmark(program.make_inputs, program.step, workspace, program.page_faults or 0)
+    with switched({**settings, "threads": threads}), steady_allocator():
+        benchmark = Benchmark(program.make_inputs, program.step, workspace, program.page_faults)
         enough = benchmark.warm_up()
         times = benchmark.run(options.iterations or enough)
     step_ms = statistics.median(times)

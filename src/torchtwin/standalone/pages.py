@@ -23,10 +23,9 @@ def page_faults() -> int:
 
 
 @contextmanager
-def steady_allocator(recorded_page_faults: int | None) -> Iterator[None]:
-    """Where the number is unknown, the allocator is left to its own ways, which are the best guess."""
+def steady_allocator() -> Iterator[None]:
     library = ctypes.CDLL(None)
-    if recorded_page_faults is None or not hasattr(library, "gnu_get_libc_version"):
+    if not hasattr(library, "gnu_get_libc_version"):
         yield
         return
     library.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
