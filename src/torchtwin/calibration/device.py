@@ -36,7 +36,7 @@ _PRODUCTS = (Family.GEMM, Family.CONVOLUTION, Family.ATTENTION)
 
 def measure_cpu(threads: int | None, quick: bool) -> tuple[Cpu, str, int]:
     """The target, what the processor is called, and how many kernels were timed."""
-    with switched({"threads": threads or torch.get_num_threads()}), steady_allocator(recorded_page_faults=0):
+    with switched({"threads": threads or torch.get_num_threads()}), steady_allocator():
         probes = list(ladders("cpu", torch.float32))
         # In 16 bits, products are far faster or far slower, by what the processor has.
         probes += [each for each in ladders("cpu", torch.bfloat16) if family(each[0].call) in _PRODUCTS][::3]
