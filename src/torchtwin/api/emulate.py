@@ -12,10 +12,10 @@ from torchtwin.files import PathLike
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster, parse_link_bandwidth
 from torchtwin.hardware.clusters import Cluster, Side
+from torchtwin.launch import DEFAULT_SKIP
 from torchtwin.launch.job import Command, command_words
 from torchtwin.results.emulate import EmulatedCase, EmulationResult, OperationShare
 
-_DEFAULT_SKIP = 2
 _LARGEST_WORLD = 2**20
 _MEANINGLESS = (
     "losses, weights and checkpoints from an emulated run mean nothing: the absent ranks' data is made up."
@@ -66,7 +66,7 @@ def emulate(
     warnings = [_MEANINGLESS, *(twin.notes if twin else ())]
     if any(len(script) == 1 for script in scripts.values()):
         warnings.append("the --peers twin has no sends or receives for this rank, so it changes nothing.")
-    skip = _DEFAULT_SKIP if skip is None else skip
+    skip = DEFAULT_SKIP if skip is None else skip
     cases = []
     for size in sizes:
         for rate in rates or [None]:
