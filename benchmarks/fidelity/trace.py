@@ -9,7 +9,7 @@ import sys
 
 from torch.profiler import ExecutionTraceObserver, profile, schedule
 
-from torchtwin.launch.steps import StepFinder
+from torchtwin.agent.steps import StepFinder
 
 
 class Tracer:

@@ -13,12 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchtwin.agent.patches import Patches
 from torchtwin.emulation.fake_device.autocast import POLICIES
 from torchtwin.emulation.fake_device.device import FakeDevice, device_of
 from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.fake_device.remarks import Unsupported
 from torchtwin.emulation.fake_device.seat import Seat
-from torchtwin.emulation.patches import Patches
 from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.twin.lifetimes import lifetimes
 

@@ -1,8 +1,8 @@
 """`capture`: record a step of an unchanged script."""
 
+from torchtwin.agent.job import Command, command_words
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike, check_output
-from torchtwin.launch.job import Command, command_words
 from torchtwin.overview.exhibits import with_recording
 from torchtwin.overview.totals import overview
 from torchtwin.recorder.command import capture_command

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchtwin.agent import DEFAULT_SKIP
+from torchtwin.agent.job import Command, command_words
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.diagnosis import folders
 from torchtwin.diagnosis.patch import with_diff
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
-from torchtwin.launch import DEFAULT_SKIP
-from torchtwin.launch.job import Command, command_words
 from torchtwin.results.diagnose import DiagnoseResult
 
 Paths = PathLike | Sequence[PathLike]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
+from torchtwin.agent import DEFAULT_SKIP
+from torchtwin.agent.job import Command, command_words
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.emulation.peer_scripts import pipeline_scripts
 from torchtwin.emulation.session import Report, run_ranks
@@ -13,8 +15,6 @@ from torchtwin.files import PathLike
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster, parse_link_bandwidth
 from torchtwin.hardware.clusters import Cluster, Side
-from torchtwin.launch import DEFAULT_SKIP
-from torchtwin.launch.job import Command, command_words
 from torchtwin.results.emulate import CollectiveTime, EmulatedCase, EmulateResult
 from torchtwin.typed.units import MOST_RANKS
 

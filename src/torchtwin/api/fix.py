@@ -2,6 +2,8 @@
 
 import math
 
+from torchtwin.agent import DEFAULT_SKIP
+from torchtwin.agent.job import Command, command_words
 from torchtwin.api.arguments import at_least
 from torchtwin.diagnosis.patch import Patch, check_writable
 from torchtwin.diagnosis.proof import prove
@@ -11,8 +13,6 @@ from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.diagnosis.trial import Script
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
-from torchtwin.launch import DEFAULT_SKIP
-from torchtwin.launch.job import Command, command_words
 from torchtwin.results.fix import Applied, FixResult, Rejected
 
 

@@ -8,12 +8,12 @@ from statistics import fmean, median
 import msgspec
 
 from torchtwin import progress
+from torchtwin.agent.job import Command
+from torchtwin.agent.pacing import PacedJob, Request, Round
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.launch.job import Command
-from torchtwin.launch.pacing import PacedJob, Request, Round
 from torchtwin.overview.exhibits import with_recording
 from torchtwin.recorder.protocol import PaceSettings, capture_settings
 from torchtwin.recorder.verified import paced_script

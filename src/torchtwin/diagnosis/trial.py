@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from torchtwin.agent.job import Job
 from torchtwin.diagnosis import landlock
 from torchtwin.diagnosis.inside.shadow import SHADOW_NAME
 from torchtwin.diagnosis.inside.start import FOLDER_VARIABLE, WATCH_VARIABLE
 from torchtwin.diagnosis.protocol import Action, Determinism, Outcome, Profile, Reply, Request, Settings
 from torchtwin.errors import ScriptError
-from torchtwin.launch.job import Job
 
 UNGUARDED = (
     "This system has no Landlock, so only files that Python itself writes were kept from changing. "

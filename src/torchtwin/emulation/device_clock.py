@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch.cuda import Event, Stream
 
+from torchtwin.agent.torch_hooks import replace
 from torchtwin.emulation.laggards import Laggards
 from torchtwin.emulation.ledger import Ledger, overlaps
 from torchtwin.emulation.requests import Request
@@ -26,7 +27,6 @@ from torchtwin.emulation.settings import Split
 from torchtwin.emulation.timer_kernels import Stamps, TimerKernels
 from torchtwin.emulation.work import EmulatedWork
 from torchtwin.hardware.network import Transfer
-from torchtwin.launch.torch_hooks import replace
 
 AfterBackward = Callable[[Callable[[], None], Callable[[], None]], None]
 

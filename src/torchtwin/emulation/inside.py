@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 
 import torch
 
+from torchtwin.agent.link import Link
+from torchtwin.agent.patches import Patches
+from torchtwin.agent.steps import StepFinder
 from torchtwin.emulation.fake_device.failures import needs_a_gpu
 from torchtwin.emulation.launchers import start_only
 from torchtwin.emulation.old_files import OldFiles
-from torchtwin.emulation.patches import Patches
 from torchtwin.emulation.settings import Run
 from torchtwin.emulation.world import Emulation, Lap
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch.link import Link
-from torchtwin.launch.steps import StepFinder
 
 _FEWEST_STEPS = 3
 

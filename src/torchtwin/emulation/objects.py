@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchtwin.emulation.patches import Function, Patches
+from torchtwin.agent.patches import Function, Patches
 
 Note = Callable[[str], None]
 

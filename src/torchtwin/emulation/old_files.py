@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from torchtwin.emulation.patches import Function, Patches
-from torchtwin.launch.link import SETTINGS_NAME
+from torchtwin.agent.link import SETTINGS_NAME
+from torchtwin.agent.patches import Function, Patches
 
 
 class OldFiles:

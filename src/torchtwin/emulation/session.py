@@ -10,11 +10,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchtwin import progress
+from torchtwin.agent.job import Job
+from torchtwin.agent.link import Message
 from torchtwin.emulation.settings import Run, Split
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.errors import ScriptError
-from torchtwin.launch.job import Job
-from torchtwin.launch.link import Message
 
 _HOOK = "torchtwin.emulation.inside:install"
 _GRACE_S = 1.5

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchtwin.emulation.patches import Function, Patches
+from torchtwin.agent.patches import Function, Patches
 from torchtwin.twin.calls import TensorSpec, tensor_spec
 
 _MODULE = "torch.distributed.pipelining.stage"

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch.distributed import distributed_c10d as c10d
 
-from torchtwin.emulation.patches import Patches, returning
+from torchtwin.agent.patches import Patches, returning
 
 MakeGroup = Callable[[int, tuple[int, ...], str], dist.ProcessGroup]
 """From this rank's position, the global ranks and the group's name."""

@@ -11,6 +11,7 @@ from time import perf_counter, sleep
 import torch
 import torch.distributed as dist
 
+from torchtwin.agent.patches import Patches
 from torchtwin.emulation import cores, objects, torch_private
 from torchtwin.emulation.communicator import Communicator, lost_touch
 from torchtwin.emulation.device_clock import DeviceClock, DeviceLap
@@ -19,7 +20,6 @@ from torchtwin.emulation.group import EmulatedGroup
 from torchtwin.emulation.host_clock import Flight, HostClock
 from torchtwin.emulation.laggards import Laggards
 from torchtwin.emulation.ledger import Ledger
-from torchtwin.emulation.patches import Patches
 from torchtwin.emulation.peers import Peers
 from torchtwin.emulation.settings import Split, World
 from torchtwin.emulation.stages import answer_for_absent_stages

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 
-from torchtwin.probes.operator_level import NOT_WORK, is_composite, is_registered
+from torchtwin.agent.operator_level import NOT_WORK, is_composite, is_registered
 from torchtwin.probes.profiler import HostEvent
 
 _ANCHOR = 3

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from torchtwin.agent.link import Link
+from torchtwin.agent.pacing import Request, Round
 from torchtwin.hardware.meters import Meter
-from torchtwin.launch.link import Link
-from torchtwin.launch.pacing import Request, Round
 from torchtwin.probes.memory import PeakMeter
 from torchtwin.standalone.clock import StepClock
 from torchtwin.standalone.pages import page_faults

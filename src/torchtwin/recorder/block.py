@@ -1,8 +1,8 @@
 """Recording a block of code in this process, for scripts and notebooks that want control."""
 
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.steps import StepFinder
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch.steps import StepFinder
-from torchtwin.recorder.eager import force_eager
 from torchtwin.recorder.protocol import capture_settings
 from torchtwin.recorder.session import Session
 from torchtwin.twin.model import Twin

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from torchtwin.agent.operator_level import WAIT_TENSOR
+from torchtwin.agent.torch_hooks import Undo, replace
 from torchtwin.formats.traces.collectives import kind_named
-from torchtwin.launch.torch_hooks import Undo, replace
-from torchtwin.probes.operator_level import WAIT_TENSOR
 from torchtwin.recorder.arguments import signature_of, spec_of
 from torchtwin.recorder.tape import Entry, Storage, View
 from torchtwin.recorder.writer import TapeWriter

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchtwin import progress
+from torchtwin.agent.job import Command, Job
 from torchtwin.errors import ScriptError
-from torchtwin.launch.job import Command, Job
 from torchtwin.recorder.protocol import CaptureSettings, Outcome, Status
 from torchtwin.twin import file
 from torchtwin.twin.model import Twin, join_ranks

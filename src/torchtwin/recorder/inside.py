@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
-from torchtwin.launch.link import Link
-from torchtwin.launch.steps import StepFinder
-from torchtwin.recorder.eager import force_eager
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.link import Link
+from torchtwin.agent.steps import StepFinder
 from torchtwin.recorder.protocol import CaptureSettings, Outcome, Status
 from torchtwin.recorder.session import Session
 from torchtwin.recorder.twin_maker import rank_and_world

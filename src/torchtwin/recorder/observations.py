@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtwin.launch.steps import Shapes
+from torchtwin.agent.steps import Shapes
 from torchtwin.probes.profiler import Events, now_us
 from torchtwin.standalone import host
 from torchtwin.standalone.clock import StepClock

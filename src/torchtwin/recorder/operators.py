@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torchtwin.launch.torch_hooks import Undo, in_backward, replace
-from torchtwin.probes.operator_level import NOT_WORK
+from torchtwin.agent.dispatch import OperatorMode
+from torchtwin.agent.operator_level import NOT_WORK
+from torchtwin.agent.torch_hooks import Undo, in_backward, replace
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
-from torchtwin.recorder.dispatch import OperatorMode
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.writer import TapeWriter
 from torchtwin.twin.calls import Call, Symbol, TensorSpec, Unknown, map_atoms

@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 
-from torchtwin.launch.link import Link
-from torchtwin.launch.steps import StepFinder
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.link import Link
+from torchtwin.agent.steps import StepFinder
 from torchtwin.probes.pacer import Pacer
-from torchtwin.recorder.eager import force_eager
 from torchtwin.recorder.protocol import PaceSettings
 from torchtwin.recorder.session import Session
 from torchtwin.twin import file

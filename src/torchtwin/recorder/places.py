@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchtwin.launch.sources import owner_of
-from torchtwin.launch.steps import class_name
-from torchtwin.launch.torch_hooks import in_backward
+from torchtwin.agent.sources import owner_of
+from torchtwin.agent.steps import class_name
+from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.recorder.tape import Place
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.program import Phase, Scope, Source

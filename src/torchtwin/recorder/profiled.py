@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtwin.agent.operator_level import WAIT_TENSOR
 from torchtwin.probes.alignment import align, is_operator, match_key, operators_among
-from torchtwin.probes.operator_level import WAIT_TENSOR
 from torchtwin.probes.profiler import Events, HostEvent
 from torchtwin.recorder.tape import Entry
 from torchtwin.twin.builder import Interned

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch import DEFAULT_SKIP
 
 
 class CaptureSettings(Struct):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from torchtwin.launch.steps import Shapes
+from torchtwin.agent.steps import Shapes
 from torchtwin.probes import profiler
 from torchtwin.recorder.observations import Duty, Observation, measuring_schedule
 from torchtwin.recorder.operators import OperatorRecorder

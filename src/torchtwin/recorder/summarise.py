@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torchtwin.launch.torch_hooks import in_cuda_graph
+from torchtwin.agent.torch_hooks import in_cuda_graph
 from torchtwin.standalone.layouts import in_memory_order, without_broadcasts
 from torchtwin.twin.operators.controls import ControlKind
 from torchtwin.twin.summaries import FloatSummary, IntegerSummary, MaskSummary, SegmentSummary, Summary

@@ -10,8 +10,8 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
-from torchtwin.launch.job import Command, Job
-from torchtwin.launch.pacing import PacedJob, Request
+from torchtwin.agent.job import Command, Job
+from torchtwin.agent.pacing import PacedJob, Request
 from torchtwin.recorder.command import capture_command
 from torchtwin.recorder.protocol import PaceSettings, capture_settings
 from torchtwin.twin import file

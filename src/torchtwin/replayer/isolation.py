@@ -12,9 +12,9 @@ from typing import Literal, NoReturn, TypeVar
 from msgspec import Struct, structs
 
 from torchtwin import progress
+from torchtwin.agent.job import Job
+from torchtwin.agent.link import Message
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch.job import Job
-from torchtwin.launch.link import Message
 from torchtwin.replayer import crashes
 from torchtwin.replayer.cohort import step_index
 from torchtwin.replayer.options import ReplayOptions

@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
+from torchtwin.agent.link import Link
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.launch.link import Link
 from torchtwin.probes.memory import live_tensor_bytes
 from torchtwin.probes.pacer import Pacer
 from torchtwin.replayer import coverage

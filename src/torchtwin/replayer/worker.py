@@ -7,8 +7,8 @@ import time
 import traceback
 
 from torchtwin import progress
+from torchtwin.agent.link import Link
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch.link import Link
 from torchtwin.replayer import crashes
 from torchtwin.replayer.isolation import Progress, WorkerSettings
 from torchtwin.replayer.memory import hold_to_free_memory

@@ -1,5 +1,6 @@
 """Runs among ranks that this machine lacks: emulated around one real rank, or estimated from a fake capture."""
 
+from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.emulation import settings
 from torchtwin.emulation.session import run_ranks
 from torchtwin.errors import ScriptError, TorchtwinError
@@ -9,7 +10,6 @@ from torchtwin.estimator.cluster.summary import summarise
 from torchtwin.estimator.workload import tf32_of
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.launch import DEFAULT_SKIP
 from torchtwin.recorder.fake.command import capture_on_fake_device
 from torchtwin.recorder.protocol import capture_settings
 from torchtwin.results.estimate_cluster import ClusterEstimateResult

@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 import torch
 
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.link import Link
+from torchtwin.agent.steps import StepFinder
 from torchtwin.hardware.meters import Consumption, Meter
-from torchtwin.launch.link import Link
-from torchtwin.launch.steps import StepFinder
-from torchtwin.recorder.eager import force_eager
 from torchtwin.recorder.session import Session
 from torchtwin.recorder.twin_maker import rank_and_world
 from torchtwin.scoring.gate_probe import GateProbe

@@ -6,9 +6,9 @@ import sys
 import time
 from dataclasses import replace
 
+from torchtwin.agent import DEFAULT_SKIP
+from torchtwin.agent.job import Job
 from torchtwin.errors import ScriptError
-from torchtwin.launch import DEFAULT_SKIP
-from torchtwin.launch.job import Job
 from torchtwin.scoring import formulas
 from torchtwin.scoring.gate import curve_of
 from torchtwin.scoring.protocol import Phases, RankReport

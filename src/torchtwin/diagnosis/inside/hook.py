@@ -11,6 +11,10 @@ from typing import Any
 import psutil
 import torch
 
+from torchtwin.agent import torch_hooks
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.link import Link
+from torchtwin.agent.steps import StepFinder
 from torchtwin.diagnosis.inside import shadow, values
 from torchtwin.diagnosis.inside.line_clock import LineClock
 from torchtwin.diagnosis.inside.loaders import watch_loaders
@@ -19,11 +23,7 @@ from torchtwin.diagnosis.inside.outcomes import Outcomes
 from torchtwin.diagnosis.inside.repeatability import make_repeatable
 from torchtwin.diagnosis.inside.step_clock import StepClock, gpu_in_use
 from torchtwin.diagnosis.protocol import FEWEST_STEPS, Profile, Reply, Request, Settings
-from torchtwin.launch import torch_hooks
-from torchtwin.launch.link import Link
-from torchtwin.launch.steps import StepFinder
 from torchtwin.probes import profiler
-from torchtwin.recorder.eager import force_eager
 from torchtwin.twin import file
 
 Steps = Generator[None, None, None]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtwin.agent import torch_hooks
 from torchtwin.diagnosis.protocol import CHECKED_STEPS, Outcome
-from torchtwin.launch import torch_hooks
 
 _SAMPLED = 1021
 _PIECE = 2**24

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from torchtwin.agent.sources import owner_of
 from torchtwin.diagnosis.inside import shadow, values
-from torchtwin.launch.sources import owner_of
 
 FOLDER_VARIABLE, WATCH_VARIABLE = "TORCHTWIN_TRIAL", "TORCHTWIN_TRIAL_WATCHES"
 

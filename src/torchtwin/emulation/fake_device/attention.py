@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from torchtwin.emulation.patches import Function
+from torchtwin.agent.patches import Function
 
 aten: Any = torch.ops.aten
 _C: Any = torch._C

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtwin.agent.patches import Function, Patches
 from torchtwin.emulation.fake_device.operations import map_tensors, tensors_in
 from torchtwin.emulation.fake_device.overrides import Overrides
 from torchtwin.emulation.fake_device.placement import index_of
-from torchtwin.emulation.patches import Function, Patches
 
 POLICIES = {
     "lower": """_convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d

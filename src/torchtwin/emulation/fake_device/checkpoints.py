@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from torchtwin.agent.patches import Function, Patches
 from torchtwin.emulation.fake_device.placement import index_of, knowledge_of
 from torchtwin.emulation.fake_device.remarks import Remarks
 from torchtwin.emulation.old_files import OldFiles, path_of, wrap_savers
-from torchtwin.emulation.patches import Function, Patches
 
 _PLACEHOLDER = b"torchtwin: a fake run has no weights to save."
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from torchtwin.agent.patches import Function, Patches
 from torchtwin.emulation.fake_device.attention import attention
 from torchtwin.emulation.fake_device.overrides import Overrides
-from torchtwin.emulation.patches import Function, Patches
 from torchtwin.probes import operator_level
 
 aten: Any = torch.ops.aten

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import torch
 import torch.backends.cudnn
 
+from torchtwin.agent.patches import Function, Patches, returning
 from torchtwin.emulation.fake_device.gpus import Event, Gpus, Stream
 from torchtwin.emulation.fake_device.placement import Device
 from torchtwin.emulation.fake_device.remarks import Unsupported
-from torchtwin.emulation.patches import Function, Patches, returning
 
 NAME = "torchtwin fake GPU"
 _CAPABILITY = (9, 0)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from torchtwin.agent.patches import Patches
 from torchtwin.emulation.fake_device import overrides
 from torchtwin.emulation.fake_device.autocast import cast_as_cuda_does
 from torchtwin.emulation.fake_device.composites import choose_as_cuda_does, choose_without_reading
@@ -17,7 +18,6 @@ from torchtwin.emulation.fake_device.kernels import Kernels
 from torchtwin.emulation.fake_device.placement import Memory, device_of, plain
 from torchtwin.emulation.fake_device.tensor_api import answer_for_tensors
 from torchtwin.emulation.fake_device.transfers import Transfer
-from torchtwin.emulation.patches import Patches
 from torchtwin.errors import TorchtwinError
 
 __all__ = ["FakeDevice", "Transfer", "device_of", "plain"]

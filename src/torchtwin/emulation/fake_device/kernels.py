@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchtwin.agent.operator_level import kernel_to_look_inside
 from torchtwin.emulation.fake_device.computing import compute
 from torchtwin.emulation.fake_device.gpus import Gpus
 from torchtwin.emulation.fake_device.hollow import HollowKernels
@@ -14,7 +15,6 @@ from torchtwin.emulation.fake_device.operations import Operation, traits_of
 from torchtwin.emulation.fake_device.placement import index_of, is_pinned, own_block
 from torchtwin.emulation.fake_device.remarks import Unsupported
 from torchtwin.emulation.fake_device.transfers import transfers_in
-from torchtwin.probes.operator_level import kernel_to_look_inside
 
 _C: Any = torch._C
 _NEED_ONE_DEVICE = frozenset({"mm", "addmm", "bmm", "convolution", "embedding", "cat", "nll_loss_forward"})

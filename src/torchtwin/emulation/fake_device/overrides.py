@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.library import Library, fallthrough_kernel
 
+from torchtwin.agent.patches import Patches
 from torchtwin.emulation.fake_device.operations import tensors_in
 from torchtwin.emulation.fake_device.placement import index_of
-from torchtwin.emulation.patches import Patches
 
 _C: Any = torch._C
 _KEY_NAME = "TESTING_ONLY_GenericMode"

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from torchtwin.agent.patches import Patches, returning
 from torchtwin.emulation import objects, stages, torch_private
 from torchtwin.emulation.fake_device.operations import map_tensors
 from torchtwin.emulation.fake_device.placement import (
@@ -23,7 +24,6 @@ from torchtwin.emulation.fake_device.placement import (
 from torchtwin.emulation.fake_device.remarks import Remarks, Unsupported
 from torchtwin.emulation.fake_device.seat import Letters, Seat
 from torchtwin.emulation.group import EmulatedGroup
-from torchtwin.emulation.patches import Patches, returning
 from torchtwin.emulation.requests import Request, listed
 from torchtwin.emulation.values import Values
 from torchtwin.emulation.work import EmulatedWork

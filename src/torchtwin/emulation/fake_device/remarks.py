@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from traceback import walk_stack
 from types import FrameType
 
+from torchtwin.agent.sources import owner_of
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch.sources import owner_of
 
 _MOST_LINES = 4
 

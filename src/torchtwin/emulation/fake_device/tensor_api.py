@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device
 
+from torchtwin.agent.patches import Function, Patches, returning
 from torchtwin.emulation.fake_device import guesses
 from torchtwin.emulation.fake_device.gpus import Gpus
 from torchtwin.emulation.fake_device.operations import map_tensors, tensors_in
@@ -21,7 +22,6 @@ from torchtwin.emulation.fake_device.placement import (
     is_pinned,
     knowledge_of,
 )
-from torchtwin.emulation.patches import Function, Patches, returning
 
 _C: Any = torch._C
 _FACTORIES = """empty empty_strided empty_permuted zeros ones full eye arange linspace logspace rand randn randint

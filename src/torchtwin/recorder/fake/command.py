@@ -5,10 +5,10 @@ import dataclasses
 from msgspec.structs import replace
 
 from torchtwin import progress
+from torchtwin.agent.job import Command, Job, command_words
 from torchtwin.emulation.fake_device.seat import Seat
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.errors import ScriptError, TorchtwinError
-from torchtwin.launch.job import Command, Job, command_words
 from torchtwin.recorder.command import Captured
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.world import Recording, record_ranks

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.patches import Patches
+from torchtwin.agent.torch_hooks import watch_new_optimizers
 from torchtwin.emulation.fake_device.device import FakeDevice
 from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.fake_device.seat import Seat
-from torchtwin.emulation.patches import Patches
 from torchtwin.errors import TorchtwinError
-from torchtwin.launch.torch_hooks import watch_new_optimizers
-from torchtwin.recorder.eager import force_eager
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
 from torchtwin.twin.model import Twin

@@ -3,13 +3,13 @@
 import sys
 from typing import Any
 
+from torchtwin.agent.link import Link
+from torchtwin.agent.patches import Patches
 from torchtwin.emulation.fake_device.checkpoints import Checkpoints
 from torchtwin.emulation.fake_device.device import FakeDevice
 from torchtwin.emulation.fake_device.failures import lack_behind, traceback_without_us
 from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.launchers import start_only
-from torchtwin.emulation.patches import Patches
-from torchtwin.launch.link import Link
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.inside import ScriptCapture

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 import torch
 from msgspec.structs import replace
 
+from torchtwin.agent.steps import Shapes
 from torchtwin.emulation.fake_device.device import FakeDevice
 from torchtwin.emulation.fake_device.ranks import FakeRank
-from torchtwin.launch.steps import Shapes
 from torchtwin.recorder.environment import describe_environment
 from torchtwin.recorder.fake.operators import FakeRecorder
 from torchtwin.recorder.fake.steps import step_of

@@ -19,8 +19,8 @@ from typing import Self
 import msgspec
 import psutil
 
+from torchtwin.agent.link import JOB_VARIABLE, SETTINGS_NAME, SOCKET_NAME, Message, pack, unpack
 from torchtwin.errors import ScriptError, TorchtwinError
-from torchtwin.launch.link import JOB_VARIABLE, SETTINGS_NAME, SOCKET_NAME, Message, pack, unpack
 
 Command = str | Sequence[str | os.PathLike[str]]
 

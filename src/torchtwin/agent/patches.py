@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 
-from torchtwin.launch.torch_hooks import replace
+from torchtwin.agent.torch_hooks import replace
 
 Function = Callable[..., Any]
 _ABSENT = object()

@@ -9,8 +9,8 @@ import torch
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtwin.launch.torch_hooks import replace
-from torchtwin.probes.operator_level import kernel_to_look_inside
+from torchtwin.agent.operator_level import kernel_to_look_inside
+from torchtwin.agent.torch_hooks import replace
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

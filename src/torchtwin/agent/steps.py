@@ -16,7 +16,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from torchtwin.launch import DEFAULT_SKIP, torch_hooks
+from torchtwin.agent import DEFAULT_SKIP, torch_hooks
 
 ON_OPTIMIZER = "optimizer"
 

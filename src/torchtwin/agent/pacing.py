@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
+from torchtwin.agent.job import Job
 from torchtwin.errors import ScriptError
-from torchtwin.launch.job import Job
 
 
 class Request(Struct):

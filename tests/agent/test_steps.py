@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchtwin.launch.steps import StepFinder
+from torchtwin.agent.steps import StepFinder
 
 
 class Log(list):

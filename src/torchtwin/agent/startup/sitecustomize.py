@@ -54,7 +54,7 @@ def find(plan: dict[str, Any], name: str) -> Any:
 
 
 def call_hook(plan: dict[str, Any]) -> None:
-    link, hook = find(plan, "torchtwin.launch.link:Link").of_this_job(), find(plan, plan["hook"])
+    link, hook = find(plan, "torchtwin.agent.link:Link").of_this_job(), find(plan, plan["hook"])
     link.send("started")
     hook(link)
 
