@@ -10,7 +10,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtwin.agent.operator_level import kernel_to_look_inside
-from torchtwin.agent.torch_hooks import replace
+from torchtwin.agent.patches import replace
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

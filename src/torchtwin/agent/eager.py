@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.torch_hooks import Undo, replace
+from torchtwin.agent.patches import Undo, replace
 
 
 def force_eager() -> Undo:

@@ -1,7 +1,7 @@
-"""A user's command, running with a hook in each of its Python processes."""
+"""One run of a script, with the agent in each of its Python processes."""
 
-import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,89 +14,101 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import msgspec
-import psutil
 
-from torchtwin.agent.link import JOB_VARIABLE, SETTINGS_NAME, SOCKET_NAME, Message, pack, unpack
+from torchtwin.agent.keeper import Commands, Guards
+from torchtwin.agent.link import Message, pack, unpack
+from torchtwin.agent.plan import JOB_VARIABLE, Plan
+from torchtwin.agent.script import Script, shown_path
+from torchtwin.agent.view import setup
 from torchtwin.errors import ScriptError, TorchtwinError
 
-Command = str | Sequence[str | os.PathLike[str]]
-
 _POLL_S = 0.1
-_LONGEST_SOCKET_FOLDER = 70  # a socket's whole path is limited to about 100 bytes
-
-
-def command_words(command: Command) -> list[str]:
-    words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
-    if not words:
-        raise TorchtwinError("the command is empty. Give one such as: python train.py")
-    return words
+_LONGEST_SOCKET_FOLDER = 50  # a socket's whole path is limited to 107 bytes, and the script makes some too
+_FULL_BYTES = 2**20
+_OUT_OF_SPACE = re.compile("No space left on device|Disk quota exceeded")
+_UNGUARDED_VARIABLE = "TORCHTWIN_UNGUARDED"
+# The program is not on the command line, so that `pkill -f torchtwin` spares the process that clears up.
+_KEEPER = "import os; exec(os.environ['KEEPER'])"
 
 
 class Job:
-    """A context manager. On leaving it, however that happens, every process of the job is gone.
+    """A context manager. When it is left, or this process dies, every process of the job ends and its folder goes.
 
-    `hook` names a function, as "module:function", that each process calls with a `Link` once it has
-    imported torch. That includes launchers and loader workers, so a hook should wait for steps. A program of
-    our own needs no hook: it calls `Link.of_this_job`. `early_hook` is called with nothing as Python starts, and
-    the process ends if it fails.
+    `plugin` names a subclass of `Plugin`, which reads `settings`. A program of our own needs none: it calls
+    `link_of_this_job`. The command is started once for each of `ranks`, with those variables, in one view of the
+    files. `streams` are its standard input, output and error. The other arguments are as in `Plan`.
     """
 
     def __init__(
         self,
-        command: Command,
-        hook: str | None,
+        script: Script,
+        plugin: str | None = None,
         settings: object = None,
         *,
-        environment: Mapping[str, str] | None = None,
-        stdout: int | None = None,
-        stderr: int | None = None,
-        early_hook: str | None = None,
+        ranks: Sequence[Mapping[str, str]] = ({},),
+        streams: Sequence[int | IO[bytes] | None] = (None, None, None),
+        early: str | None = None,
+        quiet: bool = False,
     ) -> None:
-        self.command = command_words(command)
-        self.hooked = False
-        """Whether any process has imported torch."""
-        self._hook, self._early_hook, self._settings = hook, early_hook, settings
-        self._environment, self._stdout, self._stderr = dict(environment or {}), stdout, stderr
+        self.script = script
+        self.statuses: dict[int, int] = {}
+        """Of the commands that have ended, by their place in `ranks`."""
+        self.tracebacks: list[str] = []
+        self._settings, self._ranks, self._streams = settings, ranks, streams
+        version, library = list(sys.version_info[:2]), str(Path(msgspec.__file__).parents[1])
+        answers = {prompt: list(typed) for prompt, typed in script.history.answers.items()}
+        self._plan = Plan(plugin, early, script.skip, script.step_on, None, answers, quiet, version, library)
+        self._hooked, self._supervised = False, True
+        self._no_room_for: str | None = None
         self._connections: list[Connection] = []
         self._senders: dict[int, Connection] = {}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             short = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER else "/tmp"
-            self.folder = folder = Path(tempfile.mkdtemp(prefix="torchtwin-", dir=short))
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            (folder / SETTINGS_NAME).write_bytes(msgspec.msgpack.encode(self._settings))
+            self.folder = Path(tempfile.mkdtemp(prefix="torchtwin-", dir=short)).resolve()
+            stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
             self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            self._listener.bind(str(folder / SOCKET_NAME))
+            self._listener.bind(str(self.folder / "link"))
             self._listener.listen(socket.SOMAXCONN)
-            self._plan = json.dumps({"hook": self._hook, "early_hook": self._early_hook, **_plan(folder)})
-            self._process = self._start()
+            self._keeper = self._start_keeper()
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
-            self._kill_all()
-            for connection in self._connections:
-                connection.close()
+            try:
+                self._note_held_back()
+            finally:
+                self._keeper.terminate()
+                self._keeper.wait()
+                for connection in self._connections:
+                    connection.close()
+
+    @property
+    def has_ended(self) -> bool:
+        """All its commands, or one that failed."""
+        return len(self.statuses) == len(self._ranks) or any(self.statuses.values())
 
     def receive(self, timeout_s: float | None = None) -> Message | None:
-        """The next message, or None once the command has ended. Raises TimeoutError."""
+        """The plug-in's next message, or None once the job has ended. Raises TimeoutError."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         while True:
-            ended = self._process.poll() is not None
-            ready = wait([self._listener, *self._connections], 0 if ended else _POLL_S)
+            ended = self.has_ended
+            ready = wait([self._listener, *self._connections], 0 if ended or timeout_s == 0 else _POLL_S)
             if not ready and ended:
                 return None
-            if not ready and deadline is not None and time.monotonic() > deadline:
+            if not ready and self._keeper.poll() is not None:
+                raise ScriptError(f"the process that watched over {self.script} was stopped.")
+            if not ready and deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError
             if self._listener in ready:
                 self._connections.append(Connection(self._listener.accept()[0].detach()))
             for connection in [connection for connection in self._connections if connection in ready]:
-                if message := self._read(connection):
+                if (message := self._read(connection)) and not self._take(message):
                     return message
 
     def messages(self) -> Iterator[Message]:
@@ -108,38 +120,65 @@ class Job:
             self._senders[process].send_bytes(pack(kind, body))
 
     def wait(self) -> int:
-        """The command's exit status."""
-        return self._process.wait()
+        """The exit status: the first that is not 0."""
+        for _ in self.messages():
+            pass
+        return next(filter(None, self.statuses.values()), 0)
 
     def check(self) -> None:
-        """Once the command has ended, raise if it failed or never reached our hook."""
-        status, shown = self.wait(), shlex.join(self.command)
+        """Once the job has ended, raise if it failed or never reached the agent."""
+        status = self.wait()
         if status == -signal.SIGINT:
             raise KeyboardInterrupt
+        if status and (message := self._lack_of_room()):
+            raise ScriptError(message)
         if status < 0:
             hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
-            raise ScriptError(f"`{shown}` was killed by a signal: {signal.strsignal(-status)}.{hint}")
+            raise ScriptError(f"{self.script} was killed by a signal: {signal.strsignal(-status)}.{hint}")
         if status:
-            raise ScriptError(f"`{shown}` failed with exit status {status}. Its own output is above.")
-        if not self.hooked:
+            shown = self._plan.quiet and self.tracebacks
+            output = f"\n{self.tracebacks[0].rstrip()}" if shown else " Its own output is above."
+            raise ScriptError(f"{self.script} failed with exit status {status}.{self._clues()}{output}")
+        if not self._hooked:
             raise ScriptError(
-                f"`{shown}` ended without importing torch where torchtwin could see it. It must start Python "
-                "on this machine, without -I, -E or -S, and pass PYTHONPATH on."
+                f"{self.script} ended without importing torch where torchtwin could see it. It must start Python "
+                "3.11 or newer on this machine, without -I, -E or -S, and pass PYTHONPATH on."
             )
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        environment = {**os.environ, **self._environment, JOB_VARIABLE: self._plan}
-        search_path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-        try:
-            return subprocess.Popen(self.command, env=environment, stdout=self._stdout, stderr=self._stderr)
-        except OSError as error:
-            program = self.command[0]
-            if program.endswith(".py"):
-                raise TorchtwinError(
-                    f"{program} is a script, not a command. Put `python` before it: python {shlex.join(self.command)}"
-                ) from error
-            raise TorchtwinError(f"cannot start {program}: {error.strerror}.") from error
+    def _start_keeper(self) -> "subprocess.Popen[bytes]":
+        script, folder = self.script, self.folder
+        cwd = script.cwd or Path.cwd()
+        variables = {**os.environ, **script.variables, JOB_VARIABLE: str(folder)}
+        search_path = [str(Path(__file__).with_name("startup")), variables.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+        if script.private:
+            self._plan = self._plan._replace(view=setup.lay_out(folder, script.allow_writes, variables, cwd))
+        self._plan.save(folder)
+        commands = Commands(
+            list(map(os.fsencode, script.words)),
+            [
+                {os.fsencode(k): os.fsencode(v) for k, v in {**variables, **own}.items()}
+                for own in self._ranks
+            ],
+            os.fsencode(cwd),
+            os.getpid(),
+            _UNGUARDED_VARIABLE in os.environ,
+        )
+        for name, content in (("commands", commands), ("settings", self._settings)):
+            (folder / name).write_bytes(msgspec.msgpack.encode(content))
+        paths = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
+        program = (
+            f"import pathlib, sys; sys.path += {paths!r}; from torchtwin.agent.keeper import main; "
+            f"main(pathlib.Path({str(folder)!r}))"
+        )
+        stdin, stdout, stderr = self._streams
+        return subprocess.Popen(
+            [os.path.realpath(sys.executable), "-P", "-S", "-c", _KEEPER],
+            env={**os.environ, "KEEPER": program},
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+        )
 
     def _read(self, connection: Connection) -> Message | None:
         try:
@@ -149,47 +188,99 @@ class Job:
             connection.close()
             return None
         self._senders[message.sender] = connection
-        self.hooked = True
-        if message.kind == "gave_up":
-            raise ScriptError(message.read(str))
-        return None if message.kind == "started" else message
+        return message
 
-    def _kill_all(self) -> None:
-        # The job shares our process group, to keep the terminal, so its processes are found one by one.
-        for _ in range(100):
-            members = self._living_members()
-            if not members:
-                break
-            # Frozen first, so that none sees another die and prints a traceback about it.
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for member in members:
-                    with suppress(psutil.Error):
-                        member.send_signal(number)
-            time.sleep(0.02)
-        self._process.wait()
+    def _take(self, message: Message) -> bool:
+        """Whether it was the agent's own, and not a plug-in's."""
+        history = self.script.history
+        match message.kind:
+            case "started":
+                self._hooked = True
+            case "exited":
+                number, self.statuses[number] = message.read(tuple[int, int])
+            case "raised":
+                self.tracebacks.append(message.read(str))
+            case "answer":
+                prompt, answer = message.read(tuple[str, str])
+                history.answers.setdefault(prompt, []).append(answer)
+            case "upload":
+                history.held_back[message.read(str)] = None
+            case "no_room":
+                self._no_room_for = message.read(str)
+            case "refused":
+                history.warnings[_refusal(message.read(str))] = None
+            case "guards":
+                self._note_guards(message.read(Guards))
+            case "gave_up":
+                raise ScriptError(message.read(str))
+            case "unstarted":
+                raise _unstarted(self.script.words, message.read(str))
+            case _:
+                return False
+        return True
 
-    def _living_members(self) -> set[psutil.Process]:
-        members = set()
-        with suppress(psutil.Error):
-            if self._process.poll() is None:
-                first = psutil.Process(self._process.pid)
-                members = {first, *first.children(recursive=True)}
-        # Orphans are known by the variable that they inherited, which names this job's own folder.
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get(JOB_VARIABLE) == self._plan:
-                    members.add(process)
-        return set(filter(_is_alive, members))
+    def _note_guards(self, guards: Guards) -> None:
+        self._supervised = guards.supervisor
+        if guards.supervisor:
+            return
+        if not guards.landlock and _UNGUARDED_VARIABLE not in os.environ:
+            raise TorchtwinError(
+                f"{self.script} was not run, since this system could not keep it from changing your files: it has "
+                f"neither seccomp notifications (Linux 5.9) nor Landlock. With {_UNGUARDED_VARIABLE}=1, what Python, "
+                "torch.save, safetensors and SQLite write is held back, and all other writes are real."
+            )
+        others = "were refused, unless under --allow-writes PATH" if guards.landlock else "were real"
+        warning = (
+            f"This system has no seccomp notifications, so writes by native code and other programs {others}."
+        )
+        self.script.history.warnings[warning] = None
+
+    def _note_held_back(self) -> list[str]:
+        paths = (
+            list(map(shown_path, setup.held_back(self.folder, self._plan.view))) if self._plan.view else []
+        )
+        self.script.history.held_back |= dict.fromkeys(paths)
+        return paths
+
+    def _lack_of_room(self) -> str | None:
+        """Native code words that as it likes, so the disk is asked too."""
+        is_full = shutil.disk_usage(self.folder).free < _FULL_BYTES or _OUT_OF_SPACE.search(
+            "".join(self.tracebacks)
+        )
+        if not self._plan.view or not (self._no_room_for or is_full):
+            return None
+        path = shown_path(self._no_room_for or "") or next(reversed(self._note_held_back()), "its files")
+        return (
+            f"{self.script} failed, since there is no room for {path} in {self.folder.parent}, where its writes are "
+            "held back. Point TMPDIR at a larger disk, or let the real files be written with --allow-writes PATH."
+        )
+
+    def _clues(self) -> str:
+        """Where the private view may be why it failed."""
+        clues = list(self.script.history.warnings)
+        if not self._supervised and (
+            denied := re.search(r"\[Errno 13\].*: '(.*)'", "".join(self.tracebacks))
+        ):
+            clues.append(_refusal(denied[1]))
+        missing = (
+            re.search(r"No such file|CalledProcessError", "".join(self.tracebacks)) or not self.tracebacks
+        )
+        if missing and (paths := self._note_held_back()):
+            clues.append(
+                f"Its writes to {', '.join(paths[:3])} were held back, and other programs cannot enter, list or run "
+                "what is. If it needs that, give --allow-writes PATH."
+            )
+        return "".join(f" {clue}" for clue in clues)
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _refusal(path: str) -> str:
+    flag = shlex.join(["--allow-writes", shown_path(str(Path(path).parent))])
+    return f"A write to {shown_path(path)} could not be held back, so it was refused. {flag} lets it through."
 
 
-def _plan(folder: Path) -> dict[str, object]:
-    """What `startup/sitecustomize.py` is told. The paths let another environment borrow our packages."""
-    paths = [str(Path(__file__).parents[2]), str(Path(msgspec.__file__).parents[1])]
-    return {"folder": str(folder), "python": sys.version_info[:2], "paths": paths}
+def _unstarted(words: list[str], reason: str) -> TorchtwinError:
+    if words[0].endswith(".py"):
+        return TorchtwinError(
+            f"{words[0]} is a script, not a command. Put `python` before it: python {shlex.join(words)}"
+        )
+    return TorchtwinError(f"cannot start {words[0]}: {reason}.")

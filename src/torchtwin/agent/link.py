@@ -1,22 +1,22 @@
-"""The hook's end of the line to the torchtwin process that started the job."""
+"""A job's end of the channel to the torchtwin process that started it."""
 
 import gc
 import io
-import json
 import os
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import msgspec
 
-T = TypeVar("T")
+from torchtwin.agent.plan import JOB_VARIABLE
 
-JOB_VARIABLE = "TORCHTWIN_JOB"
-SOCKET_NAME = "link"
-SETTINGS_NAME = "settings"
+T = TypeVar("T")
 
 
 class Message(msgspec.Struct, array_like=True):
@@ -37,56 +37,58 @@ def unpack(data: bytes) -> Message:
     return msgspec.msgpack.decode(data, type=Message)
 
 
+def printable(text: str) -> str:
+    """A path can hold bytes that are no text, which a message cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class Link:
-    """If torchtwin has gone away, using the link ends this process, so that nothing is left running."""
+    def __init__(self, folder: Path, on_loss: Callable[[], object] = lambda: os._exit(1)) -> None:
+        self.folder, self._on_loss = folder, on_loss
+        self._connections: dict[int, tuple[Connection, threading.Lock]] = {}
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._connections: dict[int, Connection] = {}
-
-    @classmethod
-    def of_this_job(cls) -> "Link":
-        return cls(Path(json.loads(os.environ[JOB_VARIABLE])["folder"]))
-
-    def settings(self, shape: type[T]) -> T:
-        return msgspec.msgpack.decode((self.folder / SETTINGS_NAME).read_bytes(), type=shape)
+    def read(self, name: str, shape: type[T]) -> T:
+        """What torchtwin has left in the job's folder."""
+        return msgspec.msgpack.decode((self.folder / name).read_bytes(), type=shape)
 
     def send(self, kind: str, body: object = None) -> None:
         try:
-            self._connection().send_bytes(pack(kind, body))
+            connection, lock = self._connection()
+            with lock:
+                connection.send_bytes(pack(kind, printable(body) if isinstance(body, str) else body))
         except OSError:
-            _leave()
+            self._on_loss()
 
     def receive(self) -> Message:
         try:
-            return unpack(self._connection().recv_bytes())
+            return unpack(self._connection()[0].recv_bytes())
         except (OSError, EOFError):
-            _leave()
+            os._exit(1)
 
     def send_last(self, kind: str, body: object = None) -> NoReturn:
         """Send, and run no more of the script.
 
-        It waits to be killed. Raising would run the script's `finally` blocks, which may save a barely
-        trained model over a good one, and exiting would break peers that are still finishing their step.
+        It waits to be killed. Raising would run the script's `finally` blocks, which may save or upload a barely
+        trained model, and exiting would break peers that are still finishing their step.
         """
-        _flush_open_files()
+        flush_open_files()
         self.send(kind, body)
         while True:
             self.receive()
 
-    def _connection(self) -> Connection:
+    def _connection(self) -> tuple[Connection, threading.Lock]:
         # A forked process must not share its parent's socket.
         if os.getpid() not in self._connections:
-            self._connections[os.getpid()] = Client(str(self.folder / SOCKET_NAME), "AF_UNIX")
+            self._connections[os.getpid()] = Client(str(self.folder / "link"), "AF_UNIX"), threading.Lock()
         return self._connections[os.getpid()]
 
 
-def _leave() -> NoReturn:
-    _flush_open_files()
-    os._exit(1)
+@cache
+def link_of_this_job() -> Link:
+    return Link(Path(os.environ[JOB_VARIABLE]))
 
 
-def _flush_open_files() -> None:
+def flush_open_files() -> None:
     writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     for file in (sys.stdout, sys.stderr, *(item for item in gc.get_objects() if type(item) in writers)):
         with suppress(OSError, ValueError, RuntimeError, AttributeError):

@@ -21,6 +21,8 @@ class Round(Struct):
     """One rank's answer."""
 
     step_ms: list[float] = []
+    typical: list[bool] = []
+    """For each step: whether it was of the usual kind."""
     cpu_percent: float = 0.0
     page_faults: float = 0.0
     gpu_percent: float | None = None
@@ -47,9 +49,14 @@ class PacedJob:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def adopt(self, job: Job, cleanup: ExitStack) -> None:
+        """Begin with a job that is running already."""
+        self._job, self.starts = job, 1
+        self._stack.push(cleanup)
+
     def ask(self, request: Request) -> list[Round]:
-        for _ in range(2):
-            while len(self._processes) < self.ranks and self.next_greeting() is not None:
+        for _ in range(3):
+            while len(self._processes) < self.ranks and self._await_greeting():
                 pass
             job = self._running()
             for process in self._processes:
@@ -64,16 +71,15 @@ class PacedJob:
             self._job, self._processes = None, []
         raise ScriptError("the script ends too soon after its warm-up to be timed. Let it run more steps.")
 
-    def next_greeting(self) -> bytes | None:
-        """Wait for one more process to be ready. None if the command ends first."""
+    def _await_greeting(self) -> bool:
+        """Wait for one more process to be ready. False if the command ends first."""
         job = self._running()
-        message = job.receive()
-        if message is None:
+        if (message := job.receive()) is None:
             job.check()
-            return None
+            return False
         self._processes.append(message.sender)
         self.greetings.append(bytes(message.body))
-        return self.greetings[-1]
+        return True
 
     def _running(self) -> Job:
         if self._job is None:

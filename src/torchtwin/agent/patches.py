@@ -1,5 +1,6 @@
-"""Changes to PyTorch's modules and classes that are all taken back together."""
+"""Changes to modules and classes that can be taken back."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -8,10 +9,23 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 
-from torchtwin.agent.torch_hooks import replace
-
 Function = Callable[..., Any]
+Undo = Callable[[], None]
 _ABSENT = object()
+
+
+def replace(owner: object, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> Undo:
+    """Put `wrap(original)` in the place of a function."""
+    original = getattr(owner, name)
+    replacement = functools.wraps(original)(wrap(original))
+    setattr(owner, name, replacement)
+
+    def undo() -> None:
+        # If someone has wrapped ours since, ours has to stay under theirs.
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)
+
+    return undo
 
 
 class Patches(ExitStack):
@@ -70,12 +84,15 @@ class _Finder:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec is not None:
+        if spec is not None and spec.loader is not None:
             load = spec.loader.exec_module
 
+            # Libraries look for a module without importing it, so this stays in place until it really loads.
             def load_and_patch(module: ModuleType) -> None:
                 load(module)
-                self._patch(module)
+                if module.__name__ == name and self in sys.meta_path:  # a loader may serve many modules
+                    self.remove()
+                    self._patch(module)
 
             spec.loader.exec_module = load_and_patch
         return spec

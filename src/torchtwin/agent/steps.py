@@ -4,236 +4,314 @@ In training that is after the optimizers have stepped. Otherwise it is at each c
 module. A script may evaluate before it trains, so module calls count only until an optimizer steps.
 """
 
+import os
+import re
 import sys
+import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from torchtwin.agent import DEFAULT_SKIP, torch_hooks
+from torchtwin.agent import DEFAULT_SKIP, ON_OPTIMIZER, torch_hooks
+from torchtwin.agent.census import Census
+from torchtwin.agent.kinds import BACKWARD, Call, Cycle, Kind, Kinds, Shapes
+from torchtwin.agent.patches import replace
+from torchtwin.agent.rollouts import DataFlow
+from torchtwin.agent.sources import owner_of
 
-ON_OPTIMIZER = "optimizer"
-
-Shapes = tuple[tuple[int, ...], ...]
+Change = Literal["training", "cycle", "phase"]
+"""Training has begun; a step now has other bounds; or another kind of step has become the usual one."""
 
 _MOST_SHAPES = 1024
 _PATIENCE = 8
 """Steps of one optimizer after which another that has never stepped is taken to be unused."""
-_TRAINING_WORDS = (b"optim.", b"optim import", b"Trainer(", b".fit(")
+_CALLS_BEFORE_TRAINING = {"optimizer": 20_000, "source": 2_000, None: 0}
+"""How long training is awaited, by what suggests that it will come."""
+_UPDATES_BETWEEN_ROLLOUTS = 1024
+_TRAINING_WORDS = re.compile(rb"optim\.|optim import|Trainer\(|\.fit\(|\.backward\(|\btrain\w*\(")
 _IN_A_GRAPH = (
     "the script runs its step as a CUDA graph, which calls no operators and so cannot be recorded. "
     "Turn CUDA graphs off for this run."
 )
 
 
+class Boundary(NamedTuple):
+    completed: int
+    """Steps. The same number comes again after one whose update a GradScaler skipped."""
+    typical: bool = True
+    """Whether the step that has ended was of the usual kind."""
+    shapes: Shapes = ()
+    """What its outermost modules were given."""
+    usual_shapes: Shapes | None = None
+
+
 class StepListener(Protocol):
-    def boundary(self, completed: int) -> None:
-        """`completed` steps are over and the next begins. First called with `skip` at the latest.
+    def boundary(self, step: Boundary) -> None:
+        """First called with `skip` steps completed, at the latest."""
 
-        The same number comes again when a step did not count, because a GradScaler skipped its update.
-        """
+    def restart(self, change: Change) -> None:
+        """Steps will differ from those so far. When training begins, they are also counted afresh."""
 
-    def restart(self) -> None:
-        """The steps so far were module calls before training began. Forget them: counting starts again."""
+    def give_up(self, reason: str) -> None:
+        """The script's steps cannot be seen."""
 
 
 class StepFinder:
-    def __init__(
-        self,
-        listener: StepListener,
-        skip: int = DEFAULT_SKIP,
-        step_on: str | None = None,
-        give_up: Callable[[str], None] = lambda reason: None,
-    ) -> None:
-        """`give_up` is told why, once it is clear that the script's steps cannot be seen."""
-        self._give_up = give_up
-        self.completed = 0
-        self.input_shapes: Shapes = ()
-        """What the outermost modules were given in the step that has just ended."""
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._listener, self._skip, self._step_on = listener, skip, step_on
-        self._anchor_name: str | None = None
-        self._training = False
-        self._began = False
-        self._calls: Counter[int] = Counter()
-        self._names: dict[int, str] = {}
-        self._outermost = weakref.WeakValueDictionary[int, Module]()
+    def __init__(self, listener: StepListener, skip: int | None = None, step_on: str | None = None) -> None:
+        self.skip = DEFAULT_SKIP if skip is None else skip
+        self.last = Boundary(0)
+        self.training = False
+        self.process: int | None = None
+        """The one that takes the steps. Those forked from it do not."""
+        self.optimizers = weakref.WeakSet[Optimizer]()
+        self.kinds, self.cycle = Kinds(), Cycle()
+        self._listener, self._step_on = listener, step_on
+        self._named = None if step_on == ON_OPTIMIZER else step_on
+        self._anchor: Module | None = None
+        self._at_path: dict[int, Module | None] = {}
+        self._awaited_because: str | None = None
+        self._models: dict[int, tuple[weakref.ref[Module], Call | None]] = {}
+        self._module_calls = Counter[tuple[int, str]]()
+        self._all_calls, self._iteration, self._step = Counter[Call](), Counter[Call](), set[Call]()
         self._shapes: list[tuple[int, ...]] = []
-        self._submodules: dict[int, Module | None] = {}
-        self._cycle: Counter[int] = Counter()
+        self._backward_passes = self._whole_steps = 0
+        self._has_gradients = self._samples = False
+        self._early: dict[Call, bool] = {}
+        """The calls without gradients before the first update, and whether their results have been followed."""
+        self._flow: tuple[Call, DataFlow] | None = None
+        self._round = Counter[int]()
+        self._updates, self._patience = 0, 4 * _PATIENCE
+        self._last_update: dict[int, int] = {}
         self._unused: set[int] = set()
-        self._ever_stepped: set[int] = set()
-        self._module_undos = [torch_hooks.watch_all_modules(self._module_called)]
+        self._modules = torch_hooks.ModuleCalls()
         self._undos = [
+            self._modules.watch(self._module_called, self._is_anchor if self._named else None),
             torch_hooks.watch_new_optimizers(self._optimizer_created),
-            torch_hooks.OptimizerSteps(self._optimizers_stepped, self._update_skipped).undo,
+            torch_hooks.OptimizerSteps(self._backward, self._optimizers_stepped, self._update_skipped).undo,
+            replace(torch.distributions.Distribution, "__init__", self._watch_sampling),
         ]
 
     def close(self) -> None:
-        self._unwatch_modules()
+        self._stop_following()
+        self.process = -1
         for undo in self._undos:
             undo()
 
     @property
-    def rule(self) -> str | None:
-        """What a step is in this script, in words. None until that is known."""
-        if self._training:
-            return "an optimizer step" if len(self._ever_stepped) == 1 else "a round of all the optimizers"
-        return self._anchor_name and f"a call of {self._anchor_name}"
-
-    @property
     def counts_module_calls(self) -> bool:
-        return self._anchor_name is not None
+        return self._anchor is not None
 
     @property
-    def may_train_later(self) -> bool:
+    def expects_training(self) -> bool:
         """Whether the module calls that count as steps now could be an evaluation before training."""
-        if self._training or self._step_on:
+        if self.training or self._step_on or (self._has_gradients and not self.optimizers):
             return False
-        with suppress(OSError, AttributeError, TypeError):
-            source = Path(sys.modules["__main__"].__file__).read_bytes()  # type: ignore[arg-type]
-            return bool(self.optimizers) or any(word in source for word in _TRAINING_WORDS)
-        return bool(self.optimizers)
-
-    @property
-    def saw_anything(self) -> bool:
-        return bool(self._names or self._cycle or self.rule)
-
-    def notes_on_rarer_work(self, module_classes: Collection[str]) -> list[str]:
-        """Of models that ran before a step was found and are not among its modules, as an encoder is not."""
-        models = (class_name(module) for module in self._outermost.values() if _has_parameters(module))
-        absent = [name for name in models if name not in module_classes]
-        if not absent or not self.counts_module_calls or self._step_on:
-            return []
-        return [
-            f"A step is {self.rule}. {absent[0]} runs less often, so its work is not in the twin. If it runs "
-            f"once for each request, --step-on {absent[0]} records a whole one."
-        ]
-
-    def explain_shortage(self, needed: int) -> str:
-        """Why fewer than `needed` steps were found, and what to do."""
-        if self.rule:
-            advice = "Let it run longer" + (", or lower --skip." if self._skip else ".")
-            found = f"{self.completed} whole step{'' if self.completed == 1 else 's'}"
-            return f"the script ended after {found} (each {self.rule}), but {needed} are needed. {advice}"
-        seen = ", ".join(f"{self._names[key]} ({count}×)" for key, count in self._calls.most_common(5))
-        called = f"The outermost modules called were: {seen}." if seen else "It called no module."
-        if self._step_on not in (None, ON_OPTIMIZER):
-            return (
-                f"no module named {self._step_on!r} was called. {called} "
-                "Give --step-on a class name, or a dotted path inside an outermost module."
-            )
         return (
-            f"no step was found: no optimizer stepped, and no module with parameters was called over "
-            f"{self._skip} times. {called} Let the script run longer, lower --skip, name a module with "
-            "--step-on, or mark the steps yourself with torchtwin.record()."
+            self.cycle.iterations
+            < _CALLS_BEFORE_TRAINING["optimizer" if self.optimizers else self._awaited_because]
         )
 
-    def _module_called(self, module: Module, outermost: Module | None) -> None:
-        if torch.utils.data.get_worker_info() is not None or self.rule:
-            return
-        if outermost is None:
-            self._calls[id(module)] += 1
-            self._names[id(module)] = class_name(module)
-            self._outermost[id(module)] = module
-        if self._step_on not in (None, ON_OPTIMIZER):
-            if self._is_named(module, module if outermost is None else outermost):
-                self._anchor_on(module, 0)
-        elif outermost is not None:
-            return
-        elif self._step_on == ON_OPTIMIZER or (self.optimizers and torch.is_grad_enabled()):
-            if self.optimizers and not self._began:
+    @property
+    def expects_rollout(self) -> bool:
+        is_early = self.training and self.cycle.iterations < _UPDATES_BETWEEN_ROLLOUTS
+        return is_early and not self.cycle.lead and self._acts and self._has_other_calls
+
+    @property
+    def may_change(self) -> bool:
+        """Whether the script has something that its usual step does not use."""
+        models = (
+            model for reference, call in self._models.values() if call and (model := reference()) is not None
+        )
+        frozen = (not parameter.requires_grad for model in models for parameter in model.parameters())
+        unused = any(id(optimizer) not in self._last_update for optimizer in self.optimizers)
+        return self._has_other_calls or (self.training and (unused or any(frozen)))
+
+    def census(self) -> Census:
+        return Census(
+            self.skip,
+            self._step_on,
+            None if self._anchor is None else class_name(self._anchor),
+            len(self._last_update.keys() - self._unused) if self.training else 0,
+            self.last.completed,
+            self.cycle.period,
+            self.cycle.lead in self.cycle.rollouts,
+            self.kinds.usual,
+            self.kinds.counts.most_common(),
+            self._all_calls.most_common(),
+            [(name, count) for (_, name), count in self._module_calls.most_common(5)],
+        )
+
+    @property
+    def _has_other_calls(self) -> bool:
+        usual = self.kinds.usual
+        return not usual or not usual.calls.issuperset(self._early if self.training else self._all_calls)
+
+    @property
+    def _acts(self) -> bool:
+        """Its rollouts often pass through NumPy, where they cannot be followed."""
+        return self._samples or not {"gym", "gymnasium"}.isdisjoint(sys.modules)
+
+    def _module_called(self, module: Module, inputs: Any) -> Any:
+        if torch.utils.data.get_worker_info() is not None or torch_hooks.in_backward():
+            return None
+        is_outermost, with_gradients = self._modules.outermost is None, torch.is_grad_enabled()
+        model = self._model(module) if is_outermost else None
+        if self._anchor is None and not self.training:
+            self._look_for_steps(module, is_model=model is not None)
+        elif module is self._anchor:
+            self._end_iteration()
+        shapes = [() if each.is_nested else tuple(each.shape) for each in torch_hooks.tensors_in(inputs)]
+        self._shapes += (
+            shapes if len(self._shapes) < _MOST_SHAPES and (model or module is self._anchor) else []
+        )
+        if model is None:
+            return None
+        caller = sys._getframe(2)
+        call = model._replace(trains=True)
+        if not (with_gradients and module.training):
+            call = model._replace(detail=(hash(caller.f_code.co_filename), caller.f_lineno))
+        if not self.training and not call.trains:
+            self._early[call] = False
+        if not self.training:
+            call = call._replace(detail=tuple(int(size == 1) for shape in shapes[:1] for size in shape[1:]))
+        elif self._early.get(call) is False and self.cycle.last_seen[call] < self.cycle.iterations:
+            self._early[call] = True
+            self._flow = self._flow or (None if self._acts else (call, DataFlow()))
+        self._iteration[call] += 1
+        self._all_calls[call] += 1
+        return self._flow[1].mark if self._flow and not with_gradients else None
+
+    def _model(self, module: Module) -> Call | None:
+        """None for a loss or a transform."""
+        if id(module) not in self._models or self._models[id(module)][0]() is not module:
+            sizes = [0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in module.parameters()]
+            # Quantised and scripted models may keep their weights elsewhere.
+            has_weights = sizes or (module._modules and module.state_dict())
+            call = Call(class_name(module), sum(sizes), False) if has_weights else None
+            self._models[id(module)] = weakref.ref(module), call
+        return self._models[id(module)][1]
+
+    def _look_for_steps(self, module: Module, *, is_model: bool) -> None:
+        key = id(module), class_name(module)
+        self._module_calls[key] += self._modules.outermost is None
+        if self._named:
+            if self._is_anchor(module):
+                self._anchor = module
                 self._reach(0)
-        elif self._calls[id(module)] > self._skip and _has_parameters(module):
-            self._anchor_on(module, self._calls[id(module)] - 1)
+        elif self._step_on or (self.optimizers and torch.is_grad_enabled()):
+            if self.optimizers and self.process is None:
+                self._reach(0)
+        elif is_model and self._module_calls[key] > self.skip:
+            self._anchor, self._awaited_because = module, "source" if _mentions_training() else None
+            self._reach(self._module_calls[key] - 1)
 
-    def _is_named(self, module: Module, outermost: Module) -> bool:
-        name, kind = self._step_on or "", type(module)
-        if name in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}"):
-            return True
-        if id(outermost) not in self._submodules:
-            root = class_name(outermost)
-            paths = (
-                (f".{root}.{path}".replace("._orig_mod", ""), inner)
-                for path, inner in outermost.named_modules()
-            )
-            matches = sorted(
-                (pair for pair in paths if pair[0].endswith(f".{name}")), key=lambda p: len(p[0])
-            )
-            self._submodules[id(outermost)] = matches[0][1] if matches else None
-        return self._submodules[id(outermost)] is module
+    def _is_anchor(self, module: Module) -> bool:
+        if self._anchor is not None:
+            return module is self._anchor
+        kind, outermost = type(module), module if self._modules.outermost is None else self._modules.outermost
+        if id(outermost) not in self._at_path:
+            self._at_path[id(outermost)] = _at_path(outermost, self._named or "")
+        names = kind.__name__, f"{kind.__module__}.{kind.__qualname__}"
+        return self._named in names or module is self._at_path[id(outermost)]
 
-    def _anchor_on(self, module: Module, completed: int) -> None:
-        self._unwatch_modules()
-        self._anchor_name = class_name(module)
-        # The call that is under way reaches the new watcher too.
-        self.completed = completed - 1
-        self._module_undos = [torch_hooks.watch_module(module, self._anchor_called)]
+    def _watch_sampling(self, initialise: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and not self.training and self._modules.outermost is None:
+                self._samples |= not torch.is_grad_enabled()
+            return initialise(*args, **kwargs)
 
-    def _anchor_called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch_hooks.in_backward():
-            self._reach(self.completed + 1)
-            self._note_inputs(args, kwargs)
+        return watched
 
-    def _note_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if len(self._shapes) < _MOST_SHAPES:
-            self._shapes.extend(_shapes_in((args, kwargs), depth=3))
+    def _backward(self) -> None:
+        self._stop_following()
+        self._backward_passes, self._has_gradients = self._backward_passes + 1, True
+        self._iteration[Call(BACKWARD, self._backward_passes, True)] += 1
+
+    def _stop_following(self) -> None:
+        if self._flow:
+            (call, flow), self._flow = self._flow, None
+            flow.stop()
+            self.cycle.rollouts.update([call] if flow.reached_training else [])
 
     def _optimizer_created(self, optimizer: Optimizer) -> None:
-        own = _parameter_ids(optimizer)
+        own = set(map(id, _parameters(optimizer)))
         # A new optimizer of the same parameters replaces the old one.
-        self._unused.update(id(old) for old in self.optimizers if _parameter_ids(old) <= own)
+        self._unused.update(id(old) for old in self.optimizers if own.issuperset(map(id, _parameters(old))))
         self._unused.discard(id(optimizer))
+        self._last_update.pop(id(optimizer), None)
         self.optimizers.add(optimizer)
 
     def _optimizers_stepped(self, optimizers: list[Optimizer]) -> None:
         self.optimizers.update(optimizers)
-        if self._step_on not in (None, ON_OPTIMIZER):
+        if self._named:
             return
-        if not self._training:
-            self._training = True
-            self._unwatch_modules()
-            models = [module for module in self._outermost.values() if _has_parameters(module)]
-            self._module_undos = [torch_hooks.watch_module(model, self._note_inputs) for model in models]
-            if self._anchor_name:
-                self._listener.restart()
-                self.completed, self._anchor_name = 0, None
-        keys = set(map(id, optimizers))
-        self._ever_stepped |= keys
+        if not self.training:
+            self._begin_training()
+        keys, self._updates = set(map(id, optimizers)), self._updates + 1
+        returned = keys & self._unused
+        gaps = (self._updates - self._last_update.get(key, 0) for key in returned)
+        self._patience = max([self._patience, *(2 * gap for gap in gaps)])
+        self._last_update |= dict.fromkeys(keys, self._updates)
         self._unused -= keys
-        self._cycle.update(keys)
-        awaited = {id(optimizer) for optimizer in self.optimizers} - self._unused - set(self._cycle)
-        patience = _PATIENCE * (4 if awaited & self._ever_stepped else 1)
-        if awaited and max(self._cycle.values()) < patience:
+        self._round.update(keys)
+        awaited = set(map(id, self.optimizers)) - self._unused - set(self._round)
+        has_stopped = not awaited.isdisjoint(self._last_update)
+        if awaited and max(self._round.values()) < (self._patience if has_stopped else _PATIENCE):
             return
         self._unused |= awaited
-        self._cycle.clear()
-        self._reach(max(self.completed + 1, min(self._skip, patience) if awaited else 0))
+        self._round.clear()
+        if returned or has_stopped:
+            self._restart("cycle")
+        self._end_iteration(at_least=min(self.skip, _PATIENCE) if awaited else 0)
+
+    def _begin_training(self) -> None:
+        self.training, self.cycle = True, Cycle()
+        self._iteration = Counter(self._early.keys())
+        self._all_calls = Counter({call: count for call, count in self._all_calls.items() if not call.trains})
+        if self._anchor is not None:
+            self._anchor, self.last = None, Boundary(0)
+            self._restart("training")
 
     def _update_skipped(self) -> None:
-        if self._step_on in (None, ON_OPTIMIZER) and self._began and not self._anchor_name:
-            self._cycle.clear()
-            self._reach(self.completed)
+        if not self._named and self.process and self._anchor is None:
+            self._round.clear()
+            self._reach(self.last.completed, typical=False)
 
-    def _reach(self, completed: int) -> None:
-        if torch_hooks.in_cuda_graph():
-            if not self.may_train_later:
-                self._give_up(_IN_A_GRAPH)
+    def _end_iteration(self, at_least: int = 0) -> None:
+        self._stop_following()
+        if self.training and self._acts:
+            self.cycle.rollouts.update(call for call in self._early if self._iteration[call] >= 4)
+        calls, self._iteration, self._backward_passes = self._iteration, Counter(), 0
+        self._step.update(calls)
+        if self.cycle.add(() if self._named else calls, trains=self._has_gradients):
+            self._restart("cycle")
+        if self.cycle.lead and self.cycle.lead not in calls:
             return
-        self.completed, self._began = completed, True
-        self.input_shapes, self._shapes = tuple(self._shapes), []
-        if torch.utils.data.get_worker_info() is None:
-            self._listener.boundary(completed)
+        trained = sum(each.requires_grad for optimizer in self.optimizers for each in _parameters(optimizer))
+        kind, self._whole_steps = Kind(frozenset(self._step), trained), self._whole_steps + 1
+        # The first step holds the script's start, or part of a cycle.
+        if self._whole_steps > self.training and self.kinds.add(kind, tuple(self._shapes)):
+            self._listener.restart("phase")
+        self._reach(max(self.last.completed + 1, at_least), typical=self.kinds.usual in (kind, None))
 
-    def _unwatch_modules(self) -> None:
-        while self._module_undos:
-            self._module_undos.pop()()
+    def _restart(self, change: Change) -> None:
+        self.kinds, self._whole_steps = Kinds(), 0 if self.training else -1
+        if self.process in (None, os.getpid()):
+            self._listener.restart(change)
+
+    def _reach(self, completed: int, *, typical: bool = True) -> None:
+        self.process = self.process or os.getpid()
+        if torch_hooks.in_cuda_graph():
+            return None if self.expects_training else self._listener.give_up(_IN_A_GRAPH)
+        self.last = Boundary(completed, typical, tuple(self._shapes), self.kinds.usual_shapes)
+        self._iteration, self._step, self._shapes, self._backward_passes = Counter(), set(), [], 0
+        return self._listener.boundary(self.last) if self.process == os.getpid() else None
 
 
 def class_name(module: Module) -> str:
@@ -243,18 +321,23 @@ def class_name(module: Module) -> str:
     return type(vars(module).get("_modules", {}).get("_orig_mod", module)).__name__
 
 
-def _has_parameters(module: Module) -> bool:
-    # Quantised and scripted models may keep their weights elsewhere; losses and transforms are leaves.
-    return any(True for _ in module.parameters()) or bool(module._modules and module.state_dict())
+def _at_path(outermost: Module, path: str) -> Module | None:
+    """The least deep of the modules whose path ends so."""
+    root = class_name(outermost)
+    paths = ((f".{root}.{at}".replace("._orig_mod", ""), inner) for at, inner in outermost.named_modules())
+    return min(
+        (pair for pair in paths if pair[0].endswith(f".{path}")), key=lambda p: len(p[0]), default=(0, None)
+    )[1]
 
 
-def _shapes_in(value: object, depth: int) -> Iterator[tuple[int, ...]]:
-    if isinstance(value, torch.Tensor):
-        yield () if value.is_nested else tuple(value.shape)
-    elif depth and isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value[:_MOST_SHAPES]:
-            yield from _shapes_in(item, depth - 1)
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _parameter_ids(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+def _mentions_training() -> bool:
+    """Whether any of the user's files that are running now does."""
+    for name in {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}:
+        with suppress(OSError):
+            if owner_of(name) == "user" and _TRAINING_WORDS.search(Path(name).read_bytes()):
+                return True
+    return False

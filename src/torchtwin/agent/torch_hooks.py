@@ -1,30 +1,17 @@
 """The places where PyTorch lets us see module calls and optimizers. Each can be undone."""
 
-import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-Undo = Callable[[], None]
-
-
-def replace(owner: object, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> Undo:
-    """Put `wrap(original)` in the place of a function."""
-    original = getattr(owner, name)
-    replacement = functools.wraps(original)(wrap(original))
-    setattr(owner, name, replacement)
-
-    def undo() -> None:
-        # If someone has wrapped ours since, ours has to stay under theirs.
-        if getattr(owner, name) is replacement:
-            setattr(owner, name, original)
-
-    return undo
+from torchtwin.agent.patches import Undo, replace
 
 
 def in_backward() -> bool:
@@ -36,50 +23,52 @@ def in_cuda_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def watch_all_modules(called: Callable[[Module, Module | None], None]) -> Undo:
-    """`called(module, outermost)` before every module call. It slows them all, so it is for warm-up."""
-    running = threading.local()
+def gpu_in_use() -> int | None:
+    """The one that holds most of the script's memory.
 
-    def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return call(module, *args, **kwargs)
-            outermost = getattr(running, "outermost", None)
-            called(module, outermost)
-            running.outermost = module if outermost is None else outermost
-            try:
-                return call(module, *args, **kwargs)
-            finally:
-                running.outermost = outermost
-
-        return watched
-
-    return replace(Module, "__call__", wrap)
-
-
-def watch_module(module: Module, called: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> Undo:
-    """`called(args, kwargs)` before each call of one module.
-
-    A forward hook would be copied and pickled with the module, and turns off fused fast paths. The slot that
-    `Module.compile` uses does neither.
+    It need not be the current one, and PyTorch may start CUDA for a job that never leaves the CPU.
     """
-    attributes = vars(module)
-    previous = attributes.get("_compiled_call_impl")
-    active = True
+    if not torch.cuda.is_initialized():
+        return None
+    fullest = max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved)
+    return fullest if torch.cuda.memory_reserved(fullest) else None
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and active:
-            called(args, kwargs)
-        return (previous or module._call_impl)(*args, **kwargs)
 
-    def undo() -> None:
-        nonlocal active
-        active = False
-        if attributes.get("_compiled_call_impl") is watched:
-            attributes["_compiled_call_impl"] = previous
+def tensors_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, tuple | list | Mapping):
+        for item in islice(value.values() if isinstance(value, Mapping) else value, 1024):
+            yield from tensors_in(item, depth - 1)
 
-    attributes["_compiled_call_impl"] = watched
-    return undo
+
+class ModuleCalls(threading.local):
+    """`called(module, inputs)` before each call of an outermost module, and of any other that `wanted` picks.
+
+    It may give a function to be called with the result. Forward hooks would be copied and pickled with a module,
+    and turn fused fast paths off.
+    """
+
+    outermost: Module | None = None
+
+    def watch(self, called: Callable[[Module, Any], Any], wanted: Callable[[Module], bool] | None) -> Undo:
+        def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+            def watched(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+                if is_compiling() or (self.outermost is not None and not (wanted and wanted(module))):
+                    return call(module, *args, **kwargs)
+                outer, returned = self.outermost, called(module, (args, kwargs))
+                self.outermost = module if outer is None else outer
+                try:
+                    result = call(module, *args, **kwargs)
+                finally:
+                    self.outermost = outer
+                if returned:
+                    returned(result)
+                return result
+
+            return watched
+
+        return replace(Module, "__call__", wrap)
 
 
 def watch_new_optimizers(created: Callable[[Optimizer], None]) -> Undo:
@@ -96,8 +85,13 @@ def watch_new_optimizers(created: Callable[[Optimizer], None]) -> Undo:
 class OptimizerSteps:
     """`stepped` gets the outermost optimizer and those that it wraps. `skipped`: a GradScaler overflowed."""
 
-    def __init__(self, stepped: Callable[[list[Optimizer]], None], skipped: Callable[[], None]) -> None:
-        self._stepped, self._skipped = stepped, skipped
+    def __init__(
+        self,
+        backward: Callable[[], None],
+        stepped: Callable[[list[Optimizer]], None],
+        skipped: Callable[[], None],
+    ) -> None:
+        self._backward, self._stepped, self._skipped = backward, stepped, skipped
         self._depth = self._finished = 0
         self._nested: list[Optimizer] = []
         self._active, self._in_hook = True, False
@@ -115,12 +109,12 @@ class OptimizerSteps:
             self._undos.pop()()
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and self._active:
+        if not is_compiling() and self._active:
             self._depth += 1
             self._nested.append(optimizer)
 
     def _after(self, *_: object) -> None:
-        if torch.compiler.is_compiling() or not self._active or not self._depth:
+        if is_compiling() or not self._active or not self._depth:
             return
         self._depth -= 1
         self._finished += 1
@@ -139,6 +133,8 @@ class OptimizerSteps:
         """Optimizers that step inside the backward pass are reported after it: it resets thread state."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._active and not in_backward():
+                self._backward()
             result = run(*args, **kwargs)
             if self._active and self._nested and not self._depth and not in_backward():
                 self._report()
@@ -150,7 +146,7 @@ class OptimizerSteps:
         def watched(*args: Any, **kwargs: Any) -> Any:
             finished = self._finished
             result = step(*args, **kwargs)
-            if not torch.compiler.is_compiling() and self._active and self._finished == finished:
+            if not is_compiling() and self._active and self._finished == finished:
                 self._skipped()
             return result
 

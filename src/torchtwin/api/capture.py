@@ -1,15 +1,20 @@
 """`capture`: record a step of an unchanged script."""
 
-from torchtwin.agent.job import Command, command_words
+from dataclasses import replace
+
+from torchtwin.agent.script import AllowWrites, Command, Script
+from torchtwin.api.arguments import at_least
+from torchtwin.api.history import with_history
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike, check_output
 from torchtwin.overview.exhibits import with_recording
 from torchtwin.overview.totals import overview
 from torchtwin.recorder.command import capture_command
 from torchtwin.recorder.fake.command import capture_on_fake_device
-from torchtwin.recorder.protocol import capture_settings
+from torchtwin.recorder.protocol import CaptureSettings
 from torchtwin.results.show import CaptureResult
 from torchtwin.twin import file
+from torchtwin.twin.model import Twin
 
 
 def capture(
@@ -22,21 +27,36 @@ def capture(
     fake: bool = False,
     world_size: int | None = None,
     keep_running: bool = False,
+    allow_writes: AllowWrites = (),
     force: bool = False,
 ) -> CaptureResult:
-    """Run `command`, record `steps` steps after `skip` of warm-up (2 by default), and save them as a twin.
+    """Run `command`, record `steps` of the steps in which it spends its time, and save them as a twin.
 
-    The command is stopped once that is done, unless `keep_running` is set. With `fake`, a CUDA script runs with
-    no GPU and no memory for its tensors. `world_size` implies that, and records a job of so many ranks.
+    With `skip`, they are those after so many. The command is then stopped, and only what it wrote under
+    `allow_writes` is kept. With `keep_running` it is the real run instead. With `fake`, a CUDA script runs with no
+    GPU and no memory for its tensors. `world_size` implies that, and records a job of so many ranks.
     """
-    check_output(output, force=force, keep=command_words(command))
-    settings = capture_settings(skip, steps, step_on, keep_running)
-    if fake or world_size is not None:
-        captured = capture_on_fake_device(command, settings, world_size)
-    else:
-        captured = capture_command(command, settings)
-    file.save(captured.twin, output, force=force)
-    if captured.late_failure:
-        raise ScriptError(f"{captured.late_failure} The twin had been recorded by then, and is in {output}.")
-    result = CaptureResult(**overview(captured.twin), output=str(output), step_rule=captured.step_rule)
-    return with_recording(result, captured.twin)
+    at_least(1, steps=steps)
+    fake = fake or world_size is not None
+    # A fake run's weights mean nothing, so it is never the real one.
+    script = replace(Script.of(command, skip, step_on, allow_writes), private=fake or not keep_running)
+    check_output(output, force=force, keep=script.words)
+    settings = CaptureSettings(steps, keep_running)
+    twin, outcome, failure = (
+        capture_on_fake_device(script, settings, world_size) if fake else capture_command(script, settings)
+    )
+    result = saved(twin, outcome.rule, outcome.explanation, outcome.is_notable, output, force)
+    if failure and keep_running:
+        raise ScriptError(f"{failure} The twin had been recorded by then, and is in {output}.")
+    if failure:
+        result.warnings.append(f"After its step had been recorded and timed, {failure}")
+    return with_history(result, script.history)
+
+
+def saved(
+    twin: Twin, rule: str, explanation: str, is_notable: bool, output: PathLike, force: bool
+) -> CaptureResult:
+    twin = replace(twin, notes=(*twin.notes, explanation)) if is_notable else twin
+    file.save(twin, output, force=force)
+    result = CaptureResult(**overview(twin), output=str(output), step_rule=rule, step_choice=explanation)
+    return with_recording(result, twin)

@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchtwin.agent.script import AllowWrites, Script, allowed_paths
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.history import with_history
 from torchtwin.errors import ScriptError
 from torchtwin.estimator.cluster.job import gpu_of
 from torchtwin.files import PathLike, check_output
@@ -25,15 +27,14 @@ def compare(
     devices: int | None = None,
     fresh: bool = False,
     strict: bool = False,
+    allow_writes: AllowWrites = (),
 ) -> CompareResult:
     """Run every strategy of a suite file, or of the ready suite "reference", check it, and score it.
 
     Each `output` is a .json, .csv or .md file. `cluster` replaces the suite's. `devices` is how many ranks this
     machine runs for real: by default one for each GPU, or else for each core. A compare that was stopped
     resumes, unless `fresh` is set. With `strict`, a strategy that fails or does not pass the gate counts as a
-    missed threshold.
-
-    While a script runs, this process's working directory is the suite's folder.
+    missed threshold. Scripts run in the suite's folder.
     """
     at_least(1, devices=devices)
     read = read_suite(suite)
@@ -50,13 +51,14 @@ def compare(
     agenda = Agenda(read, Machine.here(devices), described)
     if described and any(cell.kind == "estimated" for cell in agenda.cells):
         gpu_of(described, None)
-    runner = Runner(read, described, targets)
+    common = Script([], None, read.step_on, allowed_paths(allow_writes), cwd=read.path.parent.absolute())
+    runner = Runner(read, described, targets, common)
     if targets and not described:
         runner.warnings.append(
             f"the suite names no cluster, so its targets are linked as in {DEFAULT_LINKS}."
         )
     runner.do(agenda.runs(), fresh=fresh)
-    result = scorecard(agenda, runner)
+    result = with_history(scorecard(agenda, runner), common.history)
     if all(score.error for score in result.strategies):
         causes = dict.fromkeys(f"{score.name}: {score.error}" for score in result.strategies)
         raise ScriptError("\n  ".join([f"every strategy of {suite} failed.", *causes]))

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtwin.agent import DEFAULT_SKIP
-from torchtwin.agent.job import Command, command_words
+from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.history import with_history
 from torchtwin.diagnosis import folders
 from torchtwin.diagnosis.patch import with_diff
 from torchtwin.errors import TorchtwinError
@@ -27,6 +27,7 @@ def diagnose(
     skip: int | None = None,
     step_on: str | None = None,
     salvage: bool = False,
+    allow_writes: AllowWrites = (),
 ) -> DiagnoseResult:
     """Find slow patterns in a running `command`, or in `inputs`: Python files, or the traces of one run.
 
@@ -47,9 +48,16 @@ def diagnose(
     sources = [file for files in found.values() for file in files]
     traces = [path for path, files in found.items() if not files or _holds_traces(path)]
     _refuse_unless(bool(traces), "twins and traces", against=against, rank=rank)
-    _refuse_unless(bool(command), "a command after --", target=target, skip=skip, step_on=step_on)
+    _refuse_unless(
+        bool(command),
+        "a command after --",
+        target=target,
+        skip=skip,
+        step_on=step_on,
+        allow_writes=allow_writes or None,
+    )
     if command:
-        result = _of_command(command, target, DEFAULT_SKIP if skip is None else skip, step_on)
+        result = _of_command(Script.of(command, skip, step_on, allow_writes), target)
     elif traces:
         result = _of_traces(traces, against, sources, rank, salvage)
     else:
@@ -58,12 +66,11 @@ def diagnose(
     return result
 
 
-def _of_command(command: Command, target: PathLike | None, skip: int, step_on: str | None) -> DiagnoseResult:
+def _of_command(script: Script, target: PathLike | None) -> DiagnoseResult:
     from torchtwin.diagnosis.survey import survey
-    from torchtwin.diagnosis.trial import Script
 
-    found = survey(Script(command_words(command), skip, step_on), target)
-    return DiagnoseResult(
+    found = survey(script, target)
+    result = DiagnoseResult(
         findings=list(map(with_diff, found.suspects)),
         step_ms=found.step_ms,
         provenance="measured",
@@ -72,6 +79,7 @@ def _of_command(command: Command, target: PathLike | None, skip: int, step_on: s
         files_read=found.files_read,
         warnings=found.warnings,
     )
+    return with_history(result, script.history)
 
 
 def _of_traces(

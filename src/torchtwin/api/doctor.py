@@ -2,13 +2,13 @@
 
 import os
 import platform
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import psutil
 
 from torchtwin import __version__
+from torchtwin.agent.job import Job
+from torchtwin.agent.script import Script
 from torchtwin.api.arguments import listed
 from torchtwin.checkup.running import Checkup
 from torchtwin.checkup.trials import Trial, trials
@@ -24,9 +24,10 @@ def doctor(checks: str | Sequence[str] = (), *, timeout: float = 120.0) -> Docto
     if not timeout > 0:
         raise TorchtwinError(f"--timeout cannot be {timeout}. Give a number of seconds above 0.")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with tempfile.TemporaryDirectory(prefix="torchtwin-") as folder:
-        chosen = _chosen(trials(Path(folder)), listed(checks))
-        checkup = Checkup(Path(folder), cores, timeout)
+    # A job of no commands, for a folder that goes even if we are killed.
+    with Job(Script([], private=False), ranks=()) as scratch:
+        chosen = _chosen(trials(scratch.folder), listed(checks))
+        checkup = Checkup(scratch.folder, cores, timeout)
         checkup.run(chosen)
     return DoctorResult(
         torchtwin_version=__version__,

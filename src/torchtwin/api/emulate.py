@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from torchtwin.agent import DEFAULT_SKIP
-from torchtwin.agent.job import Command, command_words
+from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.history import with_history
 from torchtwin.emulation.peer_scripts import pipeline_scripts
 from torchtwin.emulation.session import Report, run_ranks
 from torchtwin.emulation.settings import DEFAULT_TIMEOUT_S, Run, World
@@ -44,6 +44,7 @@ def emulate(
     skip: int | None = None,
     step_on: str | None = None,
     timeout: float = DEFAULT_TIMEOUT_S,
+    allow_writes: AllowWrites = (),
 ) -> EmulateResult:
     """Run `command` once for each world size and bandwidth, and split its step.
 
@@ -51,12 +52,11 @@ def emulate(
     between nodes, or that inside one if every world fits in a node. One absent rank computes `straggler`
     times as long, and each varies by `jitter` percent. `peers` is a twin of a pipeline's stages.
     """
-    words, described = command_words(command), load_cluster(cluster)
+    script, described = Script.of(command, skip, step_on, allow_writes), load_cluster(cluster)
     sizes = listed(world_size)
     real = tuple(sorted(set(listed(real_ranks))))
     _check(described, sizes, real)
     at_least(1, steps=steps)
-    at_least(0, skip=skip)
     if not (seconds >= 0 and 0 < timeout <= _LONGEST_TIMEOUT_S):
         raise TorchtwinError(
             f"cannot run for {seconds:g} s with a timeout of {timeout:g} s. Give times above 0, "
@@ -76,9 +76,8 @@ def emulate(
         for rank in real
     }
     warnings = [_MEANINGLESS, *(twin.notes if twin else ())]
-    if any(len(script) == 1 for script in scripts.values()):
+    if any(len(actions) == 1 for actions in scripts.values()):
         warnings.append("the --peers twin has no sends or receives for this rank, so it changes nothing.")
-    skip = DEFAULT_SKIP if skip is None else skip
     cases = []
     for size in sizes:
         for rate in rates or [None]:
@@ -95,15 +94,15 @@ def emulate(
                 )
                 for rank in real
             )
-            reports = run_ranks(words, [Run(world, skip, step_on, steps, seconds) for world in worlds])
+            reports = run_ranks(script, Run(list(worlds), steps, seconds))
             warnings += [note for report in reports for note in report.notes]
             if reports[0].stopped and steps is None:
                 warnings.append(
                     f"the script was stopped after {seconds:g} s of steps. --seconds allows more."
                 )
-            cases.append(_case(reports[0], size, rate, skip, warnings))
+            cases.append(_case(reports[0], size, rate, warnings))
     first = cases[0]
-    return EmulateResult(
+    result = EmulateResult(
         cluster=described.source,
         world_size=first.world_size,
         real_ranks=list(real),
@@ -114,6 +113,7 @@ def emulate(
         cases=cases,
         warnings=list(dict.fromkeys(warnings)),
     )
+    return with_history(result, script.history)
 
 
 def _check(cluster: Cluster, sizes: list[int], real: tuple[int, ...]) -> None:
@@ -133,11 +133,11 @@ def _check(cluster: Cluster, sizes: list[int], real: tuple[int, ...]) -> None:
         cluster.link("intra_node")
 
 
-def _case(report: Report, size: int, rate: float | None, skip: int, warnings: list[str]) -> EmulatedCase:
+def _case(report: Report, size: int, rate: float | None, warnings: list[str]) -> EmulatedCase:
     bandwidth = rate / 1e9 if rate else None
-    steps = [split for number, split in report.steps.items() if number > skip]
-    if not steps and report.steps:
-        steps = [report.steps[max(report.steps)]]
+    steps = report.steps
+    if not steps and report.warm_up:
+        steps = report.warm_up[-1:]
         warnings.append("the script ended during its warm-up steps, so the last of them was timed.")
     if not steps:
         warnings.append(report.shortage)

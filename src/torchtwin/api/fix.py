@@ -2,15 +2,13 @@
 
 import math
 
-from torchtwin.agent import DEFAULT_SKIP
-from torchtwin.agent.job import Command, command_words
-from torchtwin.api.arguments import at_least
+from torchtwin.agent.script import AllowWrites, Command, Script
+from torchtwin.api.history import with_history
 from torchtwin.diagnosis.patch import Patch, check_writable
 from torchtwin.diagnosis.proof import prove
 from torchtwin.diagnosis.race import Race
 from torchtwin.diagnosis.survey import Survey, survey
 from torchtwin.diagnosis.suspects import Suspect
-from torchtwin.diagnosis.trial import Script
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.results.fix import Applied, FixResult, Rejected
@@ -24,20 +22,20 @@ def fix(
     target: PathLike | None = None,
     skip: int | None = None,
     step_on: str | None = None,
+    allow_writes: AllowWrites = (),
 ) -> FixResult:
     """Rewrite what `diagnose` finds, and keep the rewrites that leave the results alone and cost no time.
 
     The original and the changed script run in turns for `seconds`. Only `write` changes the user's files.
     """
-    at_least(0, skip=skip)
     if not 0 <= seconds < math.inf:
         raise TorchtwinError(f"seconds cannot be {seconds}. Give 0 or more.")
-    script = Script(command_words(command), DEFAULT_SKIP if skip is None else skip, step_on)
+    script = Script.of(command, skip, step_on, allow_writes)
     found = survey(script, target)
     fixes = [suspect for suspect in found.suspects if suspect.edits]
     for file in {edit.file for each in fixes for edit in each.edits} if write else ():
         check_writable(file)
-    proof = prove(script, found, fixes, seconds)
+    proof = prove(found, fixes, seconds)
     patch = Patch(proof.applied)
     # A rewrite that gave way to another of the same code has nothing left to change.
     remaining = [each.finding() for each in found.suspects if not each.edits]
@@ -62,7 +60,7 @@ def fix(
         result.steps_compared, result.identical = race.comparison.steps, race.comparison.identical
     if write:
         result.written = patch.write()
-    return result
+    return with_history(result, script.history)
 
 
 def _applied(suspect: Suspect, race: Race, found: Survey) -> Applied:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torchtwin.api.arguments import at_least
+from torchtwin.api.capture import saved
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, check_output
-from torchtwin.overview.exhibits import with_recording
-from torchtwin.overview.totals import overview
 from torchtwin.recorder.block import BlockCapture
 from torchtwin.results.show import CaptureResult
-from torchtwin.twin import file
 
 
 class Recording:
@@ -44,6 +43,8 @@ def record(
     Steps are found as `capture` finds them, or marked with `Recording.step`. A block with no steps in it is
     itself one. If the block raises, nothing is written.
     """
+    at_least(1, steps=steps)
+    at_least(0, skip=skip)
     check_output(output, force=force)
     block = BlockCapture(skip, steps, step_on)
     recording = Recording(block)
@@ -52,8 +53,4 @@ def record(
     except BaseException:
         block.close()
         raise
-    twin, rule = block.finish()
-    file.save(twin, output, force=force)
-    recording._result = with_recording(
-        CaptureResult(**overview(twin), output=str(output), step_rule=rule), twin
-    )
+    recording._result = saved(*block.finish()[:4], output, force)

@@ -3,19 +3,21 @@
 import math
 import time
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean, median
 
 import msgspec
 
 from torchtwin import progress
-from torchtwin.agent.job import Command
 from torchtwin.agent.pacing import PacedJob, Request, Round
+from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.history import with_history
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.overview.exhibits import with_recording
-from torchtwin.recorder.protocol import PaceSettings, capture_settings
+from torchtwin.recorder.protocol import PaceSettings
 from torchtwin.recorder.verified import paced_script
 from torchtwin.replayer.cohort import check_together
 from torchtwin.replayer.isolation import Task, Workers
@@ -43,6 +45,7 @@ def verify(
     compile: bool = False,
     imports: PathLike | Sequence[PathLike] = (),
     without: str | None = None,
+    allow_writes: AllowWrites = (),
 ) -> VerifyResult:
     """Capture `command`, or take `twin`; then run the script and the replay in turns for `seconds`.
 
@@ -51,13 +54,19 @@ def verify(
     at_least(1, threads=threads)
     if not (0 <= seconds < math.inf and (max_error or 0) >= 0):
         raise TorchtwinError(f"seconds and max_error must be 0 or more, not {seconds} and {max_error}.")
-    pace = PaceSettings(capture_settings(skip, 1, step_on).skip, step_on, threads, eager=not compile)
+    given, pace = (
+        Script.of(command, skip, step_on, allow_writes),
+        PaceSettings(threads=threads, eager=not compile),
+    )
     options = ReplayOptions(
         threads=threads, compile=compile, imports=tuple(map(str, listed(imports))), without=without
     )
     progress.report("starting the script")
     with (
-        paced_script(command, pace, None if twin is None else read_inputs(twin)) as (script, recorded),
+        paced_script(given, pace, None if twin is None else read_inputs(twin)) as (
+            script,
+            (recorded, outcome, _),
+        ),
         PacedJob(
             lambda: Workers(recorded, Task("paced", options), len(recorded.ranks)), len(recorded.ranks)
         ) as replica,
@@ -66,7 +75,7 @@ def verify(
             check_together(recorded, None)
         original, replay, bare = _take_turns(script, replica, recorded, seconds)
         progress.report("measuring memory")
-        original_use = _usage(original, script.ask(Request("profile")))
+        original_use = _usage(original, _profile(script))
         replay_use = _usage(replay, replica.ask(Request("profile")))
     covered = min(
         (msgspec.msgpack.decode(each, type=Covered) for each in replica.greetings), key=lambda c: c.rank
@@ -75,7 +84,11 @@ def verify(
     error = _percent(replay_use.step_ms, original_use.step_ms)
     noise = abs(_percent(_step_ms(original[::2]), _step_ms(original[1::2])))
     memory = replay_use.peak_memory_bytes, original_use.peak_memory_bytes
-    warnings = [*recorded.notes, *covered.warnings]
+    warnings = [
+        *recorded.notes,
+        *covered.warnings,
+        *[outcome.explanation] * (outcome.is_notable and twin is None),
+    ]
     if covered.device == "cpu" and (
         abs(replay_use.page_faults - original_use.page_faults)
         > _FAULTS_THAT_MATTER_PER_MS * original_use.step_ms
@@ -104,9 +117,10 @@ def verify(
         skipped=covered.skipped,
         substituted=covered.substituted,
         max_error_percent=max_error,
+        step_choice=outcome.explanation,
         warnings=warnings,
     )
-    return with_recording(result, recorded)
+    return with_history(with_recording(result, recorded), given.history)
 
 
 Rounds = list[list[Round]]
@@ -117,7 +131,7 @@ def _take_turns(
 ) -> tuple[Rounds, Rounds, Rounds]:
     """The rounds of the original, of the replay, and of the replay without host work."""
     progress.report("starting the script and its replay")
-    step_ms = _step_ms([script.ask(Request("time", 1))])
+    step_ms = _step_ms([script.ask(Request("time", 1)) for _ in range(2)])
     replica.ask(Request("time", 1))
     on_cpu = main_device(twin.ranks[0].typical_step.program) == "cpu"
     steps = min(math.ceil(_ROUND_MS["cpu" if on_cpu else "cuda"] / step_ms), 5 if on_cpu else 2000)
@@ -128,16 +142,29 @@ def _take_turns(
     while len(original) < _FEWEST_ROUNDS or time.monotonic() < deadline:
         progress.report("timing the script and its replay in turns, round", len(original) + 1)
         original.append(script.ask(Request("time", steps, discard)))
+        if not any(original[-1][0].typical):  # or a round might fall on the evaluation every time
+            original[-1] = script.ask(Request("time", steps))
         replay.append(replica.ask(Request("time", steps, discard)))
         if len(original) % 3 == 1:
             bare.append(replica.ask(Request("time_without_host", steps if on_cpu else steps // 4 + 3)))
     return original, replay, bare
 
 
+def _profile(script: PacedJob) -> list[Round]:
+    """Of a step of the usual kind, if one comes soon."""
+    for attempt in range(4):
+        rounds = script.ask(Request("profile"))
+        if all(all(each.typical) for each in rounds):
+            break
+        script.ask(Request("time", attempt + 1))
+    return rounds
+
+
 def _step_ms(rounds: Rounds) -> float:
-    """The median over steps of the slowest rank."""
-    steps = (step for ranks in rounds for step in zip(*(rank.step_ms for rank in ranks), strict=True))
-    return float(median(map(max, steps)))
+    """The median over steps of the slowest rank, leaving out those in which any rank did something else."""
+    times = [max(step) for ranks in rounds for step in zip(*(rank.step_ms for rank in ranks), strict=True)]
+    typical = [all(step) for ranks in rounds for step in zip(*(rank.typical for rank in ranks), strict=True)]
+    return float(median(list(compress(times, typical)) or times))
 
 
 def _usage(rounds: Rounds, profiled: list[Round]) -> Usage:

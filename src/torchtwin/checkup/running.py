@@ -1,7 +1,6 @@
 """Running trials side by side, so that none can crash or hang the rest."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -10,9 +9,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from torchtwin import progress
+from torchtwin.agent.job import Job
+from torchtwin.agent.script import Script
 from torchtwin.checkup.trials import FellShortError, Seen, Trial
 from torchtwin.results.doctor import Check
 
@@ -78,33 +77,21 @@ class _Run:
     def __init__(self, trial: Trial, folder: Path) -> None:
         self.trial, self._began = trial, time.monotonic()
         self._output, self._errors = folder / f"{trial.name}.out", folder / f"{trial.name}.err"
+        script = Script([sys.executable, *trial.words], private=False, variables={"OMP_NUM_THREADS": "1"})
         with self._output.open("wb") as output, self._errors.open("wb") as errors:
-            self._process = subprocess.Popen(
-                [sys.executable, *trial.words],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=errors,
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
-                start_new_session=True,
-            )
+            self._job = Job(script, streams=(subprocess.DEVNULL, output, errors)).__enter__()
 
     def is_over(self, timeout_s: float) -> bool:
-        return self._process.poll() is not None or time.monotonic() - self._began > timeout_s
+        with suppress(TimeoutError):
+            self._job.receive(timeout_s=0)
+        return self._job.has_ended or time.monotonic() - self._began > timeout_s
 
     def stop(self) -> None:
-        if self._process.poll() is not None:
-            return
-        # torchrun gives each rank a process group of its own.
-        with suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
-        self._process.kill()
-        self._process.wait()
+        self._job.__exit__()
 
     def finish(self) -> Seen:
-        if (status := self._process.poll()) is None:
-            self.stop()
+        self.stop()
+        if (status := self._job.statuses.get(0)) is None:
             raise FellShortError(f"it had not ended after {time.monotonic() - self._began:.0f} s")
         if status < 0:
             raise FellShortError(f"it crashed: {signal.strsignal(-status)}")

@@ -39,7 +39,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(
             "torch",
             "Import PyTorch",
-            _inside("pytorch"),
+            _program("pytorch"),
             _judge_torch,
             "Install PyTorch 2.11 or newer for this Python: https://pytorch.org/get-started/locally",
         ),
@@ -95,23 +95,23 @@ def trials(folder: Path) -> list[Trial]:
         Trial(
             "compile",
             "Replay with --compile",
-            _inside("compiler"),
+            _program("compiler"),
             lambda seen: f"{seen['compiler']} compiles against Python's headers",
             "Install a C++ compiler and Python's headers (g++ and python3-dev), or set CXX.",
             needs="torch",
         ),
         Trial(
             "write-guard",
-            "Guard your files in diagnose and fix",
-            _inside("write_guard", str(folder)),
-            lambda _: "Landlock refused a write",
-            "It needs Linux 5.13 or newer with Landlock on. Without it, writes through Python are still "
-            "diverted, but those of native code and shell commands are not.",
+            "Keep a script from changing your files",
+            _program("write_guard", str(folder)),
+            lambda seen: f"a shell command's write was {'held back' if seen['held_back'] else 'refused'}",
+            "It needs seccomp notifications (Linux 5.9) or Landlock (5.13). With TORCHTWIN_UNGUARDED=1, scripts "
+            "run without them, and only Python's own writes are held back.",
         ),
         Trial(
             "gpu",
             "Compute on a GPU",
-            _inside("gpu"),
+            _program("gpu"),
             lambda seen: _listed(seen["names"]),
             "Install a CUDA build of PyTorch that suits the driver, and see that nvidia-smi and "
             "CUDA_VISIBLE_DEVICES show the GPU. With no GPU, use `capture --fake` and `estimate`.",
@@ -140,7 +140,7 @@ def trials(folder: Path) -> list[Trial]:
         Trial(
             "energy",
             "Measure the GPU's power and energy",
-            _inside("energy"),
+            _program("energy"),
             lambda seen: f"NVML's energy counter gave {seen['power_w']:.0f} W under load",
             "It needs a whole NVIDIA GPU, Volta or newer, and the driver's libnvidia-ml. In a container, add "
             "`utility` to NVIDIA_DRIVER_CAPABILITIES. `estimate` gives power without it.",
@@ -159,12 +159,12 @@ def trials(folder: Path) -> list[Trial]:
     ]
 
 
-def _inside(*words: str) -> list[str]:
-    return ["-m", f"{__package__}.inside", *words]
+def _program(*words: str) -> list[str]:
+    return ["-m", f"{__package__}.programs", *words]
 
 
 def _script(*words: str) -> list[str]:
-    return ["--", sys.executable, *_inside("train", *words)]
+    return ["--", sys.executable, *_program("train", *words)]
 
 
 def _command(name: str, *words: str) -> list[str]:
@@ -173,7 +173,7 @@ def _command(name: str, *words: str) -> list[str]:
 
 def _torchrun(ranks: str, device: str) -> list[str]:
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    return [*launcher, *_inside("train", device, "ranks")]
+    return [*launcher, *_program("train", device, "ranks")]
 
 
 def _judge_torch(seen: Seen) -> str:

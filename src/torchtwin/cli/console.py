@@ -11,17 +11,25 @@ if TYPE_CHECKING:
     from torchtwin.results.base import Result
 
 _PIPED_WIDTH = 120
+_SHOWN_PATHS = 4
 
 
 def print_result(result: "Result", *, as_json: bool) -> None:
-    if as_json:
-        write_output(result.to_json() + "\n")
-        return
     try:
-        write_output(_as_text(result))
+        write_output(result.to_json() + "\n" if as_json else _as_text(result))
     finally:
-        for warning in result.warnings:
+        for warning in [] if as_json else result.warnings:
             print_message("warning", warning)
+        if paths := getattr(result, "held_back", None):
+            print_message("held back", _held_back(paths))
+
+
+def _held_back(paths: list[str]) -> str:
+    more = f" and {len(paths) - _SHOWN_PATHS:,} more" if len(paths) > _SHOWN_PATHS else ""
+    return one_line(
+        f"the script's changes to {', '.join(paths[:_SHOWN_PATHS])}{more}. "
+        "--allow-writes PATH lets writes to files through."
+    )
 
 
 def print_message(kind: str, message: str) -> None:

@@ -54,9 +54,19 @@ def add_user_command(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND"
 
 
+def add_allow_writes_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-writes",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="let the script's writes under PATH reach the real files; may be repeated",
+    )
+
+
 def add_step_options(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--skip", type=at_least(0), metavar="N", help="warm-up steps to let pass (default: 2)"
+        "--skip", type=at_least(0), metavar="N", help="take the step after N others, whatever follows it"
     )
     parser.add_argument(
         "--step-on",

@@ -6,7 +6,7 @@ single rewrite only when it is to blame.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import get_args
 
 from torchtwin import progress
@@ -15,7 +15,7 @@ from torchtwin.diagnosis.protocol import CHECKED_STEPS, Determinism
 from torchtwin.diagnosis.race import NotRepeatableError, Race, Track
 from torchtwin.diagnosis.survey import Survey
 from torchtwin.diagnosis.suspects import Suspect
-from torchtwin.diagnosis.trial import Script, Trial
+from torchtwin.diagnosis.trial import Trial
 from torchtwin.errors import ScriptError, TorchtwinError
 
 
@@ -28,13 +28,13 @@ class Proof:
     warnings: list[str] = field(default_factory=list)
 
 
-def prove(script: Script, survey: Survey, fixes: Sequence[Suspect], seconds: float) -> Proof:
+def prove(survey: Survey, fixes: Sequence[Suspect], seconds: float) -> Proof:
     try:
-        return _Prover(Track(script, survey, survey.timed, seconds)).prove(fixes)
+        return _Prover(Track(survey, survey.timed, seconds)).prove(fixes)
     except NotRepeatableError as error:
         difference = str(error)
     # Many of a GPU's kernels add in whatever order their threads finish.
-    if survey.on_gpu and (track := _deterministic_track(script, survey, seconds)):
+    if survey.on_gpu and (track := _deterministic_track(survey, seconds)):
         with suppress(NotRepeatableError):
             proof = _Prover(track).prove(fixes)
             proof.warnings.append(
@@ -50,13 +50,12 @@ def prove(script: Script, survey: Survey, fixes: Sequence[Suspect], seconds: flo
     return Proof(rejected=dict.fromkeys(fixes, reason), repeatable=False, warnings=[warning])
 
 
-def _deterministic_track(script: Script, survey: Survey, seconds: float) -> Track | None:
+def _deterministic_track(survey: Survey, seconds: float) -> Track | None:
     progress.report("trying deterministic algorithms")
     for determinism in get_args(Determinism):
-        steady = replace(script, determinism=determinism)
-        with suppress(ScriptError), Trial(steady) as earlier:
-            earlier.ask("run", max(survey.timed.step - script.skip, CHECKED_STEPS))
-            return Track(steady, survey, earlier, seconds)
+        with suppress(ScriptError), Trial(survey.script, determinism=determinism) as earlier:
+            earlier.ask("run", max(survey.timed.step, CHECKED_STEPS))
+            return Track(survey, earlier, seconds)
     return None
 
 

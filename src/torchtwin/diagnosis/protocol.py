@@ -1,8 +1,10 @@
-"""What a trial and the hook inside the script tell each other. Importing it does not import torch."""
+"""What a trial and its plug-in tell each other. Importing it does not import torch."""
 
 from typing import Literal
 
 from msgspec import Struct, field
+
+from torchtwin.agent.census import Census
 
 Span = tuple[int, int, int, int]
 """Where an expression stands: its first line and column, and its last."""
@@ -94,10 +96,11 @@ class Profile(Struct):
 
 
 class Settings(Struct):
-    skip: int
-    step_on: str | None
     fake_device: bool
     determinism: Determinism | None
+    watch: bool
+    sources: dict[bytes, bytes]
+    """New contents for some of the script's files, by real path."""
 
 
 class Request(Struct):
@@ -116,8 +119,8 @@ class Outcome(Struct):
 
 
 class Reply(Struct):
-    shortage: str = ""
-    """Why there were too few steps."""
+    census: Census | None = None
+    """Once the script has ended."""
     step_ms: list[float] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
     profile: Profile | None = None
@@ -129,5 +132,5 @@ class Reply(Struct):
     """Real or fake. Under a library's trainer, none of the user's own lines may show it."""
     runs_alone: bool = False
     """A second copy would not fit beside it, or would compete for its ranks' port and cores."""
-    printed_bytes: int = 0
+    printed: str = ""
     ended: bool = False

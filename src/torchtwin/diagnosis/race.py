@@ -18,7 +18,7 @@ from torchtwin.diagnosis.source.files import file_of
 from torchtwin.diagnosis.source.syntax import lines_of
 from torchtwin.diagnosis.survey import Survey, steps_in_round
 from torchtwin.diagnosis.suspects import Suspect
-from torchtwin.diagnosis.trial import Script, Trial, cause_of
+from torchtwin.diagnosis.trial import Trial, cause_of
 from torchtwin.errors import ScriptError, TorchtwinError
 
 _FEWEST_ROUNDS = 6
@@ -66,7 +66,6 @@ class _Round(NamedTuple):
 
 @dataclass
 class Track:
-    script: Script
     survey: Survey
     earlier: Trial
     """Another run of the original, which shows whether it is repeatable."""
@@ -80,7 +79,7 @@ class Track:
         except TorchtwinError as error:
             return _forfeit(f"the rewritten file is not valid: {error}")
         fake, has_workers = self.earlier.fake, any(fix.match.adds_workers for fix in fixes)
-        original, changed = Trial(self.script, fake=fake), Trial(self.script, contents, fake=fake)
+        original, changed = self._trial(None, fake=fake), self._trial(contents, fake=fake)
         run = self._one_after_the_other if self.survey.runs_alone else self._in_turns
         try:
             on_device = any(fix.rule.device for fix in fixes) and self._compare_on_fake_device(contents)
@@ -100,6 +99,9 @@ class Track:
         if original.profile and changed.profile:
             share_gain(race, fixes, patch, original.profile, changed.profile)
         return race
+
+    def _trial(self, contents: dict[Path, bytes] | None, *, fake: bool) -> Trial:
+        return Trial(self.survey.script, contents, fake=fake, determinism=self.earlier.determinism)
 
     def _in_turns(self, original: Trial, changed: Trial, rounds: Iterator[_Round]) -> Times:
         times: Times = []
@@ -154,7 +156,7 @@ class Track:
         watched = self.survey.on_fake_device
         if watched is None:
             return None
-        with Trial(self.script, contents, fake=True) as changed:
+        with self._trial(contents, fake=True) as changed:
             try:
                 changed.warm_up()
                 changed.ask("run", watched.step - changed.step)

@@ -3,19 +3,20 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from torchtwin import progress
-from torchtwin.diagnosis import gpu_costs, host_costs, landlock
+from torchtwin.agent.script import Script
+from torchtwin.diagnosis import gpu_costs, host_costs
 from torchtwin.diagnosis.protocol import CHECKED_STEPS, Reply
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import read_sources
 from torchtwin.diagnosis.source.project import Project
 from torchtwin.diagnosis.suspects import Suspect, costliest_first, find_suspects
-from torchtwin.diagnosis.trial import UNGUARDED, Script, Trial, cause_of
+from torchtwin.diagnosis.trial import NeverTrainedError, Trial, cause_of
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike
 from torchtwin.results.diagnose import Breakdown, GpuView
@@ -30,6 +31,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 12
 
 @dataclass
 class Survey:
+    script: Script
     suspects: list[Suspect]
     """Costliest first."""
     step_ms: float
@@ -59,8 +61,10 @@ class _Timed(NamedTuple):
 
 def survey(script: Script, target: PathLike | None) -> Survey:
     gpu = None if target is None else gpu_costs.gpu_named(target)
-    watched, facts, twin, warnings = _watch(script)
-    warnings += [] if landlock.version() else [UNGUARDED]
+    try:
+        watched, facts, twin, warnings = _watch(script)
+    except NeverTrainedError as error:
+        return survey(replace(script, step_on=error.module), target)
     used_fake_device = watched.fake and facts.used_device and not watched.last.gpu
     progress.report("timing the script's lines")
     try:
@@ -88,6 +92,7 @@ def survey(script: Script, target: PathLike | None) -> Survey:
     kept = [each for each in suspects if (each.cost_ms or 0) >= each.match.least_share * step_ms]
     transfers_ms = view.transfers_ms if view and not warmed_up.gpu else 0.0
     return Survey(
+        script=script,
         suspects=costliest_first(kept),
         step_ms=step_ms,
         breakdown=host_costs.breakdown(profile, step_ms, transfers_ms) if profile else None,
@@ -109,6 +114,8 @@ def _watch(script: Script) -> _Watched:
     progress.report("watching the script's values")
     try:
         return _watch_on(script, fake=True)
+    except NeverTrainedError:
+        raise
     except ScriptError as error:
         watched = _watch_on(script, fake=False)
         watched.warnings.append(
@@ -121,7 +128,7 @@ def _watch_on(script: Script, *, fake: bool) -> _Watched:
     with Trial(script, fake=fake, watch=True) as trial:
         reply = trial.ask("watch", _WATCHED_STEPS)
         if len(reply.step_ms) < 2:
-            raise ScriptError(reply.shortage)
+            raise ScriptError(trial.shortage)
         files, problems = read_sources(map(Path, reply.sightings))
         sightings = {name: dict(seen) for name, seen in reply.sightings.items()}
         facts = Facts(Project(files), sightings, len(reply.step_ms), used_device=reply.trains_on_device)
@@ -145,14 +152,19 @@ def _time(script: Script, *, fake: bool) -> _Timed:
 
         times, deadline = run(1), time.monotonic() + _TIMING_S
         if not times:
-            raise ScriptError(trial.last.shortage)
+            raise ScriptError(trial.shortage)
         for number in range(_MOST_ROUNDS):
             if number >= _FEWEST_ROUNDS and time.monotonic() > deadline:
                 break
             # Step by step at first, in case the script is short.
-            steps = 1 if trial.step < CHECKED_STEPS else steps_in_round(median(times), on_gpu=on_gpu)
+            steps = (
+                1
+                if trial.step < CHECKED_STEPS and not on_gpu
+                else steps_in_round(median(times), on_gpu=on_gpu)
+            )
             trial.ask("trace", steps)
             if number == 1:
                 trial.ask("profile")
-            times += run(steps)
+            # Once the profiler has run on a GPU, every launch is slower.
+            times += run(steps) if number < 1 or not on_gpu else []
     return _Timed(trial, median(times), warmed_up)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.emulation import torch_private
 from torchtwin.emulation.exchange import Exchange, Header
 from torchtwin.emulation.host_clock import Flight
@@ -76,7 +77,7 @@ class Communicator:
             clock = self._emulation.device_clock(data.tensors()[0].get_device())
             if clock is not None:
                 return clock.issue(data, lane, transfer, absent, partial(self._write, data, on_gpu=False))
-        if on_gpu or (request.kind == "barrier" and torch.cuda.is_initialized()):
+        if on_gpu or (request.kind == "barrier" and gpu_in_use() is not None):
             torch.cuda.current_stream().synchronize()
             issued = perf_counter()
         flight = self._launch(request, transfer, lane, ranks, nbytes, issued, real)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.cuda import Event, Stream
 
-from torchtwin.agent.torch_hooks import replace
+from torchtwin.agent.patches import replace
 from torchtwin.emulation.laggards import Laggards
 from torchtwin.emulation.ledger import Ledger, overlaps
 from torchtwin.emulation.requests import Request

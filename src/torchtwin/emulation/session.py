@@ -1,24 +1,23 @@
 """Running the real ranks of one emulated world, and collecting their steps."""
 
+import math
 import os
-import tempfile
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
-from msgspec.structs import replace
+from msgspec import Raw
 
 from torchtwin import progress
+from torchtwin.agent.census import Census
 from torchtwin.agent.job import Job
 from torchtwin.agent.link import Message
-from torchtwin.emulation.settings import Run, Split
+from torchtwin.agent.script import Script
+from torchtwin.emulation.settings import RANK_VARIABLE, Run, Split, World
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.errors import ScriptError
 
-_HOOK = "torchtwin.emulation.inside:install"
 _GRACE_S = 1.5
-"""For the other ranks to have their say, once one has stopped or failed."""
+"""For the other ranks to have their say, once one has stopped."""
 _NOT_DISTRIBUTED = (
     "without calling torch.distributed.init_process_group, so there are no collectives to emulate. Give a "
     "distributed script: for data parallel, call init_process_group() and wrap the model in "
@@ -30,97 +29,82 @@ _NOT_DISTRIBUTED = (
 class Report:
     """What one real rank told."""
 
-    steps: dict[int, Split] = field(default_factory=dict)
-    """By their number, from 1."""
+    warm_up: list[Split] = field(default_factory=list)
+    phases: list[list[Split]] = field(default_factory=list)
+    """The steps after the warm-up, in runs of one kind."""
     notes: list[str] = field(default_factory=list)
     joined: bool = False
     stopped: bool = False
     """By us, before the script's own end."""
     shortage: str = "no step was found."
-    failure: str | None = None
+
+    @property
+    def steps(self) -> list[Split]:
+        return max(reversed(self.phases), key=len, default=[])
 
     def take(self, message: Message) -> None:
         if message.kind == "step":
-            number, self.steps[number] = message.read(tuple[int, Split])
-        elif message.kind == "restart":
-            self.steps.clear()
+            (self.phases[-1] if self.phases else self.warm_up).append(message.read(Split))
+        elif message.kind == "restart" and message.read(str) != "phase":
+            self.warm_up, self.phases = self.steps if message.read(str) == "cycle" else [], []
+        elif message.kind == "warm" or (message.kind == "restart" and self.phases):
+            self.phases.append([])
         elif message.kind == "note":
             self.notes.append(message.read(str))
         elif message.kind == "ended":
-            self.shortage = message.read(str)
-        elif message.kind == "failed":
-            self.failure = message.read(str)
+            census = message.read(Census)
+            self.shortage = census.shortage(census.skip + 1)
         elif message.kind == "alone" and not self.joined:
-            self.failure = f"the script runs its steps {_NOT_DISTRIBUTED}"
+            raise ScriptError(f"the script runs its steps {_NOT_DISTRIBUTED}")
         self.joined |= message.kind == "joined"
         self.stopped |= message.kind == "stopped"
 
 
-def run_ranks(command: list[str], runs: list[Run]) -> list[Report]:
-    """One `Run` for each real rank. When it returns or raises, none of their processes is left."""
-    reports = [Report() for _ in runs]
-    with ExitStack() as stack:
-        meeting_file = str(
-            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torchtwin-"))) / "meet"
-        )
-        jobs = []
-        for run in runs:
-            world = replace(run.world, meeting_file=meeting_file)
-            variables = {**_threads(run), **world.variables()}
-            job = Job(without_torchrun(command), _HOOK, replace(run, world=world), environment=variables)
-            jobs.append(stack.enter_context(job))
-        _follow(jobs, runs, reports)
-    failures = [report.failure for report in reports if report.failure]
-    if failures and not any(report.stopped for report in reports):
-        raise ScriptError(failures[0])
+def run_ranks(script: Script, run: Run) -> list[Report]:
+    """One for each real rank. When it returns or raises, none of their processes is left."""
+    reports = [Report() for _ in run.worlds]
+    ranks = [
+        {**_threads(world, script), **world.variables(), RANK_VARIABLE: str(index)}
+        for index, world in enumerate(run.worlds)
+    ]
+    one_rank = replace(script, words=without_torchrun(script.words))
+    with Job(one_rank, "torchtwin.emulation.plugin:RealRank", run, ranks=ranks) as job:
+        try:
+            _follow(job, reports, run.worlds[0].size)
+        except (ScriptError, TimeoutError):
+            if not any(report.stopped for report in reports):  # the others then lose touch with it
+                raise
+        if any(report.stopped for report in reports):
+            return reports
+        try:
+            job.check()
+        except ScriptError as error:
+            index = next((index for index, status in job.statuses.items() if status), 0)
+            raise ScriptError(f"rank {run.worlds[index].rank}: {error}") from None
+    if not all(report.joined for report in reports):
+        raise ScriptError(f"the script ended {_NOT_DISTRIBUTED}")
     return reports
 
 
-def _threads(run: Run) -> dict[str, str]:
+def _follow(job: Job, reports: list[Report], size: int) -> None:
+    deadline = math.inf
+    progress.report(f"emulating {size} ranks: waiting for the script's first step")
+    while not all(report.stopped for report in reports) and (
+        message := job.receive(deadline - time.monotonic())
+    ):
+        index, message.body = message.read(tuple[int, Raw])
+        reports[index].take(message)
+        if reports[index].stopped:
+            deadline = min(deadline, time.monotonic() + _GRACE_S)
+        if steps := len(reports[0].steps):
+            progress.report(f"emulating {size} ranks: step", steps)
+
+
+def _threads(world: World, script: Script) -> dict[str, str]:
     """As torchrun sets it, where ranks share a node."""
-    cluster = run.world.cluster
-    if "OMP_NUM_THREADS" in os.environ or not (
-        cluster.cores or min(cluster.gpus_per_node, run.world.size) > 1
+    cluster = world.cluster
+    if "OMP_NUM_THREADS" in {**os.environ, **script.variables} or not (
+        cluster.cores or min(cluster.gpus_per_node, world.size) > 1
     ):
         return {}
     return {"OMP_NUM_THREADS": "1" if cluster.gpus_per_node > 1 else str(max(1, int(cluster.cores or 1)))}
-
-
-def _follow(jobs: list[Job], runs: list[Run], reports: list[Report]) -> None:
-    running = list(range(len(jobs)))
-    deadline = float("inf")
-    while running and time.monotonic() < deadline:
-        for index in list(running):
-            job, report, world = jobs[index], reports[index], runs[index].world
-            if _has_ended(job, report):
-                running.remove(index)
-                _check(job, report, world.rank)
-            elif report.stopped or report.failure:
-                running.remove(index)
-                deadline = min(deadline, time.monotonic() + _GRACE_S)
-        steps = len(reports[0].steps)
-        activity = "step" if steps else "waiting for the script's first step"
-        progress.report(f"emulating {runs[0].world.size} ranks: {activity}", steps or None)
-
-
-def _has_ended(job: Job, report: Report) -> bool:
-    """Reads its messages for a moment."""
-    until = time.monotonic() + 0.2
-    try:
-        while time.monotonic() < until and not (report.stopped or report.failure):
-            message = job.receive(timeout_s=0)
-            if message is None:
-                return True
-            report.take(message)
-    except TimeoutError:
-        pass
-    return False
-
-
-def _check(job: Job, report: Report, rank: int) -> None:
-    try:
-        job.check()
-    except ScriptError as error:
-        raise ScriptError(f"rank {rank}: {error}") from None
-    if not report.joined:
-        raise ScriptError(f"the script ended {_NOT_DISTRIBUTED}")

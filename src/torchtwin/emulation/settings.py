@@ -7,6 +7,8 @@ from torchtwin.emulation.torchrun import rank_variables
 from torchtwin.hardware.clusters import Cluster
 
 DEFAULT_TIMEOUT_S = 30.0
+RANK_VARIABLE = "TORCHTWIN_REAL_RANK"
+"""Which of a run's worlds a process is in."""
 
 
 class World(Struct, frozen=True, kw_only=True):
@@ -15,8 +17,6 @@ class World(Struct, frozen=True, kw_only=True):
     rank: int = 0
     real_ranks: tuple[int, ...] = ()
     """All the ranks that run for real, if there are several."""
-    meeting_file: str = ""
-    """Where those find each other."""
     timeout_s: float = DEFAULT_TIMEOUT_S
     straggler: float = 1.0
     """How many times as long one absent rank takes to compute."""
@@ -32,11 +32,10 @@ class World(Struct, frozen=True, kw_only=True):
 
 
 class Run(Struct, frozen=True):
-    """For the hook inside the user's command."""
+    """For the plug-in."""
 
-    world: World
-    skip: int
-    step_on: str | None
+    worlds: list[World]
+    """One for each real rank."""
     steps: int | None
     seconds: float
 

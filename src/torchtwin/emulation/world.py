@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import takewhile
+from pathlib import Path
 from time import perf_counter, sleep
 
 import torch
 import torch.distributed as dist
 
 from torchtwin.agent.patches import Patches
+from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.emulation import cores, objects, torch_private
 from torchtwin.emulation.communicator import Communicator, lost_touch
 from torchtwin.emulation.device_clock import DeviceClock, DeviceLap
@@ -76,7 +78,10 @@ class Emulation:
         world: World,
         on_failure: Callable[[TorchtwinError], None] | None = None,
         on_joining: Callable[[], None] | None = None,
+        store_file: Path | None = None,
     ) -> None:
+        """Several real ranks find each other through `store_file`."""
+        self._store_file = store_file
         self.world, self.network = world, Network(world.cluster)
         self.clock = HostClock(world.cluster, on_failure)
         self.notes: dict[str, None] = {}
@@ -103,8 +108,8 @@ class Emulation:
     def lap(self) -> Lap:
         """End a step and begin the next."""
         on_device = self._device_clock.lap() if self._device_clock else None
-        if on_device is None and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        if on_device is None and (gpu := gpu_in_use()) is not None:
+            torch.cuda.synchronize(gpu)
         begin_s, self._last_s = self._last_s, perf_counter()
         lap = Lap(begin_s, self._last_s, self.clock.take_ledger(self._last_s), on_device)
         if self.world.peers:
@@ -204,7 +209,7 @@ class Emulation:
         self._joined, self._last_s = True, perf_counter()
 
     def _connect(self, real: dict[int, int], position: int, name: str) -> Exchange:
-        self._store = self._store or FileStore(self.world.meeting_file, -1)
+        self._store = self._store or FileStore(str(self._store_file), -1)
         count = self._store.add(f"{self.world.rank}/{name}/{sorted(real.values())}", 1)
         store = PrefixStore(f"{name}/{sorted(real.values())}/{count}", self._store)
         store.set_timeout(timedelta(seconds=self.world.timeout_s))

@@ -29,6 +29,7 @@ class Pacer:
         self._others_bytes, self._before_round = others_bytes, before_round
         self.request = Request("time")
         self._link, self._device = link, device
+        self._typical: list[bool] = []
         self._script = self._serve()
         self._make_room()
         link.send("ready", greeting)
@@ -36,7 +37,8 @@ class Pacer:
     def before_step(self) -> None:
         next(self._script)
 
-    def after_step(self) -> None:
+    def after_step(self, *, typical: bool = True) -> None:
+        self._typical.append(typical)
         next(self._script)
 
     def _serve(self) -> Generator[None]:
@@ -45,17 +47,19 @@ class Pacer:
             self.request = self._link.receive().read(Request)
             self._before_round()
             answer = yield from (self._profile() if self.request.action == "profile" else self._time())
+            answer.typical, self._typical = self._typical[-(len(answer.step_ms) or 1) :], []
             self._make_room()
             self._link.send("round", answer)
             yield
 
     def _make_room(self) -> None:
         """The two sides share a GPU. Where it could not hold both peaks, each gives its cache back in turn."""
-        if self._device != "cpu" and torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 3:
+        device = self._device
+        if device != "cpu" and torch.cuda.memory_reserved(device) > torch.cuda.mem_get_info(device)[1] / 3:
             torch.cuda.empty_cache()
 
     def _time(self) -> Generator[None, None, Round]:
-        clock, marks = StepClock(self._device != "cpu"), list[tuple[Any, Any]]()
+        clock, marks = StepClock(self._device != "cpu", self._device), list[tuple[Any, Any]]()
         for _ in range(2 * self.request.discard):
             yield
         cpu_s, wall_s, faults = 0.0, 0.0, 0
@@ -80,7 +84,12 @@ class Pacer:
             times = [clock.elapsed_ms(*pair) for pair in marks]
         cpu_percent = 100 * cpu_s / max(wall_s, sum(times) / 1000)
         return Round(
-            times, cpu_percent, faults / len(times), used.utilization and 100 * used.utilization, used.power_w
+            times,
+            [],
+            cpu_percent,
+            faults / len(times),
+            used.utilization and 100 * used.utilization,
+            used.power_w,
         )
 
     def _profile(self) -> Generator[None, None, Round]:

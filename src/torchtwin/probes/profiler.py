@@ -11,7 +11,7 @@ import torch
 from torch._C._autograd import DeviceType
 from torch._C._profiler import _ExperimentalConfig
 
-from torchtwin.agent.torch_hooks import Undo, replace
+from torchtwin.agent.patches import Undo, replace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*")
 _LABEL_SCOPE = 7

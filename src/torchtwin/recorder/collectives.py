@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torchtwin.agent.operator_level import WAIT_TENSOR
-from torchtwin.agent.torch_hooks import Undo, replace
+from torchtwin.agent.patches import Undo, replace
 from torchtwin.formats.traces.collectives import kind_named
 from torchtwin.recorder.arguments import signature_of, spec_of
 from torchtwin.recorder.tape import Entry, Storage, View

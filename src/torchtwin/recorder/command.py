@@ -8,75 +8,101 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchtwin import progress
-from torchtwin.agent.job import Command, Job
+from torchtwin.agent.census import Census
+from torchtwin.agent.job import Job
+from torchtwin.agent.link import Message
+from torchtwin.agent.script import Script
 from torchtwin.errors import ScriptError
-from torchtwin.recorder.protocol import CaptureSettings, Outcome, Status
+from torchtwin.recorder.protocol import CaptureSettings, Outcome, Start, Status
 from torchtwin.twin import file
 from torchtwin.twin.model import Twin, join_ranks
 
-_GRACE_FOR_OTHER_MACHINES_S = 3
+_GRACE_S, _GRACE_STEPS = 3, 8
+"""For ranks on other machines, which may need a few steps more."""
 
 
 class Captured(NamedTuple):
     twin: Twin
-    step_rule: str
+    outcome: Outcome
+    """Of the first rank, with the latest `start` of any."""
     late_failure: ScriptError | None
-    """Under `keep_running`, the script failed after the twin had been made."""
+    """The script failed after the twin had been made."""
 
 
-class _Reports:
-    def __init__(self) -> None:
-        self.twins: dict[int, Twin] = {}
-        self.rule = ""
-        self.shortages: list[str] = []
+class Gathering:
+    """What the processes of one run report."""
+
+    def __init__(self, who: str = "") -> None:
+        self._who = who
+        self._outcomes: dict[int, tuple[Twin, Outcome]] = {}
+        self._censuses: list[Census] = []
         self._awaited: set[int] = set()
-        self._local_ranks = 1
+        self._local_ranks, self._stopping = 1, False
 
-    @property
-    def are_complete(self) -> bool:
-        return not self._awaited and len(self.twins) >= self._local_ranks
-
-    def note_status(self, process: int, status: Status) -> None:
-        progress.report(f"step {status.step}: {status.activity}")
-        self._awaited.add(process)
-        # If torchtwin is itself one rank of someone's launcher, its siblings are not ours to wait for.
-        if "LOCAL_WORLD_SIZE" not in os.environ:
-            self._local_ranks = max(self._local_ranks, status.local_ranks)
-
-    def note_outcome(self, process: int, outcome: Outcome, *, idle: bool) -> None:
-        self._awaited.discard(process)
-        if outcome.twin is None:
-            self.shortages.insert(len(self.shortages) if idle else 0, outcome.explanation)
-            return
-        twin = file.decode(outcome.twin, "the recording")
-        self.twins.setdefault(twin.ranks[0].rank, twin)
-        self.rule = outcome.explanation
-
-
-def capture_command(command: Command, settings: CaptureSettings) -> Captured:
-    reports, late_failure = _Reports(), None
-    progress.report("starting the script")
-    with Job(command, "torchtwin.recorder.inside:install", settings) as job:
-        stopped = False
+    def follow(self, job: Job, steps: int) -> Captured:
+        """Until the job has given all that it will."""
+        failure = None
         for message in job.messages():
-            if message.kind == "status":
-                reports.note_status(message.sender, message.read(Status))
-            else:
-                reports.note_outcome(message.sender, message.read(Outcome), idle=message.kind == "idle")
-                stopped = stopped or message.kind == "stopping"
-            if stopped and reports.are_complete:
-                if len(reports.twins) < max(twin.world_size for twin in reports.twins.values()):
-                    time.sleep(_GRACE_FOR_OTHER_MACHINES_S)
+            self.take(message)
+            if self._stopping and self._is_complete:
                 break
         else:
             try:
                 job.check()
             except ScriptError as error:
-                if not (settings.keep_running and reports.are_complete):
+                if not self._is_complete:
                     raise
-                late_failure = error
-    if not reports.are_complete:
-        raise ScriptError(next(iter(reports.shortages), "the script left before its recording was finished."))
-    twin = join_ranks(list(reports.twins.values()))
-    environment = replace(twin.environment, command=tuple(job.command))
-    return Captured(dataclasses.replace(twin, environment=environment), reports.rule, late_failure)
+                failure = error
+        if not self._is_complete:
+            census = max(self._censuses, key=lambda each: each.saw_anything, default=None)
+            left = "the script left before its recording was finished."
+            raise ScriptError(census.shortage(census.skip + steps) if census else left)
+        twins, outcomes = zip(*(self._outcomes[rank] for rank in sorted(self._outcomes)), strict=True)
+        start = Start(outcomes[0].start.training, max(outcome.start.completed for outcome in outcomes))
+        twin = join_ranks(twins)
+        twin = dataclasses.replace(
+            twin, environment=replace(twin.environment, command=tuple(job.script.words))
+        )
+        return Captured(twin, replace(outcomes[0], start=start), failure)
+
+    def take(self, message: Message) -> None:
+        if message.kind == "status":
+            status = message.read(Status)
+            progress.report(f"{self._who}{status.activity}", status.step)
+            self._awaited.add(message.sender)
+            self._note_ranks(status.local_ranks)
+            return
+        self._awaited.discard(message.sender)
+        if message.kind == "shortage":
+            self._censuses.append(message.read(Census))
+        else:
+            outcome = message.read(Outcome)
+            twin = file.decode(outcome.twin, "the recording")
+            self._outcomes.setdefault(twin.ranks[0].rank, (twin, outcome))
+            self._stopping |= message.kind == "stopping"
+
+    def _note_ranks(self, local_ranks: int) -> None:
+        # If torchtwin is itself one rank of someone's launcher, its siblings are not ours to wait for.
+        if "LOCAL_WORLD_SIZE" not in os.environ:
+            self._local_ranks = max(self._local_ranks, local_ranks)
+
+    @property
+    def _is_complete(self) -> bool:
+        return not self._awaited and len(self._outcomes) >= self._local_ranks
+
+
+def capture_command(script: Script, settings: CaptureSettings) -> Captured:
+    progress.report("starting the script")
+    with Job(script, "torchtwin.recorder.plugins:Capture", settings) as job:
+        captured = Gathering().follow(job, settings.steps)
+        if (is_part := len(captured.twin.ranks) < captured.twin.world_size) and not job.has_ended:
+            time.sleep(_GRACE_S + _GRACE_STEPS * (captured.twin.ranks[0].typical_step.step_ms or 0) / 1000)
+    if captured.outcome.timed_under_cupti and not (settings.keep_running or settings.start or is_part):
+        return timed_afresh(script, settings, captured)
+    return captured
+
+
+def timed_afresh(script: Script, settings: CaptureSettings, first: Captured) -> Captured:
+    """By a run in which no earlier kind of step is profiled."""
+    again = capture_command(script, CaptureSettings(settings.steps, start=first.outcome.start))
+    return again._replace(outcome=first.outcome)

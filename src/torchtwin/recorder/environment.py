@@ -11,10 +11,12 @@ from torchtwin.standalone.switches import read_switches
 from torchtwin.twin.model import Environment
 
 
-def describe_environment(host_unit_us: float | None, call_us: float | None) -> Environment:
+def describe_environment(
+    host_unit_us: float | None, call_us: float | None, gpu_index: int | None = None
+) -> Environment:
     switches = read_switches()
     del switches["threads"]
-    gpu = torch.cuda.get_device_properties(None) if torch.cuda.is_initialized() else None
+    gpu = None if gpu_index is None else torch.cuda.get_device_properties(gpu_index)
     return Environment(
         torch_version=str(torch.__version__),
         python_version=platform.python_version(),

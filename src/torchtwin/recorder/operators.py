@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchtwin.agent.dispatch import OperatorMode
 from torchtwin.agent.operator_level import NOT_WORK
-from torchtwin.agent.torch_hooks import Undo, in_backward, replace
+from torchtwin.agent.patches import Undo, replace
+from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.streams import watch_streams

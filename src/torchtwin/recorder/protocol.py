@@ -1,24 +1,26 @@
-"""What a capture and the hook inside the script tell each other. Importing it does not import torch."""
+"""What a capture and its plug-in tell each other. Importing it does not import torch."""
 
 from msgspec import Struct
 
-from torchtwin.agent import DEFAULT_SKIP
-from torchtwin.errors import TorchtwinError
+
+class Start(Struct, frozen=True):
+    """Where in a script the steps begin that stand for it, as an earlier run found."""
+
+    training: bool
+    completed: int
 
 
 class CaptureSettings(Struct):
-    skip: int
-    steps: int
-    step_on: str | None
-    keep_running: bool
+    steps: int = 1
+    keep_running: bool = False
+    start: Start | None = None
 
 
-def capture_settings(
-    skip: int | None, steps: int, step_on: str | None, keep_running: bool = False
-) -> CaptureSettings:
-    if steps < 1 or (skip or 0) < 0:
-        raise TorchtwinError(f"steps must be 1 or more and skip 0 or more, not {steps} and {skip}.")
-    return CaptureSettings(DEFAULT_SKIP if skip is None else skip, steps, step_on, keep_running)
+class PaceSettings(CaptureSettings):
+    """With no `start`, the script is captured first."""
+
+    threads: int | None = None
+    eager: bool = True
 
 
 class Status(Struct):
@@ -29,14 +31,13 @@ class Status(Struct):
 
 
 class Outcome(Struct):
-    twin: bytes | None
+    """As a `Choice`."""
+
+    twin: bytes
+    rule: str
     explanation: str
-    """What a step was, or why there is no twin."""
-
-
-class PaceSettings(Struct):
-    skip: int
-    step_on: str | None
-    threads: int | None
-    eager: bool
-    capture: bool = False
+    is_notable: bool
+    start: Start
+    timed_under_cupti: bool
+    goes_on: bool = False
+    """Whether the process will now take steps when it is asked to."""

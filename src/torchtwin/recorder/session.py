@@ -1,121 +1,184 @@
-"""One capture: warm-up, the recorded steps, and then the steps that are timed and profiled."""
+"""Capturing one kind of step: warm-up, the recorded steps, and then the steps that are timed and profiled."""
 
-import os
+from collections import Counter
 from collections.abc import Callable, Iterable
+from statistics import median
 
 import torch
 
-from torchtwin.agent.steps import Shapes
+from torchtwin.agent.plugin import rank_and_world
+from torchtwin.agent.steps import Boundary
+from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.probes import profiler
 from torchtwin.recorder.observations import Duty, Observation, measuring_schedule
 from torchtwin.recorder.operators import OperatorRecorder
-from torchtwin.recorder.twin_maker import Findings, make_twin, rank_and_world
+from torchtwin.recorder.tape import Tape
+from torchtwin.recorder.twin_maker import Findings, make_twin
 from torchtwin.twin.model import Twin
+from torchtwin.twin.operators.work import flops
+
+Optimizers = Callable[[], Iterable[torch.optim.Optimizer]]
 
 _MOST_OPS_TO_PROFILE_AGAIN = 30_000
 """The profiler keeps about 7 kB for each op of each step."""
+_COMPARED_STEPS, _SLOW_START = 6, 1.5
+"""The first steps were a slow start, if each took so many times as long as the latest do."""
 
 
 class Session:
-    """Tell it of each boundary between steps until `is_complete`, or until there are no more."""
+    """Tell it of each boundary between steps until `is_complete`, or until there are no more.
 
-    def __init__(
-        self, skip: int, steps: int, optimizers: Callable[[], Iterable[torch.optim.Optimizer]]
-    ) -> None:
-        self.is_complete = False
-        self._skip, self._steps, self._optimizers = skip, steps, optimizers
-        self._findings = Findings()
+    It passes over steps that are not of the usual kind, and with `usual_shapes` records none of other shapes.
+    """
+
+    cupti_is_attached = False
+
+    def __init__(self, skip: int, steps: int, optimizers: Optimizers, *, usual_shapes: bool = False) -> None:
+        self.is_complete = self.started_slowly = False
+        self.findings = Findings()
+        self.start = skip
+        """How many steps came before those that stand for the job."""
+        self._skip, self._steps, self._optimizers, self._usual_shapes = skip, steps, optimizers, usual_shapes
         self._current: Observation | None = None
-        self._position = -1
         self._recorder: OperatorRecorder | None = None
         self._profiler: profiler.Profiler | None = None
-        self._process = os.getpid()
+        self._unusual: tuple[Observation, Tape] | None = None
+        self._measured = 0
         self._unwatch_profilers = profiler.watch_other_profilers(self._give_way)
 
     @property
-    def duty(self) -> Duty | None:
-        return self._current.duty if self._current else None
+    def recorded(self) -> list[Observation]:
+        return self.findings.of(Duty.RECORD)
 
-    @property
-    def recorded_steps(self) -> int:
-        return len(self._findings.of(Duty.RECORD))
-
-    def boundary(self, completed: int, shapes: Shapes = ()) -> None:
-        if self.is_complete or os.getpid() != self._process:
-            return
-        counts = completed > self._position
-        if self._current is not None and counts:
-            self._current.end(shapes)
-            self._findings.observations.append(self._current)
-        self._current, self._position = None, completed
-        duty = self._duty_of(completed)
-        self._switch_recorder(duty, keep_last=counts)
+    def boundary(self, step: Boundary) -> None:
+        kept = self._end_observation(step)
+        duty = self._next_duty(step.completed)
+        self.is_complete = duty is Duty.WATCH
+        self._switch_recorder(duty, keep_last=kept)
         if duty is not Duty.PROFILE:
             self._stop_profiler()
-        if duty is None:
-            self.is_complete = True
-            return
+        if not self._measured and not self.is_complete:
+            self.findings.gpu = self._gpu_in_use()
         if duty in (Duty.TIME, Duty.PROFILE):
             duty = self._start_profiler() if duty is Duty.PROFILE else duty
-            if torch.cuda.is_initialized() and not self._findings.of(Duty.TIME, Duty.PROFILE):
-                torch.cuda.reset_peak_memory_stats()  # loading, autotuning and the recorder had peaks of their own
-            self._findings.script_was_profiling |= self._profiler is None and profiler.is_running()
-        self._current = Observation(duty)
+            if self.findings.gpu is not None and not (kept and self._measured):
+                # Loading, autotuning, evaluation and the recorder had peaks of their own.
+                torch.cuda.reset_peak_memory_stats(self.findings.gpu)
+            self.findings.script_was_profiling |= self._profiler is None and profiler.is_running()
+            if duty is Duty.TIME and not self._measured:
+                self.findings.timed_under_cupti = Session.cupti_is_attached
+        self._current = Observation(duty, self.findings.gpu)
 
     def close(self) -> None:
         """Stop looking. A step that is under way is dropped."""
-        self._switch_recorder(None, keep_last=self.duty is Duty.FOLLOW)
+        self._switch_recorder(None, keep_last=self._current is not None and self._current.duty is Duty.FOLLOW)
         self._stop_profiler()
         self._unwatch_profilers()
-        self._current, self.is_complete = None, True
+        self._current = None
+        if self._unusual and not self.recorded:  # the script was too short to show another
+            self.findings.observations.append(self._unusual[0])
+            self.findings.tapes = [self._unusual[1]]
 
     def twin(self) -> Twin:
         self.close()
-        return make_twin(self._findings)
+        return make_twin(self.findings)
 
-    def _duty_of(self, position: int) -> Duty | None:
-        measured = position - self._skip - self._steps - 1
-        if measured < 0:
-            return Duty.WARM_UP if position < self._skip else Duty.FOLLOW if measured == -1 else Duty.RECORD
-        timed = self._findings.of(Duty.TIME)
-        step_s = (timed[0].end_us - timed[0].start_us) / 1e6 if timed else 0.0
-        schedule = measuring_schedule(step_s if self._findings.world_size == 1 else None)
-        if measured >= len(schedule):
-            return None
-        is_long = any(len(tape.entries) > _MOST_OPS_TO_PROFILE_AGAIN for tape in self._findings.tapes)
-        return Duty.TIME if is_long and self._findings.of(Duty.PROFILE) else schedule[measured]
+    def nominal_s(self) -> float:
+        """What the recorded step would take on a middling machine. It is the same on any."""
+        calls = [entry.call for entry in self.findings.tapes[0].entries]
+        distinct, counts = {id(call): call for call in calls}, Counter(map(id, calls))
+        work = sum(flops(call) * counts[key] for key, call in distinct.items())
+        return len(calls) * 1e-5 + work / (5e10 if self.findings.gpu is None else 2e14)
+
+    def _gpu_in_use(self) -> int | None:
+        return gpu_in_use()
+
+    def _new_recorder(self) -> OperatorRecorder:
+        return OperatorRecorder()
+
+    def _schedule(self) -> list[Duty]:
+        timed = self.findings.of(Duty.TIME)
+        # Ranks should be profiled in the same steps, so they do not go by their own clocks.
+        step_s = 1.0 if self.findings.world_size > 1 else timed[0].wall_s if timed else 0.0
+        return measuring_schedule(step_s, on_gpu=self.findings.gpu is not None)
+
+    def _end_observation(self, step: Boundary) -> bool:
+        """Whether it counts."""
+        if (current := self._current) is None:
+            return False
+        current.end(step)
+        has_odd_shapes = self._usual_shapes and step.usual_shapes not in (None, step.shapes)
+        if current.duty is Duty.RECORD and (has_odd_shapes or not step.typical) and self._recorder:
+            self._unusual = current, self._recorder.writer.tapes[-1]
+            return False
+        if not step.typical and current.duty is not Duty.FOLLOW:
+            return False
+        self.findings.observations.append(current)
+        self.start = (
+            step.completed - 1 if current.duty is Duty.RECORD and len(self.recorded) == 1 else self.start
+        )
+        self._measured += current.duty in (Duty.TIME, Duty.PROFILE)
+        self._forget_slow_start()
+        return True
+
+    def _forget_slow_start(self) -> None:
+        """The steps are then timed again. Which step is recorded never depends on the clock."""
+        plain = [each for each in self.findings.of(Duty.TIME, Duty.WATCH) if each.step.completed > self.start]
+        first, latest = plain[:_COMPARED_STEPS], plain[_COMPARED_STEPS:][-_COMPARED_STEPS:]
+        if len(latest) < _COMPARED_STEPS or not self._schedule():
+            return
+        # By the host's speed at the time, so that a busy moment of the machine is not taken for one.
+        slow, quick = ([each.wall_s / each.host_unit_us for each in part] for part in (first, latest))
+        if (
+            min(slow) > _SLOW_START * max(quick)
+            and median(e.wall_s for e in first) > _SLOW_START * latest[-1].wall_s
+        ):
+            self.started_slowly, self.start, self._measured = True, latest[0].step.completed - 1, 0
+            self.findings.forget_times_before(latest)
+
+    def _next_duty(self, completed: int) -> Duty:
+        if len(self.recorded) < self._steps:
+            return Duty.WARM_UP if completed < self._skip else Duty.RECORD
+        if not self.findings.of(Duty.FOLLOW):
+            return Duty.FOLLOW
+        duty = next(iter(self._schedule()[self._measured :]), Duty.WATCH)
+        is_long = any(len(tape.entries) > _MOST_OPS_TO_PROFILE_AGAIN for tape in self.findings.tapes)
+        if duty is Duty.PROFILE and is_long and self._schedule()[: self._measured].count(Duty.PROFILE):
+            return Duty.TIME if self.findings.gpu is None else Duty.WATCH
+        return duty
 
     def _switch_recorder(self, duty: Duty | None, *, keep_last: bool) -> None:
         recorder, wanted = self._recorder, duty in (Duty.RECORD, Duty.FOLLOW)
         if recorder is not None:
             if keep_last:
-                self._findings.tapes.append(recorder.writer.tapes[-1])
+                self.findings.tapes.append(recorder.writer.tapes[-1])
             if wanted:
                 recorder.next_step(self._optimizers())
             else:
                 recorder.stop(self._optimizers())
-                self._findings.groups, self._recorder = tuple(recorder.collectives.groups.values), None
+                self.findings.groups, self._recorder = tuple(recorder.collectives.groups.values), None
         elif wanted:
             # Noted now, since the script may leave its process group before we finish.
-            self._findings.rank, self._findings.world_size = rank_and_world()
-            self._recorder = OperatorRecorder()
+            self.findings.rank, self.findings.world_size = rank_and_world()
+            self._recorder = self._new_recorder()
         if self._recorder is not None:
             self._recorder.writer.summarising = self._recorder.writer.locating = duty is Duty.RECORD
 
     def _start_profiler(self) -> Duty:
-        if self._profiler is None and not profiler.is_running() and not self._findings.script_has_profiler:
-            self._profiler = profiler.Profiler(cuda=torch.cuda.is_initialized())
+        if self._profiler is None and not profiler.is_running() and not self.findings.script_has_profiler:
+            self._profiler = profiler.Profiler(cuda=self.findings.gpu is not None)
+            Session.cupti_is_attached |= self.findings.gpu is not None
         return Duty.TIME if self._profiler is None else Duty.PROFILE
 
     def _stop_profiler(self) -> None:
         if self._profiler is not None:
             events = self._profiler.stop().events()
-            for observation in self._findings.of(Duty.PROFILE):
+            for observation in self.findings.of(Duty.PROFILE):
                 observation.events = observation.events or events
             self._profiler = None
 
     def _give_way(self) -> None:
-        self._findings.script_has_profiler = True
+        self.findings.script_has_profiler = True
         if self._profiler is not None:
             self._stop_profiler()
             self._current = None

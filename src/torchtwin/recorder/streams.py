@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.torch_hooks import Undo, replace
+from torchtwin.agent.patches import Undo, replace
 from torchtwin.recorder.tape import View
 from torchtwin.recorder.writer import TapeWriter
 from torchtwin.twin import calls

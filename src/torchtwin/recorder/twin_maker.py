@@ -1,12 +1,9 @@
 """Joining what a session found into a twin, with a note of anything that makes it less than typical."""
 
 import math
-import os
 import time
 from dataclasses import dataclass, field
 from statistics import median, median_low
-
-import torch
 
 from torchtwin.probes import profiler
 from torchtwin.probes.overheads import Overheads, measure_overheads
@@ -32,21 +29,40 @@ class Findings:
     script_was_profiling: bool = False
     rank: int = 0
     world_size: int = 1
+    gpu: int | None = None
+    timed_under_cupti: bool = False
 
     def of(self, *duties: Duty) -> list[Observation]:
         return [each for each in self.observations if each.duty in duties]
 
+    def forget_times_before(self, steady: list[Observation]) -> None:
+        """An early profile stays until there is a later one."""
+        self.observations = [each for each in self.observations if each.duty not in (Duty.TIME, Duty.WATCH)]
+        for each in steady:
+            each.duty = Duty.TIME
+        self.observations += steady
 
-def rank_and_world() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
+    def profiled(self) -> list[Observation]:
+        first = min((each.step.completed for each in self.of(Duty.TIME)), default=0)
+        return [each for each in self.of(Duty.PROFILE) if each.step.completed > first] or self.of(
+            Duty.PROFILE
+        )
+
+    def shapes_vary(self) -> bool:
+        whole = (
+            tape
+            for tape, each in zip(self.tapes, self.of(Duty.RECORD, Duty.FOLLOW), strict=False)
+            if each.step.typical
+        )
+        forms = {tuple(tuple(s.shape for s in e.call.input_tensors) for e in tape.entries) for tape in whole}
+        inputs = {
+            each.step.shapes for each in self.of(Duty.RECORD, Duty.TIME, Duty.PROFILE) if each.step.shapes
+        }
+        return len(forms) > 1 or len(inputs) > 1
 
 
 def make_twin(findings: Findings) -> Twin:
-    unit_us = median(each.host_unit_us for each in findings.of(Duty.PROFILE) or findings.observations)
+    unit_us = median(each.host_unit_us for each in findings.profiled() or findings.observations)
     overheads = measure_overheads(
         unit_us, can_profile=bool(findings.of(Duty.PROFILE)) and not profiler.is_running()
     )
@@ -56,7 +72,7 @@ def make_twin(findings: Findings) -> Twin:
         for tape, recorded in zip(findings.tapes, findings.of(Duty.RECORD), strict=False)
     )
     notes += _notes_on_the_run(findings, steps)
-    environment = describe_environment(unit_us, overheads.call_us)
+    environment = describe_environment(unit_us, overheads.call_us, findings.gpu)
     ranks = (Rank(findings.rank, steps, findings.groups),)
     return Twin(ranks, "capture", findings.world_size, environment, notes=tuple(dict.fromkeys(notes)))
 
@@ -69,7 +85,7 @@ def _make_step(
     notes: list[str],
 ) -> Step:
     plain, plain_alike = _most_alike(findings.of(Duty.TIME), recorded)
-    profiled, profiled_alike = _most_alike(findings.of(Duty.PROFILE), recorded)
+    profiled, profiled_alike = _most_alike(findings.profiled(), recorded)
     if not plain:
         plain, plain_alike = _most_alike(findings.of(Duty.WARM_UP)[-1:], recorded)
         timed_by = "comes from one warm-up step" if plain else "is unknown"
@@ -110,7 +126,7 @@ def _make_step(
         ),
         best.kernels if best else NO_KERNELS,
         tuple(min(measurements, key=lambda each: len(each.unseen)).unseen if best else ()),
-        torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None,
+        max((each.peak_memory_bytes for each in plain if each.peak_memory_bytes), default=None),
         median_low(each.page_faults for each in plain) if plain else None,
         time.time() * 1e6 - profiler.now_us() + (spans[0].start_us if spans else recorded.start_us),
     )
@@ -134,18 +150,15 @@ def _slowdown(plain: list[Observation], profiled: list[Observation]) -> Slowdown
 
 def _most_alike(candidates: list[Observation], recorded: Observation) -> tuple[list[Observation], bool]:
     """Those with the recorded step's input shapes if there are any, and whether there were."""
-    alike = [each for each in candidates if each.shapes == recorded.shapes or not recorded.shapes]
+    alike = [
+        each for each in candidates if each.step.shapes == recorded.step.shapes or not recorded.step.shapes
+    ]
     return alike or candidates, bool(alike)
 
 
 def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[str]:
     notes = []
-    whole_tapes = findings.tapes[: len(findings.of(Duty.RECORD, Duty.FOLLOW))]
-    forms = {
-        tuple(tuple(s.shape for s in e.call.input_tensors) for e in tape.entries) for tape in whole_tapes
-    }
-    inputs = {each.shapes for each in findings.of(Duty.RECORD, Duty.TIME, Duty.PROFILE) if each.shapes}
-    if len(forms) > 1 or len(inputs) > 1:
+    if findings.shapes_vary():
         advice = "Replay takes a typical one, or --step N." if len(steps) > 1 else "--steps N records more."
         notes.append(f"Shapes vary from step to step. {advice}")
     if any(scope.kind == "compiled" for step in steps for scope in step.program.scopes):

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 from torchtwin import progress
 from torchtwin.agent.job import Job
 from torchtwin.agent.link import Message
+from torchtwin.agent.script import Script
 from torchtwin.errors import TorchtwinError
 from torchtwin.replayer import crashes
 from torchtwin.replayer.cohort import step_index
@@ -57,7 +58,8 @@ class Workers(Job):
         }
         if processes > 1:  # or the launcher sets it, and says so
             environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
-        super().__init__(command, None, WorkerSettings(file.encode(twin), task), environment=environment)
+        script = Script(command, private=False, variables=environment)
+        super().__init__(script, None, WorkerSettings(file.encode(twin), task))
 
     def receive(self, timeout_s: float | None = None) -> Message | None:
         message = super().receive(timeout_s)

@@ -7,7 +7,7 @@ import time
 import traceback
 
 from torchtwin import progress
-from torchtwin.agent.link import Link
+from torchtwin.agent.link import Link, link_of_this_job
 from torchtwin.errors import TorchtwinError
 from torchtwin.replayer import crashes
 from torchtwin.replayer.isolation import Progress, WorkerSettings
@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a Ctrl-C is the parent's to report
-    link = Link.of_this_job()
+    link = link_of_this_job()
     crashes.leave_trail_in(link.folder)
     try:
         link.send_last("result", _work(link))
@@ -43,7 +43,7 @@ def _work(link: Link) -> object:
 
     if not torch.cuda.is_available():  # CUDA maps far more than it uses
         hold_to_free_memory()
-    settings = link.settings(WorkerSettings)
+    settings = link.read("settings", WorkerSettings)
     twin = file.decode(settings.twin, "the twin")
     if settings.task.kind == "paced":
         tasks.run_when_asked(link, twin, settings.task.options)
@@ -52,7 +52,6 @@ def _work(link: Link) -> object:
 
 
 def _forwarder(link: Link) -> progress.Listener:
-    """Sending also ends this process if its parent has been killed."""
     sent_at, is_first = 0.0, os.environ.get("LOCAL_RANK", "0") == "0"
 
     def forward(activity: str, done: int | None, total: int | None) -> None:

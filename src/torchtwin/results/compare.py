@@ -133,6 +133,8 @@ class Comparison(Struct, kw_only=True):
 class CompareResult(Result, kw_only=True):
     suite: str
     baseline: str
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
     tolerance: float
     cluster: str | None
     strategies: list[Score]

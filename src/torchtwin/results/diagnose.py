@@ -61,6 +61,8 @@ class LineChange(Struct):
 class DiagnoseResult(Result, kw_only=True):
     findings: list[Finding]
     """Costliest first."""
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
     step_ms: float | None = None
     provenance: Provenance | None = None
     """Of `step_ms`. Each finding has its own."""

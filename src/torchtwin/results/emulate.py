@@ -45,3 +45,5 @@ class EmulateResult(Result, kw_only=True):
     hidden_communication_ms: float | None
     cases: list[EmulatedCase]
     provenance: Provenance = "emulated"
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""

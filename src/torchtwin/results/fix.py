@@ -30,6 +30,8 @@ class Rejected(Struct, kw_only=True):
 
 class FixResult(Result, kw_only=True):
     applied: list[Applied] = []
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
     rejected: list[Rejected] = []
     """Rewrites that failed their proof, or could not be given one."""
     remaining: list[Finding] = []

@@ -63,6 +63,10 @@ class CaptureResult(ShowResult, kw_only=True):
     output: str | None
     step_rule: str
     """What was taken for a step."""
+    step_choice: str
+    """Which step was recorded, and what else was seen."""
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
 
 
 class ReportResult(ShowResult, kw_only=True):

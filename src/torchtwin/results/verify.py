@@ -56,6 +56,10 @@ class VerifyResult(Result, kw_only=True):
     substituted: list[OpNote]
     provenance: Provenance = "measured"
     max_error_percent: float | None = None
+    step_choice: str = ""
+    """Which step was compared, and what else was seen."""
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
 
     @property
     def threshold_missed(self) -> bool:

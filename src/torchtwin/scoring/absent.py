@@ -1,6 +1,9 @@
 """Runs among ranks that this machine lacks: emulated around one real rank, or estimated from a fake capture."""
 
+from dataclasses import replace
+
 from torchtwin.agent import DEFAULT_SKIP
+from torchtwin.agent.script import Script
 from torchtwin.emulation import settings
 from torchtwin.emulation.session import run_ranks
 from torchtwin.errors import ScriptError, TorchtwinError
@@ -11,7 +14,7 @@ from torchtwin.estimator.workload import tf32_of
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.recorder.fake.command import capture_on_fake_device
-from torchtwin.recorder.protocol import capture_settings
+from torchtwin.recorder.protocol import CaptureSettings
 from torchtwin.results.estimate_cluster import ClusterEstimateResult
 from torchtwin.scoring import formulas
 from torchtwin.scoring.runs import Outcome, Run
@@ -20,8 +23,8 @@ from torchtwin.scoring.work import Work, work_of
 from torchtwin.twin.model import Twin
 
 
-def estimate_run(command: list[str], run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin]:
-    gpu, twin = gpu_of(cluster, None), _fake_twin(command, run, suite)
+def estimate_run(script: Script, run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin]:
+    gpu, twin = gpu_of(cluster, None), _fake_twin(script, run)
     estimate, work = estimate_twin(twin, cluster, gpu), work_of(twin)
     work.peak_memory_bytes = estimate.peak_memory_bytes
     outcome = Outcome(
@@ -50,11 +53,11 @@ def dense_peak(twin: Twin, work: Work, gpu: Gpu) -> float | None:
     return peak_flops(work.dtype, gpu.spec, tf32) if work.dtype else None
 
 
-def emulate_run(command: list[str], run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin | None]:
+def emulate_run(script: Script, run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin | None]:
     """The times are rank 0's. What all the ranks do comes from a fake capture."""
     outcome, twin = Outcome(notes=["energy and load balance are unknown, since only one rank runs."]), None
     try:
-        twin = _fake_twin(command, run, suite)
+        twin = _fake_twin(script, run)
         outcome.work = work_of(twin)
     except TorchtwinError as error:
         outcome.notes.append(f"FLOPs, memory and traffic are unknown, since a fake capture failed: {error}")
@@ -63,11 +66,8 @@ def emulate_run(command: list[str], run: Run, suite: Suite, cluster: Cluster) ->
             "a pipeline's step depends on the stages that emulation leaves out. List it under estimated_ranks."
         )
     world = settings.World(cluster=cluster, size=run.ranks)
-    (report,) = run_ranks(
-        command, [settings.Run(world, DEFAULT_SKIP, suite.step_on, suite.steps, suite.timeout_s)]
-    )
-    splits = [split for number, split in report.steps.items() if number > DEFAULT_SKIP]
-    if not splits:
+    (report,) = run_ranks(script, settings.Run([world], suite.steps, suite.timeout_s))
+    if not (splits := report.steps):
         raise ScriptError(report.shortage)
     outcome.step_ms = [1000 * split.total for split in splits]
     outcome.exposed_share = sum(split.exposed for split in splits) / sum(split.total for split in splits)
@@ -75,6 +75,7 @@ def emulate_run(command: list[str], run: Run, suite: Suite, cluster: Cluster) ->
     return outcome, twin
 
 
-def _fake_twin(command: list[str], run: Run, suite: Suite) -> Twin:
-    wanted = capture_settings(None, 1, suite.step_on)
-    return capture_on_fake_device(command, wanted, run.ranks if run.distributed else None).twin
+def _fake_twin(script: Script, run: Run) -> Twin:
+    """Of the first steps after the warm-up, which are the ones that a real run times."""
+    early = replace(script, skip=DEFAULT_SKIP)
+    return capture_on_fake_device(early, CaptureSettings(), run.ranks if run.distributed else None).twin

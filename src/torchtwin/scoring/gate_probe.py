@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchtwin.agent.torch_hooks import in_backward, replace
+from torchtwin.agent.patches import replace
+from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.scoring.protocol import CheckedStep, Gradient
 
 _CHUNK = 2**22

@@ -1,6 +1,8 @@
-"""What a real run and the hook inside its ranks tell each other. Importing it does not import torch."""
+"""What a real run and its plug-in tell each other. Importing it does not import torch."""
 
 from msgspec import Struct
+
+from torchtwin.agent.census import Census
 
 
 class Phases(Struct, frozen=True):
@@ -10,7 +12,6 @@ class Phases(Struct, frozen=True):
     untimed: int
     timed: int
     record: bool
-    step_on: str | None
 
 
 class Gradient(Struct, array_like=True):
@@ -38,6 +39,8 @@ class RankReport(Struct, kw_only=True):
     """Of its process group: 1 if it joined none."""
     checked: list[CheckedStep] = []
     step_ms: list[float] = []
+    typical: list[bool] = []
+    """For each of those: whether it was of the usual kind."""
     energy_j: float | None = None
     """Of one step."""
     energy_reason: str | None = None
@@ -45,4 +48,4 @@ class RankReport(Struct, kw_only=True):
     """How many this rank kept busy while it was timed, and how many the whole machine did."""
     busy_cores: float = 0.0
     twin: bytes | None = None
-    shortage: str = ""
+    census: Census | None = None

@@ -1,13 +1,14 @@
 """Running a strategy for real, under torchrun."""
 
 import os
-import shlex
 import sys
 import time
 from dataclasses import replace
+from itertools import compress
 
 from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.agent.job import Job
+from torchtwin.agent.script import Script
 from torchtwin.errors import ScriptError
 from torchtwin.scoring import formulas
 from torchtwin.scoring.gate import curve_of
@@ -18,30 +19,29 @@ from torchtwin.scoring.work import time_shares, work_of
 from torchtwin.twin import file
 from torchtwin.twin.model import Twin, join_ranks
 
-_HOOK = "torchtwin.scoring.inside:install"
 _STANDARD_ERROR = 2
 _NOTABLE_CORES = 0.25
 
 
-def run_for_real(command: list[str], run: Run, suite: Suite) -> tuple[Outcome, Twin | None]:
+def run_for_real(script: Script, run: Run, suite: Suite) -> tuple[Outcome, Twin | None]:
     record = run.timed and not run.repeat
-    phases = Phases(suite.gate_steps, 0, suite.steps if run.timed else 0, record, suite.step_on)
-    reports = _observe(command, run, phases, suite.timeout_s)
+    phases = Phases(suite.gate_steps, 0, suite.steps if run.timed else 0, record)
+    reports = _observe(script, run, phases, suite.timeout_s)
+    times = formulas.slowest_rank_ms(report.step_ms for report in reports)
+    typical = map(all, zip(*(report.typical for report in reports), strict=False))
     outcome = Outcome(
-        step_ms=formulas.slowest_rank_ms(report.step_ms for report in reports),
+        step_ms=list(compress(times, typical)) or times,
         curve=curve_of([report.checked for report in reports]),
     )
-    if not (outcome.step_ms if run.timed else reports[0].checked):
-        raise ScriptError(reports[0].shortage.replace(", or lower --skip", ", or lower gate_steps"))
+    if not (outcome.step_ms if run.timed else reports[0].checked) and (census := reports[0].census):
+        raise ScriptError(census.shortage(phases.checked + 1, skip_is="gate_steps"))
     others = reports[0].busy_cores - sum(report.own_cores for report in reports)
     if run.timed and others > max((os.cpu_count() or 1) - run.ranks, 0) + _NOTABLE_CORES:
         outcome.notes.append("other programs were competing for the cores, so the times are unreliable.")
     if not record:
         return outcome, None
-    if len(outcome.step_ms) < suite.steps:
-        outcome.notes.append(
-            f"the script ended after {len(outcome.step_ms)} of the {suite.steps} steps to time."
-        )
+    if len(times) < suite.steps:
+        outcome.notes.append(f"the script ended after {len(times)} of the {suite.steps} steps to time.")
     if reason := next((report.energy_reason for report in reports if report.energy_j is None), None):
         remedy = " Raise steps in the suite." if "needs a run of" in reason else ""
         outcome.notes.append(f"there is no energy figure: {reason}.{remedy}")
@@ -50,8 +50,8 @@ def run_for_real(command: list[str], run: Run, suite: Suite) -> tuple[Outcome, T
     twin = _twin_of(reports)
     if twin is None or time_shares(twin)[0] is None:
         # The script ended too soon, so it is started again for the recording alone.
-        phases = Phases(0, DEFAULT_SKIP, 0, True, suite.step_on)
-        twin = _twin_of(_observe(command, run, phases, suite.timeout_s))
+        phases = Phases(0, DEFAULT_SKIP, 0, True)
+        twin = _twin_of(_observe(script, run, phases, suite.timeout_s))
     if twin is None:
         outcome.notes.append("no step could be recorded, so FLOPs, memory and communication are unknown.")
         return outcome, None
@@ -70,25 +70,29 @@ def _twin_of(reports: list[RankReport]) -> Twin | None:
     return replace(join_ranks(twins), notes=()) if len(twins) == len(reports) else None
 
 
-def _observe(command: list[str], run: Run, phases: Phases, timeout_s: float) -> list[RankReport]:
-    words = command
+def _observe(script: Script, run: Run, phases: Phases, timeout_s: float) -> list[RankReport]:
+    words = script.words
     if run.distributed:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        words = [*launcher, f"--nproc-per-node={run.ranks}", "--no-python", *command]
+        words = [*launcher, f"--nproc-per-node={run.ranks}", "--no-python", *words]
     reports: dict[int, RankReport] = {}
-    failures, deadline = list[str](), time.monotonic() + timeout_s
-    with Job(words, _HOOK, phases, stdout=_STANDARD_ERROR) as job:
+    deadline, plugin = time.monotonic() + timeout_s, "torchtwin.scoring.plugin:RankObserver"
+    with Job(
+        replace(script, words=words, skip=1), plugin, phases, streams=(None, _STANDARD_ERROR, None)
+    ) as job:
         try:
             while len(reports) < run.ranks and (message := job.receive(deadline - time.monotonic())):
-                if message.kind == "report":
-                    reports[message.sender] = message.read(RankReport)
-                elif message.kind == "failed":
-                    failures.append(message.read(str))
+                reports[message.sender] = message.read(RankReport)
         except TimeoutError:
-            cause = f" A rank raised {failures[0]}" if failures else " If it is only slow, raise timeout."
+            cause = (
+                f" A rank raised {_exception(job)}"
+                if job.tracebacks
+                else " If it is only slow, raise timeout."
+            )
             raise ScriptError(f"it was stopped after {timeout_s:g} s.{cause}") from None
         if len(reports) < run.ranks:
-            _explain(job, shlex.join(run.words), failures, len(reports), run.ranks)
+            job.script = replace(job.script, words=list(run.words))  # as the user wrote it
+            _explain(job, len(reports), run.ranks)
     ordered = sorted(reports.values(), key=lambda report: report.rank)
     if (size := ordered[0].world_size) != run.ranks and ordered[0].checked:
         raise ScriptError(
@@ -98,13 +102,15 @@ def _observe(command: list[str], run: Run, phases: Phases, timeout_s: float) -> 
     return ordered
 
 
-def _explain(job: Job, shown: str, failures: list[str], reported: int, ranks: int) -> None:
-    if failures:
-        raise ScriptError(f"`{shown}` raised {failures[0]}")
+def _explain(job: Job, reported: int, ranks: int) -> None:
     try:
         job.check()
     except ScriptError as error:
-        raise ScriptError(str(error).replace(shlex.join(job.command), shown)) from None
+        raise ScriptError(f"{error} It raised {_exception(job)}" if job.tracebacks else str(error)) from None
     raise ScriptError(
-        f"`{shown}` took steps on {reported} of its {ranks} ranks. Each must run a training loop."
+        f"{job.script} took steps on {reported} of its {ranks} ranks. Each must run a training loop."
     )
+
+
+def _exception(job: Job) -> str:
+    return job.tracebacks[0].splitlines()[-1][:500]

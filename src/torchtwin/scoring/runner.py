@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchtwin import progress
+from torchtwin.agent.script import Script
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.hardware.clusters import Cluster
@@ -14,7 +15,7 @@ from torchtwin.scoring.absent import dense_peak, emulate_run, estimate_run, esti
 from torchtwin.scoring.code import source_files
 from torchtwin.scoring.journal import Journal
 from torchtwin.scoring.real import run_for_real
-from torchtwin.scoring.runs import OnGpu, Outcome, Run, surroundings
+from torchtwin.scoring.runs import OnGpu, Outcome, Run, script_of
 from torchtwin.scoring.suite import Strategy, Suite
 from torchtwin.twin.model import Twin
 
@@ -26,6 +27,8 @@ class Runner:
     suite: Suite
     cluster: Cluster | None
     targets: Mapping[str, Gpu]
+    common: Script
+    """How every run is started, apart from its command."""
     outcomes: dict[Run, Outcome] = field(default_factory=dict)
     failures: dict[Run, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -67,13 +70,13 @@ class Runner:
         return [*strategy.sources, *source_files(run.words, folder), *named]
 
     def _perform(self, run: Run) -> Outcome:
-        with surroundings(run.words, self.suite.path.parent) as command:
-            if run.kind == "measured":
-                outcome, twin = run_for_real(command, run, self.suite)
-            else:
-                assert self.cluster is not None
-                perform = estimate_run if run.kind == "estimated" else emulate_run
-                outcome, twin = perform(command, run, self.suite, self.cluster)
+        script = script_of(run.words, self.common)
+        if run.kind == "measured":
+            outcome, twin = run_for_real(script, run, self.suite)
+        else:
+            assert self.cluster is not None
+            perform = estimate_run if run.kind == "estimated" else emulate_run
+            outcome, twin = perform(script, run, self.suite, self.cluster)
         if twin and outcome.work:
             if run.kind == "measured" and (board := catalog.board_called(twin.environment.device_name)):
                 outcome.peak_flops = dense_peak(twin, outcome.work, catalog.gpu(board))

@@ -3,12 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager
-from pathlib import Path
+from dataclasses import replace
 
 from msgspec import Struct
 
+from torchtwin.agent.script import Script
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.scoring.gate import Curve
 from torchtwin.scoring.suite import Kind, Words
@@ -62,20 +61,9 @@ def parts_of(words: Words) -> tuple[dict[str, str], list[str]]:
     return variables, without_torchrun(rest)
 
 
-@contextmanager
-def surroundings(words: Words, folder: Path) -> Iterator[list[str]]:
-    """The folder and variables that a run's processes inherit. Gives the command of one rank."""
+def script_of(words: Words, common: Script) -> Script:
+    """The command of one rank, with what all of a suite's runs have in `common`."""
     own, command = parts_of(words)
     # torchrun gives each rank one thread. A baseline with all the cores would make every speedup look small.
     variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"), **own}
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        with chdir(folder):
-            yield command
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    return replace(common, words=command, variables=variables)

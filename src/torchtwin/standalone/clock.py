@@ -12,14 +12,15 @@ class StepClock:
     On a GPU a mark is an event, which does not make the host wait: steps overlap as they do in a real job.
     """
 
-    def __init__(self, cuda: bool) -> None:
-        self._cuda = cuda
+    def __init__(self, cuda: bool, gpu: int | str | None = None) -> None:
+        """With no `gpu`, it is the current one."""
+        self._cuda, self._gpu = cuda, gpu
 
     def mark(self) -> Any:
         if not self._cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._gpu))
         return event
 
     def elapsed_ms(self, start: Any, stop: Any) -> float:

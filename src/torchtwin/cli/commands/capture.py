@@ -2,7 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
-from torchtwin.cli.options import add_output, add_step_options, add_user_command, at_least, ranks
+from torchtwin.cli.options import (
+    add_allow_writes_option,
+    add_output,
+    add_step_options,
+    add_user_command,
+    at_least,
+    ranks,
+)
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin capture -o job.twin -- python train.py --batch 32"
@@ -21,7 +28,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--world-size", type=ranks, metavar="N", help="record a job of N ranks (implies --fake)"
     )
-    parser.add_argument("--keep-running", action="store_true", help="let the script run to its end")
+    parser.add_argument(
+        "--keep-running", action="store_true", help="let the script run to its end, and write for real"
+    )
+    add_allow_writes_option(parser)
 
 
 def run(options: Namespace) -> Result:
@@ -37,4 +47,5 @@ def run(options: Namespace) -> Result:
         world_size=options.world_size,
         keep_running=options.keep_running,
         force=options.force,
+        allow_writes=options.allow_writes,
     )

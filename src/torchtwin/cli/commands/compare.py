@@ -6,7 +6,7 @@ machine allows, and is emulated or estimated beyond that. `torchtwin compare ref
 
 from argparse import ArgumentParser, Namespace
 
-from torchtwin.cli.options import at_least
+from torchtwin.cli.options import add_allow_writes_option, at_least
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin compare suite.toml -o scores.csv -o scores.md"
@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--strict", action="store_true", help="exit with 1 unless every strategy passes the gate"
     )
+    add_allow_writes_option(parser)
 
 
 def run(options: Namespace) -> Result:
@@ -47,4 +48,5 @@ def run(options: Namespace) -> Result:
         devices=options.devices,
         fresh=options.fresh,
         strict=options.strict,
+        allow_writes=options.allow_writes,
     )

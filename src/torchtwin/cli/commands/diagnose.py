@@ -6,7 +6,7 @@ with the Python files whose lines they name.
 
 from argparse import ArgumentParser, Namespace
 
-from torchtwin.cli.options import add_rank_option, add_step_options, figure
+from torchtwin.cli.options import add_allow_writes_option, add_rank_option, add_step_options, figure
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin diagnose -- python train.py"
@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--salvage", action="store_true", help="read what is whole of a damaged trace")
     add_rank_option(parser, "the rank of a trace to look at (default: the first)")
     add_step_options(parser)
+    add_allow_writes_option(parser)
 
 
 def run(options: Namespace) -> Result:
@@ -49,4 +50,5 @@ def run(options: Namespace) -> Result:
         skip=options.skip,
         step_on=options.step_on,
         salvage=options.salvage,
+        allow_writes=options.allow_writes,
     )

@@ -7,7 +7,15 @@ and overlap with compute as they would there. Losses and weights from such a run
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
-from torchtwin.cli.options import add_step_options, add_user_command, at_least, figure, list_of, ranks
+from torchtwin.cli.options import (
+    add_allow_writes_option,
+    add_step_options,
+    add_user_command,
+    at_least,
+    figure,
+    list_of,
+    ranks,
+)
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin emulate --world-size 64 --cluster dgx-h100 -- python train.py"
@@ -67,6 +75,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long a real rank waits for another (default: 30)",
     )
+    add_allow_writes_option(parser)
 
 
 def run(options: Namespace) -> Result:
@@ -86,6 +95,7 @@ def run(options: Namespace) -> Result:
         skip=options.skip,
         step_on=options.step_on,
         timeout=options.timeout,
+        allow_writes=options.allow_writes,
     )
 
 

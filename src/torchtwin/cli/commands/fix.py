@@ -5,7 +5,7 @@ It prints a diff. Your files change only with --write.
 
 from argparse import ArgumentParser, Namespace
 
-from torchtwin.cli.options import add_step_options, add_user_command, figure
+from torchtwin.cli.options import add_allow_writes_option, add_step_options, add_user_command, figure
 from torchtwin.results.base import Result
 
 EXAMPLE = "torchtwin fix --write -- python train.py"
@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--target", metavar="NAME", help="the GPU on which to price transfers")
     add_step_options(parser)
+    add_allow_writes_option(parser)
 
 
 def run(options: Namespace) -> Result:
@@ -31,4 +32,5 @@ def run(options: Namespace) -> Result:
         target=options.target,
         skip=options.skip,
         step_on=options.step_on,
+        allow_writes=options.allow_writes,
     )

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from torchtwin.cli.options import (
+    add_allow_writes_option,
     add_import_option,
     add_step_options,
     add_user_command,
@@ -31,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_step_options(parser)
     add_import_option(parser)
     add_without_option(parser)
+    add_allow_writes_option(parser)
 
 
 def run(options: Namespace) -> Result:
@@ -47,4 +49,5 @@ def run(options: Namespace) -> Result:
         compile=options.compile,
         imports=options.imports,
         without=options.without,
+        allow_writes=options.allow_writes,
     )

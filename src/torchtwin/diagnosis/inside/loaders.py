@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchtwin.agent import torch_hooks
+from torchtwin.agent.patches import replace
 from torchtwin.diagnosis.inside.start import users_file
 
 _origins: dict[int, tuple[str, int]] = {}
@@ -23,7 +23,7 @@ def watch_loaders() -> None:
 
         return watched
 
-    torch_hooks.replace(DataLoader, "__init__", wrap)
+    replace(DataLoader, "__init__", wrap)
 
 
 def origin_of(holder: Any) -> tuple[str, int] | None:

@@ -1,6 +1,6 @@
 """What a step computed: its losses and a sample of the parameters; or, with no training, its output."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtwin.agent import torch_hooks
+from torchtwin.agent.patches import replace
 from torchtwin.diagnosis.protocol import CHECKED_STEPS, Outcome
 
 _SAMPLED = 1021
@@ -22,7 +23,7 @@ class Outcomes:
         self._noted: list[tuple[int, list[Tensor], list[Tensor], list[Tensor]]] = []
         self._watches_outputs = False
         torch_hooks.watch_new_optimizers(self._optimizers.append)
-        torch_hooks.replace(torch.autograd, "backward", self._keeping_losses)
+        replace(torch.autograd, "backward", self._keeping_losses)
 
     def watch_outputs(self) -> None:
         if not self._watches_outputs:
@@ -32,7 +33,7 @@ class Outcomes:
     def note(self, step: int) -> None:
         """Of the step that has just ended. Nothing is read yet, since that would wait for the GPU."""
         losses = [loss.double().sum() for loss in self._losses]
-        outputs = list(map(_sums, _tensors_in(self._output)))
+        outputs = list(map(_sums, torch_hooks.tensors_in(self._output)))
         groups = [group for each in self._optimizers if step <= CHECKED_STEPS for group in each.param_groups]
         samples = [part for group in groups for parameter in group["params"] for part in _sample(parameter)]
         self._noted.append((step, losses, outputs, samples))
@@ -51,7 +52,7 @@ class Outcomes:
     def _keeping_losses(self, backward: Callable[..., None]) -> Callable[..., None]:
         def keeping(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if not torch_hooks.in_backward():
-                self._losses += [tensor.detach() for tensor in _tensors_in(tensors)]
+                self._losses += [tensor.detach() for tensor in torch_hooks.tensors_in(tensors)]
             backward(tensors, *args, **kwargs)
 
         return keeping
@@ -85,11 +86,3 @@ def _sums(tensor: Tensor) -> Tensor:
     return torch.stack(
         [sizes.sum(), sizes @ torch.linspace(0, 1, len(sizes), dtype=sizes.dtype, device=sizes.device)]
     )
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)

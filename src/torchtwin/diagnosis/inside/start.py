@@ -1,28 +1,37 @@
-"""Setting a trial's process up: its files are shadowed, and its sources perhaps changed."""
+"""Setting a trial's process up: its sources are watched or changed, and what it prints is kept."""
 
 import ast
 import importlib.machinery
+import importlib.util
+import linecache
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from torchtwin.agent.link import Link
+from torchtwin.agent.plan import JOB_VARIABLE
 from torchtwin.agent.sources import owner_of
-from torchtwin.diagnosis.inside import shadow, values
+from torchtwin.diagnosis.inside import values
+from torchtwin.diagnosis.protocol import Settings
 
-FOLDER_VARIABLE, WATCH_VARIABLE = "TORCHTWIN_TRIAL", "TORCHTWIN_TRIAL_WATCHES"
+printed: list[str] = []
 
 
-def start() -> None:
-    shadow.install(os.environ[FOLDER_VARIABLE])
-    _cover_imports()
-    vars(runpy)["compile"] = lambda source, path, *_: _compile(path)  # for the children of `spawn`
-    vars(_run_main)["__cantrace__"] = True
-    sys.addaudithook(_run_main)
+def start(link: Link) -> None:
+    settings, write = link.read("settings", Settings), sys.stdout.write
+    vars(sys.stdout)["write"] = lambda text: printed.append(text) or write(text)  # type: ignore[func-returns-value]
+    if settings.watch or settings.sources:
+        compile_file = partial(_compile, settings)
+        _cover_imports(compile_file)
+        vars(runpy)["compile"] = lambda source, path, *_: compile_file(path)  # for the children of `spawn`
+        sys.addaudithook(run_main := partial(_run_main, compile_file))
+        vars(run_main)["__cantrace__"] = True
 
 
 @cache
@@ -31,28 +40,32 @@ def users_file(filename: str) -> str | None:
     path = Path(os.path.realpath(filename))
     # Another environment's packages may be on the path too.
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_temporary = path.is_relative_to(os.environ.get(FOLDER_VARIABLE, os.devnull))
+    is_temporary = path.is_relative_to(os.environ.get(JOB_VARIABLE, os.devnull))
     is_users = owner_of(filename) == "user" and not is_installed and not is_temporary
     return str(path) if is_users and path.is_file() else None
 
 
-def _compile(filename: str) -> CodeType:
+def _compile(settings: Settings, filename: str) -> CodeType:
     real = users_file(filename)
-    source = Path(real or filename).read_bytes()  # A changed file lies in the shadow.
-    if real and os.environ.get(WATCH_VARIABLE):
+    if source := settings.sources.get(
+        os.fsencode(real or ""), b""
+    ):  # TorchScript and tracebacks read it there
+        linecache.cache[filename] = 0, None, importlib.util.decode_source(source).splitlines(True), filename
+    source = source or Path(filename).read_bytes()
+    if real and settings.watch:
         with suppress(RecursionError):  # Such a file is too deep for the rules too, which say so.
             tree = values.watched(ast.parse(source, filename), real)
             return compile(tree, filename, "exec", dont_inherit=True)
     return compile(source, filename, "exec", dont_inherit=True)
 
 
-def _cover_imports() -> None:
+def _cover_imports(compile_file: Callable[[str], CodeType]) -> None:
     loader: Any = importlib.machinery.SourceFileLoader
     original = loader.get_code
 
     def get_code(self: Any, name: str) -> Any:
         return (
-            _compile(self.path)
+            compile_file(self.path)
             if "-packages" not in self.path and users_file(self.path)
             else original(self, name)
         )
@@ -60,11 +73,11 @@ def _cover_imports() -> None:
     loader.get_code = get_code
 
 
-def _run_main(event: str, arguments: tuple[Any, ...]) -> None:
-    """Python reads a script in C, out of the shadow's reach, so the script is run from here instead."""
+def _run_main(compile_file: Callable[[str], CodeType], event: str, arguments: tuple[Any, ...]) -> None:
+    """Python reads a script in C, out of our reach, so the script is run from here instead."""
     if event == "cpython.run_file" and users_file(path := arguments[0]):
         names = vars(sys.modules["__main__"])
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         names.update(__file__=path, __cached__=None, __loader__=loader)
-        exec(_compile(path), names)
+        exec(compile_file(path), names)
         raise SystemExit(0)

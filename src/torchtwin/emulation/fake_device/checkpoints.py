@@ -1,8 +1,7 @@
-"""A fake run's checkpoints. It has no weights, so none are written, and it leaves nothing to resume from."""
+"""A fake run's checkpoints. It has no weights, so a placeholder is written in their place."""
 
 import io
 import os
-import shutil
 import zipfile
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,37 +14,27 @@ import torch
 from torchtwin.agent.patches import Function, Patches
 from torchtwin.emulation.fake_device.placement import index_of, knowledge_of
 from torchtwin.emulation.fake_device.remarks import Remarks
-from torchtwin.emulation.old_files import OldFiles, path_of, wrap_savers
 
 _PLACEHOLDER = b"torchtwin: a fake run has no weights to save."
 
 
 class Checkpoints:
-    def __init__(self, job_folder: Path, remarks: Remarks) -> None:
-        kept = "the script overwrites or removes files. Those from before the run were kept."
-        self._files, self._remarks = OldFiles(job_folder, lambda _: remarks.here(kept)), remarks
+    def __init__(self, remarks: Remarks) -> None:
+        self._remarks = remarks
         self._last_saved: object = None
-        self._unsaved: set[Path] = set()
 
     def install(self, patches: Patches) -> None:
         def skip_sharded(saver: Any) -> None:
             for name in ("save", "async_save"):
                 patches.wrap(saver, name, self._skipping)
 
-        self._files.install(patches)
-        wrap_savers(patches, self._saving)
+        patches.when_imported(
+            "safetensors.torch", lambda module: patches.wrap(module, "save_file", self._saving)
+        )
         for module in (torch, torch.serialization):
+            patches.wrap(module, "save", self._saving)
             patches.wrap(module, "load", self._loading)
         patches.when_imported("torch.distributed.checkpoint.state_dict_saver", skip_sharded)
-
-    def tidy(self) -> None:
-        """Take away what this run made of checkpoints, or a real run might try to resume from them."""
-        for path in self._files.made:
-            with suppress(OSError):
-                if path.is_file() and _is_placeholder(path):
-                    path.unlink()
-                elif path in self._unsaved and all(each.is_file() for each in path.iterdir()):
-                    shutil.rmtree(path)
 
     def _saving(self, save: Function) -> Function:
         def saved(*args: Any, **kwargs: Any) -> Any:
@@ -58,8 +47,7 @@ class Checkpoints:
             if hasattr(file, "write"):
                 file.write(_PLACEHOLDER)
             else:
-                self._unsaved.add(path_of(file).parent)
-                self._files.divert(file).write_bytes(_PLACEHOLDER)
+                Path(file).write_bytes(_PLACEHOLDER)
             return None
 
         return saved
@@ -67,7 +55,6 @@ class Checkpoints:
     def _loading(self, load: Function) -> Function:
         def loaded(f: Any, *args: Any, **kwargs: Any) -> Any:
             """Ranks often load what one of them has just saved."""
-            f = self._files.to_read(f)
             if self._last_saved is not None and _is_placeholder(f):
                 return self._last_saved
             if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f) and kwargs.get("mmap") is None:

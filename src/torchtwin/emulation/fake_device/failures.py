@@ -3,7 +3,6 @@
 import re
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 from torchtwin.emulation.fake_device.remarks import Unsupported, script_line
 
@@ -12,7 +11,6 @@ _NEEDS_A_GPU = re.compile(
     r"|'CUDA' backend|dummy base class|accelerator device|No CUDA GPUs",
     re.IGNORECASE,
 )
-_PACKAGE = Path(__file__).parents[2]
 
 
 def needs_a_gpu(error: BaseException) -> bool:
@@ -32,15 +30,6 @@ def lack_behind(error: BaseException) -> str | None:
                 "capture, use PyTorch's own operators there, or a torch.library operator with register_fake."
             )
     return None
-
-
-def traceback_without_us(error: BaseException) -> str:
-    shown: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
-    first = shown
-    while shown is not None:
-        shown.stack[:] = [frame for frame in shown.stack if not Path(frame.filename).is_relative_to(_PACKAGE)]
-        shown = shown.__cause__ or shown.__context__
-    return "".join(first.format()) if first else ""
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

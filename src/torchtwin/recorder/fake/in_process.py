@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from torchtwin.agent.eager import force_eager
 from torchtwin.agent.patches import Patches
+from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import watch_new_optimizers
 from torchtwin.emulation.fake_device.device import FakeDevice
 from torchtwin.emulation.fake_device.ranks import FakeRank
@@ -30,10 +31,10 @@ class FakeJob:
         """With `follow` it is run once more, which shows when the tensors that it leaves are freed."""
         session = FakeSession(self.device, self.rank, skip, 1, lambda: self.optimizers)
         try:
-            session.boundary(0)
+            session.boundary(Boundary(0))
             for completed in range(1, skip + follow + 2):
                 step()
-                session.boundary(completed)
+                session.boundary(Boundary(completed))
         finally:
             session.close()
         return session.twin()

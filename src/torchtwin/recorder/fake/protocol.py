@@ -1,4 +1,4 @@
-"""What a fake capture and the hook inside the script tell each other. Importing it does not import torch."""
+"""What a fake capture and its plug-in tell each other. Importing it does not import torch."""
 
 from msgspec import Struct
 
@@ -7,10 +7,9 @@ from torchtwin.recorder.protocol import CaptureSettings
 from torchtwin.twin.model import Group
 
 
-class FakeSettings(Struct):
-    capture: CaptureSettings
-    seat: Seat
-    is_settled: bool
+class FakeSettings(CaptureSettings):
+    seat: Seat = Seat()
+    is_settled: bool = False
     """Whether the seat already takes account of the script's launcher."""
 
 

@@ -25,6 +25,8 @@ def render(result: ShowResult) -> Iterator[RenderableType]:
     if isinstance(result, CaptureResult):
         yield headline(f"Captured {counted(result.ops, 'operator')}{took} on {where}, to {result.output}.")
         yield facts([("A step is", result.step_rule), *_facts(result)])
+        if result.step_choice not in result.warnings:
+            yield line(result.step_choice)
         yield line(f"Next: torchtwin {_next_command(result)}")
         return
     yield headline(f"One step runs {counted(result.ops, 'operator')}{took} on {where}.")

@@ -1,4 +1,4 @@
-"""The programs that checks run: `python -m torchtwin.checkup.inside NAME`. Each prints one JSON object, or fails.
+"""The programs that checks run: `python -m torchtwin.checkup.programs NAME`. Each prints one JSON object, or fails.
 
 torch is imported inside each, since it is one of the things on trial.
 """
@@ -90,15 +90,17 @@ def compiler() -> Seen:
 
 
 def write_guard(folder: str) -> Seen:
-    from torchtwin.diagnosis import landlock
+    from torchtwin.agent.job import Job
+    from torchtwin.agent.script import Script
 
-    if not landlock.confine_this_thread([]):
-        raise RuntimeError("this system has no Landlock")
-    try:
-        Path(folder, "refused").touch()
-    except PermissionError:
-        return {}
-    raise RuntimeError("Landlock let a write through")
+    kept = Path(folder, "kept")
+    kept.write_text("old")
+    script = Script(["sh", "-c", 'echo new > "$0" && grep -q new "$0"', str(kept)])
+    with Job(script) as job:
+        is_held_back = job.wait() == 0
+    if kept.read_text() != "old":
+        raise RuntimeError("a shell command changed a real file")
+    return {"held_back": is_held_back}
 
 
 _PROGRAMS: dict[str, Callable[..., Seen]] = {

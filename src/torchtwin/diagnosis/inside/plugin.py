@@ -1,29 +1,30 @@
-"""The hook inside a trial. It pauses the script between steps, and runs them as it is asked to."""
+"""The plug-in of a trial. It pauses the script between steps, and runs them as it is asked to."""
 
 import os
 import sys
 import timeit
 from collections.abc import Generator
-from contextlib import suppress
-from multiprocessing.util import Finalize
 from typing import Any
 
 import psutil
 import torch
 
-from torchtwin.agent import torch_hooks
 from torchtwin.agent.eager import force_eager
-from torchtwin.agent.link import Link
-from torchtwin.agent.steps import StepFinder
-from torchtwin.diagnosis.inside import shadow, values
+from torchtwin.agent.link import Link, printable
+from torchtwin.agent.patches import replace
+from torchtwin.agent.plan import Plan
+from torchtwin.agent.plugin import Plugin, has_ranks
+from torchtwin.agent.steps import Boundary
+from torchtwin.agent.torch_hooks import gpu_in_use
+from torchtwin.diagnosis.inside import start, values
 from torchtwin.diagnosis.inside.line_clock import LineClock
 from torchtwin.diagnosis.inside.loaders import watch_loaders
 from torchtwin.diagnosis.inside.operator_times import OperatorTimes, operator_times
 from torchtwin.diagnosis.inside.outcomes import Outcomes
 from torchtwin.diagnosis.inside.repeatability import make_repeatable
-from torchtwin.diagnosis.inside.step_clock import StepClock, gpu_in_use
-from torchtwin.diagnosis.protocol import FEWEST_STEPS, Profile, Reply, Request, Settings
+from torchtwin.diagnosis.protocol import Profile, Reply, Request, Settings
 from torchtwin.probes import profiler
+from torchtwin.standalone.clock import StepClock
 from torchtwin.twin import file
 
 Steps = Generator[None, None, None]
@@ -33,49 +34,41 @@ _ROOM_FOR_TWO = 0.4
 """The most of a machine's or a GPU's memory that a script may take, if a second copy is to fit beside it."""
 
 
-def install(link: Link) -> None:
-    shadow.cover_native_writers()
-    _Script(link, link.settings(Settings))
-
-
-class _Script:
-    def __init__(self, link: Link, settings: Settings) -> None:
-        self._link, self._settings = link, settings
+class Diagnosis(Plugin):
+    def __init__(self, link: Link, plan: Plan) -> None:
+        settings = link.read("settings", Settings)
         # Unlike `is_available`, counting leaves the script free to set CUDA_VISIBLE_DEVICES, and to fork.
         self._fake = _fake_device() if settings.fake_device and not torch.cuda.device_count() else None
         make_repeatable(settings.determinism)
         force_eager()
         watch_loaders()
         self._outcomes, self._reply = Outcomes(), Reply()
-        self._finder = StepFinder(self, settings.skip, settings.step_on)
-        self._steps: Steps | None = None
+        self._script: Steps | None = None
         self._gpu: int | None = None
-        self._clock = StepClock(None)
+        self._clock, self._marks = StepClock(cuda=False), list[tuple[Any, Any]]()
         self._lines: LineClock | None = None
-        self._operators = OperatorTimes()
-        self._completed, self._process, self._leads = 0, 0, True
+        self._operators, self._leads = OperatorTimes(), True
         self._take_rank(int(os.environ.get("LOCAL_RANK") or 0))
-        self._report_the_end()
+        super().__init__(link, plan)
 
-    def boundary(self, completed: int) -> None:
-        if self._steps is None and _has_ranks() and "LOCAL_RANK" not in os.environ:
+    def boundary(self, step: Boundary) -> None:
+        if self._script is None and has_ranks() and "LOCAL_RANK" not in os.environ:
             self._take_rank(torch.distributed.get_rank())
-        if not self._leads or (self._finder.counts_module_calls and self._finder.may_train_later):
+        if not self._leads or (self.steps.counts_module_calls and self.steps.expects_training):
             return
-        self._completed = completed
-        if self._steps is not None:
-            next(self._steps)
-            return
-        self._report_the_end()
-        if self._finder.counts_module_calls:
-            self._outcomes.watch_outputs()
-        self._outcomes.note(completed)
-        if completed >= self._settings.skip:
-            self._steps = self._serve()
-            next(self._steps)
+        if self._script is None:
+            if self.steps.counts_module_calls:
+                self._outcomes.watch_outputs()
+            self._outcomes.note(step.completed)
+            self._script = self._serve() if step.completed >= self.steps.skip else None
+        if self._script is not None:
+            next(self._script)
 
-    def restart(self) -> None:
-        """Boundaries that training may still undo were not counted."""
+    def finish(self, *, failed: bool) -> None:
+        sys.settrace(None)
+        if (census := self.steps.census()).saw_anything and self._leads:
+            self._reply.ended, self._reply.census, self._reply.sightings = True, census, values.sightings()
+            self._send()
 
     def _take_rank(self, rank: int) -> None:
         """This machine's first rank is looked at. The others wait for it in their collectives, and print nothing."""
@@ -85,27 +78,27 @@ class _Script:
 
     def _serve(self) -> Steps:
         self._gpu = None if self._fake else gpu_in_use()
-        self._clock = StepClock(self._gpu)
+        self._clock = StepClock(self._gpu is not None, self._gpu)
         while True:
             self._send()
-            request = self._link.receive().read(Request)
+            request = self.link.receive().read(Request)
             yield from getattr(self, f"_{request.action}")(request.steps)
 
     def _run(self, steps: int) -> Steps:
         for _ in range(steps):
-            self._clock.start()
+            began = self._clock.mark()
             yield
-            self._clock.stop()
-            self._outcomes.note(self._completed)
+            self._marks.append((began, self._clock.mark()))
+            self._outcomes.note(self.steps.last.completed)
 
     def _trace(self, steps: int) -> Steps:
         lines = self._lines = self._lines or LineClock()
         for _ in range(steps):
-            self._clock.wait()
+            self._wait()
             lines.start()
             yield
             lines.stop()
-            self._outcomes.note(self._completed)
+            self._outcomes.note(self.steps.last.completed)
         self._note_profile(lines)
 
     def _profile(self, _: int) -> Steps:
@@ -121,10 +114,10 @@ class _Script:
         yield
         step_ms = lines.stop()
         undo()
-        self._clock.wait()
+        self._wait()
         if running:
             self._operators = operator_times(running[0].stop().events(), lines.model_started_us, step_ms)
-        self._outcomes.note(self._completed)
+        self._outcomes.note(self.steps.last.completed)
         self._note_profile(lines)
 
     def _watch(self, steps: int) -> Steps:
@@ -136,19 +129,20 @@ class _Script:
 
     def _record(self, _: int) -> Steps:
         from torchtwin.recorder.fake.session import FakeSession
+        from torchtwin.recorder.observations import Duty
         from torchtwin.recorder.session import Session
 
-        options: tuple[int, int, Any] = (0, 1, lambda: self._finder.optimizers)
+        options: tuple[int, int, Any] = (0, 1, lambda: self.steps.optimizers)
         session = FakeSession(self._fake, None, *options) if self._fake else Session(*options)
-        session.boundary(0)
-        for position in (1, 2):
+        session.boundary(Boundary(0))
+        while not session.findings.of(Duty.FOLLOW):
             yield
-            session.boundary(position)
+            session.boundary(self.steps.last)
         self._reply.twin = file.encode(session.twin())
 
     def _note_profile(self, lines: LineClock) -> None:
         frames, before_model_ms = lines.frames(self._operators.backward_shares)
-        self._clock.wait()
+        self._wait()
         sample = torch.zeros(2, device="cpu" if self._gpu is None else self._gpu)
         read_us = min(timeit.repeat(lambda: sample[1].item(), number=100, repeat=5)) * 1e4
         self._reply.profile = Profile(
@@ -157,35 +151,22 @@ class _Script:
 
     def _send(self) -> None:
         reply, self._reply = self._reply, Reply()
-        reply.step_ms, reply.outcomes = self._clock.collect_ms(), self._outcomes.collect()
+        reply.step_ms, self._marks = [self._clock.elapsed_ms(*marks) for marks in self._marks], []
+        reply.outcomes, reply.printed = self._outcomes.collect(), printable("".join(start.printed))
+        start.printed.clear()
         shares = [psutil.Process().memory_info().rss / psutil.virtual_memory().total]
         if self._gpu is not None:
             board = torch.cuda.get_device_properties(self._gpu)
             reply.gpu = board.name
             shares.append(torch.cuda.max_memory_reserved(self._gpu) / board.total_memory)
-        groups = [group for optimizer in self._finder.optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in self.steps.optimizers for group in optimizer.param_groups]
         reply.trains_on_device = any(each.is_cuda for group in groups for each in group["params"][:1])
-        reply.runs_alone = _has_ranks() or max(shares) > _ROOM_FOR_TWO
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
-            reply.printed_bytes = os.fstat(1).st_size
-        self._link.send("reply", reply)
+        reply.runs_alone = has_ranks() or max(shares) > _ROOM_FOR_TWO
+        self.link.send("reply", reply)
 
-    def _report_the_end(self) -> None:
-        if self._process != os.getpid():
-            self._process = os.getpid()
-            Finalize(None, self._end, exitpriority=100)
-
-    def _end(self) -> None:
-        sys.settrace(None)
-        if self._finder.saw_anything and self._leads:
-            self._reply.ended, self._reply.sightings = True, values.sightings()
-            self._reply.shortage = self._finder.explain_shortage(self._settings.skip + FEWEST_STEPS)
-            self._send()
-
-
-def _has_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    def _wait(self) -> None:
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
 
 
 def _fake_device() -> Any:
@@ -200,5 +181,5 @@ def _fake_device() -> Any:
     device = FakeDevice(real_values=True, count=int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
     device.install()
     if torch.distributed.is_available():  # Its tensors lie in the host's memory, which NCCL cannot send.
-        torch_hooks.replace(torch.distributed, "init_process_group", over_gloo)
+        replace(torch.distributed, "init_process_group", over_gloo)
     return device

@@ -1,0 +1,204 @@
+"""Showing Python the private view. Nothing here changes a file."""
+
+import _io
+import _posixsubprocess
+import builtins
+import functools
+import io
+import os
+import posix
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from torchtwin.agent.patches import Function, Patches
+from torchtwin.agent.view.paths import DIRECT, Paths, mode_of
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# They open files as Python does, with O_CLOEXEC, so the supervisor does not see them read.
+_NATIVE_READERS = (
+    ("safetensors._safetensors_rust", "safe_open"),
+    ("tokenizers", "Tokenizer.from_file"),
+    ("_sqlite3", "connect"),
+    ("_ctypes", "dlopen"),
+)
+
+
+class _Builtin(staticmethod):  # type: ignore[type-arg]
+    """Like the function that it stands for, it does not become a method in a class, and is pickled by name."""
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def stand_in(name: str, wrap: Callable[[Any], Function], *modules: object) -> None:
+    """In `os`, unless other modules are given."""
+    modules = modules or (os, posix)
+    original = getattr(modules[0], name)
+    replacement = _Builtin(functools.wraps(original)(wrap(original)))
+    for module in modules:
+        setattr(module, name, replacement)
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        able.update([replacement] if original in able else [])
+
+
+def whole(view: Paths, path: Any, dir_fd: int | None = None) -> str:
+    """As text, with no descriptor left to know about."""
+    if isinstance(path, int):
+        return view.name_of(os.readlink(f"/proc/self/fd/{path}"))
+    return os.fsdecode(path) if dir_fd is None else os.path.join(whole(view, dir_fd), os.fsdecode(path))
+
+
+def install(view: Paths) -> None:
+    def reading(original: Function, follow: bool = True, **direct: int) -> Function:
+        def read(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+            if isinstance(path, int) or not (path := os.fspath(path)):
+                return original(path, *args, **kwargs)
+            try:
+                place = view.find(whole(view, path, dir_fd), kwargs.get("follow_symlinks", follow))
+                return original(place if type(path) is str else os.fsencode(place), *args, **direct, **kwargs)
+            except OSError as error:
+                error.filename = path
+                raise
+
+        return read
+
+    def opening_descriptors(original: Function) -> Function:
+        readers = [reading(original, follow, dir_fd=DIRECT) for follow in (True, False)]
+        return lambda path, flags, *args, **kwargs: (
+            original if flags & _WRITING else readers[bool(flags & os.O_NOFOLLOW)]
+        )(path, flags, *args, **kwargs)
+
+    def opening(original: Function) -> Function:
+        journal_size, untouched = view.journal_size, view.untouched
+
+        def open(file: Any, *args: Any, **kwargs: Any) -> Any:
+            # A data set's files come this way, so it is kept short.
+            if not journal_size[0] or untouched(file if type(file) is str else whole(view, file)):
+                try:
+                    return original(file, *args, **kwargs)
+                except FileNotFoundError:
+                    pass
+            return original(file, *args, **through_os_open(args, kwargs))
+
+        return open
+
+    def entering(original: Function) -> Function:
+        def enter(path: Any) -> None:
+            original(path)
+            view.forget()
+
+        return enter
+
+    def listing(original: Function, *, entries: bool) -> Function:
+        def listed(path: Any = ".") -> Any:
+            name = view.name(given := whole(view, "." if path is None else path))
+            is_real = view.untouched(given) or path == ""
+            if is_real and not mode_of(view.shadow(name)):
+                return original(path)
+            os.stat(path or ".")  # for an error that names the script's own path
+            top = "" if isinstance(path, int) else os.fspath(path or ".")
+            names = [os.fsencode(each) if isinstance(top, bytes) else each for each in view.names_in(name)]
+            if not entries:
+                return names
+            real = {each.name: each for each in original(path) if not each.is_symlink()} if is_real else {}
+            kept = {each for each in real if os.path.join(name, os.fsdecode(each)) not in view.moved}
+            return _Entries([real[each] if each in kept else _Entry(top, each, name) for each in names])
+
+        return listed
+
+    def starting(original: Function) -> Function:
+        def start(args: Any, programs: Any, close: bool, keep: Any, cwd: Any, *rest: Any) -> Any:
+            here = os.fsdecode(cwd or "")
+            places = [os.fsencode(if_changed(view, os.path.join(here, os.fsdecode(p)), p)) for p in programs]
+            return original(args, places, close, keep, cwd and if_changed(view, cwd, cwd), *rest)
+
+        return start
+
+    for name in ("stat", "access", "lstat", "readlink"):
+        stand_in(name, functools.partial(reading, follow=name in ("stat", "access"), dir_fd=DIRECT))
+    for name in ("chdir", "statvfs", "listxattr", "getxattr"):
+        stand_in(name, reading)
+    stand_in("chdir", entering)
+    stand_in("fchdir", entering)
+    stand_in("getcwd", lambda original: lambda: view.name_of(original()))
+    stand_in("listdir", functools.partial(listing, entries=False))
+    stand_in("scandir", functools.partial(listing, entries=True))
+    stand_in("open", opening_descriptors)
+    stand_in("open", opening, builtins, io, _io)
+    stand_in("fork_exec", starting, _posixsubprocess)
+    for module, name in _NATIVE_READERS:
+        redirect(module, name, lambda path: if_changed(view, path, path))
+
+
+def through_os_open(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `open`. With an opener, the file keeps the name that the script gave."""
+    has_opener = len(args) > 6 or kwargs.get("opener")
+    return kwargs if has_opener else {**kwargs, "opener": lambda path, flags: os.open(path, flags, 0o666)}
+
+
+def if_changed(view: Paths, path: Any, otherwise: Any) -> Any:
+    if view.untouched(text := os.fsdecode(path)) or not mode_of(place := view.find(text)):
+        return otherwise
+    # The supervisor would take the old path of a renamed file for one that is gone.
+    return place if place.startswith(view.folder) else f"/proc/self/root{place}"
+
+
+def redirect(module: str, name: str, place_for: Function, position: int = 0) -> None:
+    """Once the module is imported, the path that its function or class is given goes through `place_for`."""
+
+    def patch(loaded: object) -> None:
+        *outer, last = name.split(".")
+        owner = attrgetter(*outer)(loaded) if outer else loaded
+        original = getattr(owner, last)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if len(args) > position and isinstance(args[position], str | os.PathLike) and args[position]:
+                args = (*args[:position], place_for(args[position]), *args[position + 1 :])
+            return original(*args, **kwargs)
+
+        # A class stays one, for annotations.
+        maker = {"__new__": lambda _, *args, **kwargs: call(*args, **kwargs)}
+        with suppress(TypeError):  # a release in which the owner cannot be changed
+            setattr(owner, last, type(last, (), maker) if isinstance(original, type) else _Builtin(call))
+
+    Patches().when_imported(module, patch)
+
+
+class _Entry:
+    """An `os.DirEntry` that the script has changed."""
+
+    def __init__(self, top: Any, name: Any, folder: str) -> None:
+        self.name, self.path = name, os.path.join(top, name)
+        self.stat = functools.partial(os.stat, os.path.join(folder, os.fsdecode(name)))
+        self.is_dir, self.is_file = (
+            functools.partial(self._is, kind) for kind in (stat.S_IFDIR, stat.S_IFREG)
+        )
+        self.is_symlink = functools.partial(self._is, stat.S_IFLNK, follow_symlinks=False)
+        self.is_junction, self.inode = lambda: False, lambda: self.stat(follow_symlinks=False).st_ino
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def _is(self, kind: int, *, follow_symlinks: bool = True) -> bool:
+        with suppress(FileNotFoundError):
+            return stat.S_IFMT(self.stat(follow_symlinks=follow_symlinks).st_mode) == kind
+        return False
+
+
+class _Entries(Iterator[Any]):
+    def __init__(self, entries: list[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __enter__(self) -> "_Entries":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Nothing is open."""
+
+    close = __exit__

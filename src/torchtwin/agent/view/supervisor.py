@@ -1,0 +1,202 @@
+"""Carrying a job's system calls out in the private view, for Python, native code and other programs alike."""
+
+import ctypes
+import errno
+import os
+import socket
+import stat
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from torchtwin.agent.view import seccomp
+from torchtwin.agent.view.changes import WRITING, Changes
+from torchtwin.agent.view.paths import is_under, mode_of
+
+_CWD, _NOFOLLOW, _REMOVE_FOLDER, _FOLLOW, _NO_REPLACE = -100, 0x100, 0x200, 0x400, 1
+_RESULT_BYTES = {"stat": 144 if os.uname().machine == "x86_64" else 128, "statx": 256, "text": 4096}
+
+
+def supervise(listener: seccomp.Listener, view: Changes, report: Callable[[str, str], None]) -> None:
+    """`report` is told of a path that was "refused", or for which there was "no_room"."""
+    calls = seccomp.system_calls()
+    for notification in listener:
+        _Call(listener, notification, calls[notification.number], view, report).answer()
+
+
+class _Call:
+    """An action gives the call's result, or None to let the kernel carry it out as it is."""
+
+    def __init__(
+        self,
+        listener: seccomp.Listener,
+        notification: seccomp.Notification,
+        kind: seccomp.SystemCall,
+        view: Changes,
+        report: Callable[[str, str], None],
+    ) -> None:
+        self._listener, self._notification, self._kind = listener, notification, kind
+        self._view, self._report = view, report
+        self._values = dict(zip(kind.parameters, notification.arguments, strict=False))
+        self._process = f"/proc/{notification.thread}"
+        self._paths: list[str] = []
+        self._follow = (
+            not {"nofollow"} & set(kind.parameters) and not self._values.get("options", 0) & _NOFOLLOW
+        )
+        self._by_descriptor = self._may_block = False
+
+    def answer(self) -> None:
+        try:
+            self._paths = self._read_paths()
+            is_systems = self._paths and all(map(self._view.is_system, self._paths))
+            result = None if is_systems else getattr(self, f"_{self._kind.action}")(*self._paths)
+        except BlockingIOError:
+            if self._may_block:
+                return self._listener.answer(self._notification, None, errno.EAGAIN)
+            self._may_block = True
+            return threading.Thread(target=self.answer, daemon=True).start()
+        except Exception as error:  # the caller would wait for ever
+            number = getattr(error, "errno", None) or errno.EIO
+            if number in (errno.ENOSPC, errno.EDQUOT) and self._paths:
+                self._report("no_room", self._paths[-1])
+            return self._listener.answer(self._notification, None, number)
+        return self._listener.answer(self._notification, result)
+
+    def _open(self, path: str) -> int | None:
+        view, flags = self._view, self._values.get("flags", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        if not flags & WRITING and view.untouched(path):
+            return None
+        place = view.to_open(path, flags)
+        if view.is_system(place):
+            return None
+        if not self._may_block and stat.S_ISFIFO(mode_of(place)):
+            raise BlockingIOError
+        self._take_umask()
+        # A descriptor opened with O_PATH cannot be handed over.
+        descriptor = os.open(place, flags & ~os.O_PATH, self._values["mode"] & 0o7777)
+        try:
+            return self._listener.hand_over(self._notification, descriptor, flags)
+        finally:
+            os.close(descriptor)
+
+    _create = _open
+
+    def _look(self, path: str) -> int | None:
+        if self._view.untouched(path):
+            return None
+        place = self._view.find(path, self._follow)
+        return None if self._view.is_system(place) else self._repeat_at(place)
+
+    def _make(self, path: str) -> int:
+        self._take_umask()
+        return self._repeat_at(self._view.to_make(path))
+
+    def _remove(self, path: str) -> int:
+        self._view.remove(path, folder=bool(self._values.get("options", 0) & _REMOVE_FOLDER))
+        return 0
+
+    def _rmdir(self, path: str) -> int:
+        self._view.remove(path, folder=True)
+        return 0
+
+    def _move(self, source: str, target: str) -> int:
+        if how := self._values["how"] & 0xFFFFFFFF if "how" in self._values else 0:
+            if how != _NO_REPLACE:
+                raise OSError(errno.EINVAL, "as on a file system that cannot exchange")
+            if mode_of(self._view.find(target, follow=False)):
+                raise OSError(errno.EEXIST, target)
+        self._view.move(source, target)
+        return 0
+
+    def _link(self, source: str, target: str) -> int:
+        if source.startswith("/proc/"):  # a file made with O_TMPFILE gets its name
+            own = source.replace("/proc/self", self._process)
+            seccomp.libc.linkat(
+                _CWD, os.fsencode(own), _CWD, os.fsencode(self._view.to_make(target)), _FOLLOW
+            )
+            if not mode_of(self._view.find(target)):
+                raise OSError(ctypes.get_errno(), target)
+        else:
+            self._view.hard_link(source, target, bool(self._values.get("options", 0) & _FOLLOW))
+        return 0
+
+    def _change(self, path: str) -> int | None:
+        if self._needs_no_shadow(path):
+            return None
+        return self._repeat_at(
+            self._view.to_change(path, self._follow, empty=self._values.get("length") == 0)
+        )
+
+    def _label(self, path: str) -> None:
+        if not self._needs_no_shadow(path):
+            raise OSError(errno.ENOTSUP, "programs that copy files expect this of some file systems")
+
+    def _bind(self) -> None:
+        address = self._read(self._values["address"], self._values["size"] & 0xFF)
+        path = os.fsdecode(address[2:].partition(b"\0")[0])
+        if address[:2] == bytes(ctypes.c_ushort(socket.AF_UNIX)) and path:
+            path = os.path.join(os.readlink(f"{self._process}/cwd"), path)
+            if not self._view.is_real(path):
+                self._report("refused", path)
+                raise OSError(errno.EACCES, path)
+
+    def _needs_no_shadow(self, path: str) -> bool:
+        real = self._view.untouched(path) if self._follow else None
+        return bool(real and self._view.is_real(real))
+
+    def _repeat_at(self, place: str) -> int:
+        """Make the same call here, on another path."""
+        arguments: list[object] = []
+        with ExitStack() as stack:
+            for parameter, value in zip(self._kind.parameters, self._notification.arguments, strict=False):
+                if parameter in ("path", "nofollow"):
+                    arguments.append(os.fsencode(place))
+                elif parameter == "descriptor":
+                    arguments.append(descriptor := os.open(place, os.O_RDONLY))
+                    stack.callback(os.close, descriptor)
+                elif parameter in ("target", "times") and value:
+                    arguments.append(self._read(value, 4096))
+                elif parameter in _RESULT_BYTES:
+                    arguments.append(out := ctypes.create_string_buffer(_RESULT_BYTES[parameter]))
+                else:
+                    arguments.append({"at": _CWD, "size": min(value, 4096)}.get(parameter, value))
+            result = seccomp.syscall(self._notification.number, *arguments)
+        for parameter in _RESULT_BYTES.keys() & self._values.keys():
+            memory = os.open(f"{self._process}/mem", os.O_WRONLY)
+            os.pwrite(memory, out.raw[: result or None], self._values[parameter])
+            os.close(memory)
+        return result
+
+    def _read_paths(self) -> list[str]:
+        paths, at = [], _CWD
+        for parameter, value in zip(self._kind.parameters, self._notification.arguments, strict=False):
+            if parameter in ("at", "descriptor"):
+                at = ctypes.c_int(value).value
+            if parameter in ("path", "nofollow", "descriptor"):
+                is_given = value and parameter != "descriptor"
+                path = os.fsdecode(self._read(value, 4096).partition(b"\0")[0]) if is_given else ""
+                if is_given and not path and not self._values.get("options", 0) & seccomp.AT_EMPTY_PATH:
+                    raise OSError(errno.ENOENT, path)
+                if self._kind.action in ("change", "label") and path.startswith("/proc/self/fd/"):
+                    at, path = int(path.rpartition("/")[2]), ""
+                paths.append(path if path.startswith("/") else self._beside(at, path))
+        return paths
+
+    def _beside(self, at: int, path: str) -> str:
+        opened = f"{self._process}/{'cwd' if at == _CWD else f'fd/{at}'}"
+        place = os.readlink(opened)
+        if not path and (not place.startswith("/") or is_under(place, self._view.folder)):
+            return opened  # a pipe, or a file in the shadow
+        name = self._view.name_of(place)
+        return os.path.join(name, path) if path else name
+
+    def _read(self, address: int, size: int) -> bytes:
+        memory = os.open(f"{self._process}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
+
+    def _take_umask(self) -> None:
+        with open(f"{self._process}/status", "rb") as status:
+            os.umask(int(status.read().partition(b"Umask:")[2].split()[0], 8))

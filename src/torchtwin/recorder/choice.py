@@ -1,0 +1,151 @@
+"""Choosing the step to keep. Each kind that becomes the usual one is captured, until enough have been watched."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from torchtwin.agent.census import Census
+from torchtwin.agent.steps import Boundary, Change, StepFinder
+from torchtwin.recorder.session import Session
+from torchtwin.twin.model import Twin
+
+_WATCH_S, _FEWEST_WATCHED, _MOST_WATCHED = 30, 8, 100
+"""In the seconds of `Session.nominal_s`, and in iterations."""
+_LONGER = 4
+"""Where a script shows that it may change."""
+_UNDER_CUPTI = (
+    "The steps were timed after the profiler had run on earlier ones, which slows every launch on a GPU. "
+    "--skip {} avoids that."
+)
+
+
+class Choice(NamedTuple):
+    twin: Twin
+    rule: str
+    explanation: str
+    is_notable: bool
+    """Whether a later user of the twin should be given the explanation too."""
+    start: int
+    """As in `Session`."""
+    timed_under_cupti: bool
+
+
+class StepChooser:
+    """With `pinned`, the user has said where to record, so nothing more is watched."""
+
+    def __init__(
+        self,
+        finder: StepFinder,
+        new_session: Callable[[int], Session],
+        steps: int,
+        *,
+        skip: int,
+        pinned: bool,
+    ) -> None:
+        self.is_complete = self._is_settled = False
+        self._finder, self._new_session, self._steps = finder, new_session, steps
+        self._skip, self._pinned = skip, pinned
+        self._session: Session | None = None
+        self._census: Census | None = None
+        self._longest: tuple[int, Session, Census] | None = None
+        """Of the earlier sessions, the one whose kind lasted for most steps."""
+        self._watch: float | None = None
+
+    @property
+    def has_measured(self) -> bool:
+        return self._longest is not None or (self._session is not None and self._session.is_complete)
+
+    def boundary(self, step: Boundary) -> None:
+        if (
+            self._session
+            and not (self._pinned or self._is_settled)
+            and self._has_odd_shapes(self._session, step)
+        ):
+            self.restart("phase")
+        if self.is_complete:
+            return
+        self._session = self._session or self._new_session(self._skip)
+        self._session.boundary(step)
+        if self._census is None and self._session.recorded:
+            self._census = self._finder.census()
+        # A step of another kind may be the first of many.
+        self._is_settled = self._is_settled or (step.typical and self._has_watched)
+        self.is_complete = self._is_settled and self._session.is_complete
+
+    def restart(self, change: Change) -> None:
+        has_recorded = self._session is not None and len(self._session.recorded) >= self._steps
+        is_final = change == "phase" if self._pinned else change != "training" and self._is_settled
+        if has_recorded and is_final:
+            self.is_complete = True
+            return
+        self.close()
+        if change == "training":
+            self._longest = None
+        elif self._session and self._census and has_recorded:
+            # Part of a cycle is a last resort.
+            lasted = self._lasted(self._session) if change == "phase" else 0
+            if not self._longest or lasted >= self._longest[0] or change == "cycle":
+                self._longest = lasted, self._session, self._census
+        self._session = self._census = self._watch = None
+        self._is_settled = False
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+
+    def choice(self, rule: str | None = None) -> Choice | None:
+        """`rule` says what a step is, if not what the finder takes it for."""
+        self.close()
+        session, now = self._session, self._finder.census()
+        census = self._census if self._census and self.is_complete and not self._finder.last.typical else now
+        has_recorded = session is not None and len(session.recorded) >= self._steps
+        # If the script has ended, it is known which kind it ran most.
+        if (
+            self._longest
+            and not self.is_complete
+            and not (has_recorded and self._lasted(session) >= self._longest[0])
+        ):
+            _, session, census = self._longest
+        elif session is None or not has_recorded:
+            return None
+        census = structs.replace(census, completed=now.completed, kinds=now.kinds, calls=now.calls)
+        twin, number = session.twin(), session.recorded[0].step.completed
+        notes = [_UNDER_CUPTI.format(session.start)] if session.findings.timed_under_cupti else []
+        if now.period > census.period:
+            notes.append(
+                f"The job repeats {now.rule}, but ended before a whole one was recorded. Let it run longer."
+            )
+        return Choice(
+            replace(twin, notes=(*twin.notes, *notes)),
+            rule or census.rule or "",
+            f"Recorded step {number}, {rule}."
+            if rule
+            else census.choice(number, slow_start=session.started_slowly),
+            not rule and (any(census.others()) or census.period > 1),
+            session.start,
+            session.findings.timed_under_cupti,
+        )
+
+    @property
+    def _has_watched(self) -> bool:
+        finder, session = self._finder, self._session
+        if finder.expects_training or session is None or not session.recorded:
+            return False
+        if self._pinned:
+            return True
+        if self._watch is None and finder.cycle.iterations >= _FEWEST_WATCHED:
+            longer = _LONGER if finder.may_change else 1
+            affordable = _WATCH_S * longer * finder.cycle.period / session.nominal_s()
+            self._watch = min(max(affordable, _FEWEST_WATCHED * longer), _MOST_WATCHED * longer)
+        return (
+            self._watch is not None and finder.cycle.iterations >= self._watch and not finder.expects_rollout
+        )
+
+    def _has_odd_shapes(self, session: Session, step: Boundary) -> bool:
+        recorded = session.recorded if self._steps == 1 else []
+        return bool(recorded) and step.usual_shapes not in (None, recorded[0].step.shapes)
+
+    def _lasted(self, session: Session | None) -> int:
+        return self._finder.last.completed - session.recorded[0].step.completed if session else 0

@@ -1,0 +1,45 @@
+"""The plug-in of `capture --fake`."""
+
+from torchtwin.agent.link import Link
+from torchtwin.agent.patches import Patches
+from torchtwin.agent.plan import Plan
+from torchtwin.emulation.fake_device.checkpoints import Checkpoints
+from torchtwin.emulation.fake_device.device import FakeDevice
+from torchtwin.emulation.fake_device.failures import lack_behind
+from torchtwin.emulation.fake_device.ranks import FakeRank
+from torchtwin.emulation.launchers import start_only
+from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
+from torchtwin.recorder.fake.session import FakeSession
+from torchtwin.recorder.plugins import Capture
+from torchtwin.recorder.protocol import Outcome
+
+
+class FakeCapture(Capture):
+    def __init__(self, link: Link, plan: Plan) -> None:
+        self._fake = settings = link.read("settings", FakeSettings)
+        self._device = FakeDevice(count=settings.seat.gpus)
+        self._device.install()
+        remarks, patches = self._device.gpus.remarks, Patches()
+        self._rank = FakeRank(settings.seat, remarks, patches)
+        Checkpoints(remarks).install(patches)
+        start_only(patches, settings.seat.rank, self._launching)
+        super().__init__(link, plan)
+
+    def explain(self, error: BaseException) -> str | None:
+        self.link.send("notes", self._device.notes)
+        return None if self._chooser.has_measured else lack_behind(error)
+
+    def _new_session(self, skip: int) -> FakeSession:
+        steps, usual_shapes = self.settings.steps, self.settings.steps == 1 and not self._pinned
+        return FakeSession(self._device, self._rank, skip, steps, lambda: self.steps.optimizers, usual_shapes)
+
+    def _outcome(self) -> Outcome | None:
+        self.link.send("traffic", Traffic(tuple(self._rank.groups), self._rank.sent))
+        return super()._outcome()
+
+    def _has_peers(self) -> bool:
+        return False
+
+    def _launching(self, nodes: int, per_node: int) -> None:
+        if not self._fake.is_settled:
+            self.link.send_last("launch", Launch(nodes, per_node))

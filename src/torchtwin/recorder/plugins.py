@@ -1,0 +1,124 @@
+"""The plug-ins of `capture` and `verify`."""
+
+import os
+import time
+
+import torch
+
+from torchtwin.agent.eager import force_eager
+from torchtwin.agent.link import Link, flush_open_files
+from torchtwin.agent.plan import Plan
+from torchtwin.agent.plugin import Plugin, rank_and_world
+from torchtwin.agent.steps import Boundary, Change
+from torchtwin.agent.torch_hooks import gpu_in_use
+from torchtwin.probes.pacer import Pacer
+from torchtwin.recorder.choice import StepChooser
+from torchtwin.recorder.protocol import CaptureSettings, Outcome, PaceSettings, Start, Status
+from torchtwin.recorder.session import Session
+from torchtwin.twin import file
+
+_STATUS_EVERY_S = 2
+_TIME_TO_BE_STOPPED_S = 0.5
+
+
+class Capture(Plugin):
+    def __init__(self, link: Link, plan: Plan) -> None:
+        super().__init__(link, plan)
+        self.settings = settings = link.read("settings", CaptureSettings)
+        self._restore_compile = force_eager()
+        self._pinned = bool(
+            settings.start or plan.skip is not None or plan.step_on not in (None, "optimizer")
+        )
+        skip = settings.start.completed if settings.start else self.steps.skip
+        self._chooser = StepChooser(
+            self.steps, self._new_session, settings.steps, skip=skip, pinned=self._pinned
+        )
+        self._status_at = 0.0
+
+    def boundary(self, step: Boundary) -> None:
+        if self.settings.start and self.settings.start.training != self.steps.training:
+            return
+        # Seldom, since it wakes another process.
+        if time.monotonic() > self._status_at + _STATUS_EVERY_S:
+            activity = "waiting for training, at call" if self.steps.expects_training else "watching step"
+            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_and_world()[1] > 1 else 1
+            self.link.send("status", Status(activity, step.completed + 1, local_ranks))
+            self._status_at = time.monotonic()
+        self._chooser.boundary(step)
+        if self._chooser.is_complete and (outcome := self._outcome()):
+            self._deliver(outcome)
+
+    def restart(self, change: Change) -> None:
+        self._chooser.restart(change)
+
+    def give_up(self, reason: str) -> None:
+        if not self.settings.keep_running:
+            self.link.send_last("gave_up", reason)
+
+    def finish(self, *, failed: bool) -> None:
+        if failed and not self._chooser.has_measured:
+            return
+        if outcome := self._outcome():
+            self.link.send("outcome", outcome)
+        else:
+            self.link.send("shortage", self.steps.census())
+
+    def _new_session(self, skip: int) -> Session:
+        usual_shapes = self.settings.steps == 1 and not self._pinned
+        return Session(skip, self.settings.steps, lambda: self.steps.optimizers, usual_shapes=usual_shapes)
+
+    def _outcome(self) -> Outcome | None:
+        if (choice := self._chooser.choice()) is None:
+            return None
+        start = Start(self.steps.training, choice.start)
+        return Outcome(file.encode(choice.twin), *choice[1:4], start, choice.timed_under_cupti)
+
+    def _deliver(self, outcome: Outcome) -> None:
+        if not self.settings.keep_running and not self._has_peers():
+            self.link.send_last("stopping", outcome)
+        self.steps.close()
+        self._restore_compile()
+        flush_open_files()
+        self.link.send("outcome" if self.settings.keep_running else "stopping", outcome)
+        # Another rank may need more steps, and this one in its collectives.
+        time.sleep(0 if self.settings.keep_running else _TIME_TO_BE_STOPPED_S)
+
+    def _has_peers(self) -> bool:
+        return rank_and_world()[1] > 1
+
+
+class Verify(Capture):
+    """It takes a few steps at a time: from a known start, or else once it has been captured."""
+
+    def __init__(self, link: Link, plan: Plan) -> None:
+        super().__init__(link, plan)
+        self._pace, self._pacer = link.read("settings", PaceSettings), list[Pacer]()
+        if not self._pace.eager:
+            self._restore_compile()
+
+    def boundary(self, step: Boundary) -> None:
+        if self._pacer:
+            self._pacer[0].after_step(typical=step.typical)
+        elif (start := self._pace.start) is None:
+            super().boundary(step)
+        elif start.training == self.steps.training and step.completed > start.completed:
+            self._begin()
+        if self._pacer:
+            self._pacer[0].before_step()
+
+    def finish(self, *, failed: bool) -> None:
+        if not self._pacer and self._pace.start is None:
+            super().finish(failed=failed)
+
+    def _deliver(self, outcome: Outcome) -> None:
+        # Ranks must begin together, and a GPU is slower once it has been profiled.
+        if self._has_peers() or gpu_in_use() is not None or not self.steps.last.typical:
+            return super()._deliver(outcome)
+        outcome.goes_on = True
+        self.link.send("stopping", outcome)
+        return self._begin()
+
+    def _begin(self) -> None:
+        if self._pace.threads:
+            torch.set_num_threads(self._pace.threads)
+        self._pacer.append(Pacer(self.link, "cpu" if (gpu := gpu_in_use()) is None else f"cuda:{gpu}"))
