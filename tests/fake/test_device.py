@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtwin.agent.patches import Patches
-from torchtwin.emulation.fake_device.autocast import POLICIES
+from torchtwin.emulation.fake_device.autocast import POLICIES, is_cast
 from torchtwin.emulation.fake_device.device import FakeDevice, device_of
 from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.fake_device.remarks import Unsupported
@@ -126,12 +126,11 @@ def test_mistakes_that_a_gpu_would_refuse(device):
 def test_autocast_covers_the_operators_that_pytorch_does():
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    existing = {name.removeprefix("aten::") for name in names}
-    theirs = {name for name in existing if has(f"aten::{name}", "AutocastCUDA")}
+    theirs = {name.removeprefix("aten::") for name in names if has(name, "AutocastCUDA")}
     theirs = {
         name for name in theirs if "name" not in name.lower()
     }  # named tensors are in older releases only
-    assert theirs | {"_cudnn_rnn"} == set(" ".join(POLICIES.values()).split()) & existing
+    assert theirs | {"_cudnn_rnn"} == set(filter(is_cast, " ".join(POLICIES.values()).split()))
 
 
 def test_autocast_gives_the_types_that_pytorch_does():
@@ -147,6 +146,7 @@ def test_autocast_gives_the_types_that_pytorch_does():
                 half + 1,
             )
             results += (F.layer_norm(half, (4,)), half.addcmul(half, full), half.atan2(half), half.norm())
+            results += (F.rms_norm(half, (4,)),)
         return [result.dtype for result in results]
 
     with pytest.MonkeyPatch.context() as patch, FakeTensorMode():

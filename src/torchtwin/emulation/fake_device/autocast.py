@@ -1,6 +1,7 @@
 """CUDA's autocast rules. PyTorch's own look at a tensor's real device, and so pass the fake one by.
 
-The lists follow ATen/autocast_mode.h. A test checks them against the installed PyTorch.
+The lists follow ATen/autocast_mode.h in all the supported releases together. The dispatcher says which entries
+the installed one has, and a test checks that it has no others.
 """
 
 from functools import partial
@@ -39,7 +40,7 @@ POLICIES = {
 def cast_as_cuda_does(overrides: Overrides, patches: Patches) -> None:
     autocast = _Autocast()
     for policy, names in POLICIES.items():
-        for name in names.split():
+        for name in filter(is_cast, names.split()):
             overrides.add(name, partial(autocast.run, policy, name))
 
     def clearing(clear: Function) -> Function:
@@ -50,6 +51,15 @@ def cast_as_cuda_does(overrides: Overrides, patches: Patches) -> None:
         return cleared
 
     patches.wrap(torch, "clear_autocast_cache", clearing)
+
+
+def is_cast(name: str) -> bool:
+    if name == "_cudnn_rnn":  # its rule is compiled only into CUDA builds
+        return True
+    operator = f"aten::{name}"
+    return torch._C._dispatch_has_kernel(operator) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        operator, torch._C.DispatchKey.AutocastCUDA
+    )
 
 
 class _Autocast:
