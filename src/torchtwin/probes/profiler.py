@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from torch._C._profiler import _ExperimentalConfig
 from torchtwin.agent.torch_hooks import Undo, replace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*")
+_BLOCKING_CALL = re.compile(r"Synchronize|Memcpy")
+"""A copy into pageable memory returns only when it is done, even if it is named Async."""
 _LABEL_SCOPE = 7
 
 
@@ -60,8 +63,10 @@ class Events:
     roots: list[HostEvent] = field(default_factory=list)
     device: list[DeviceEvent] = field(default_factory=list)
     device_waits: list[tuple[float, float]] = field(default_factory=list)
-    """When the host was blocked on the device."""
+    """When a profiled thread was blocked on the device."""
     allocations: list[Allocation] = field(default_factory=list)
+    main_thread: int | None = None
+    """The one that started the profiler. None if it ran no operator."""
 
     def since(self, start_us: float) -> "Events":
         return Events(
@@ -70,6 +75,7 @@ class Events:
             [event for event in self.device if event.start_us >= start_us],
             [wait for wait in self.device_waits if wait[0] >= start_us],
             [allocation for allocation in self.allocations if allocation.time_us >= start_us],
+            self.main_thread,
         )
 
 
@@ -114,6 +120,7 @@ class Profiler:
             profile_memory=memory,
             experimental_config=_ExperimentalConfig(capture_overload_names=True),
         )
+        self._system_thread = threading.get_native_id()
         self._profile.__enter__()
 
     def stop(self) -> "Profiler":
@@ -124,6 +131,9 @@ class Profiler:
         events = Events()
         by_correlation: dict[int, HostEvent] = {}
         launched: list[tuple[int, DeviceEvent]] = []
+        # PyTorch numbers threads for itself. CUDA's calls carry only the system's ids.
+        threads: dict[int, int] = {}
+        waits: list[tuple[int, tuple[float, float]]] = []
         # Let go of at once: PyTorch's copy is scattered through the heap, and keeps large blocks from reuse.
         results: Any = self._profile.kineto_results
         self._profile.kineto_results = None
@@ -137,8 +147,8 @@ class Profiler:
                     events.device.append(DeviceEvent(name, raw.device_resource_id(), start, duration))
                     launched.append((raw.linked_correlation_id(), events.device[-1]))
             elif _RUNTIME_CALL.fullmatch(name) and not raw.is_user_annotation():
-                if "Synchronize" in name:
-                    events.device_waits.append((start, start + duration))
+                if _BLOCKING_CALL.search(name):
+                    waits.append((raw.device_resource_id(), (start, start + duration)))
             else:
                 is_label = raw.scope() == _LABEL_SCOPE
                 thread = raw.start_thread_id()
@@ -146,10 +156,14 @@ class Profiler:
                     name, raw.overload_name(), start, start + duration, thread, is_label, raw.sequence_nr()
                 )
                 events.host.append(event)
+                if "::" in name:
+                    threads[raw.device_resource_id()] = thread
                 by_correlation.setdefault(raw.correlation_id(), event)
         for correlation, kernel in launched:
             if correlation and correlation in by_correlation:
                 by_correlation[correlation].kernels.append(kernel)
+        events.device_waits = [wait for system_thread, wait in waits if system_thread in threads]
+        events.main_thread = threads.get(self._system_thread)
         events.host.sort(key=lambda event: (event.start_us, -event.end_us))
         events.allocations.sort()
         events.roots = _nest(events.host)

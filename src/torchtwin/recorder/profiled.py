@@ -11,8 +11,9 @@ from torchtwin.agent.operator_level import WAIT_TENSOR
 from torchtwin.probes.alignment import align, is_operator, match_key, operators_among
 from torchtwin.probes.profiler import Events, HostEvent
 from torchtwin.recorder.tape import Entry
+from torchtwin.twin import calls
 from torchtwin.twin.builder import Interned
-from torchtwin.twin.columns import Floats
+from torchtwin.twin.columns import Floats, Ints
 from torchtwin.twin.program import NONE
 from torchtwin.twin.timings import Kernel, KernelKind, Kernels, UnseenWork
 
@@ -20,6 +21,8 @@ _SHORTEST_UNSEEN_US = 100
 """A missed operator that is quicker than this is just host time."""
 _LONGEST_PYTHON_US = 500
 """A longer stretch with no operator, inside a custom autograd function, is taken for a native kernel."""
+_COLLECTIVES = ("c10d::", "_c10d")
+_SYNCS = {call.name for call in (calls.SYNCHRONIZE_EVENT, calls.SYNCHRONIZE_STREAM, calls.SYNCHRONIZE_DEVICE)}
 
 
 class ProfiledStep(NamedTuple):
@@ -50,7 +53,7 @@ class Measurement:
 
 
 def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
-    roots = _on_the_scripts_threads(step.within(step.events.roots))
+    roots = _on_the_scripts_threads(step)
     operators = sorted(operators_among(roots), key=lambda event: event.start_us)
     visible = [(index, entry.dispatched_as[0]) for index, entry in enumerate(entries) if entry.dispatched_as]
     pairs = align([match_key(name) for _, name in visible], [match_key(event.name) for event in operators])
@@ -75,8 +78,12 @@ def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
     )
     start_us, duration_us, gap_us, inside, before = columns
     unmatched = set(operators) - set(matched.values())
-    waits = _move_waits_out_of_gaps(entries, step, unmatched, rows, previous_ends, duration_us, gap_us)
-    edges = np.maximum.accumulate(np.array(waits).ravel())
+    between = _Gaps(rows, previous_ends, gap_us, duration_us)
+    waits = [
+        *_move_gloo_waits(entries, step, unmatched, between),
+        *_move_device_waits(entries, step, between),
+    ]
+    edges = np.maximum.accumulate(np.array(sorted(waits)).ravel())
     unmatched = {event for event in unmatched if not np.searchsorted(edges, event.start_us, side="right") % 2}
     return Measurement(
         np.maximum.accumulate(start_us)[:-1],
@@ -95,52 +102,85 @@ def measure(entries: Sequence[Entry], step: ProfiledStep) -> Measurement:
     )
 
 
-def _on_the_scripts_threads(roots: list[HostEvent]) -> list[HostEvent]:
+def _on_the_scripts_threads(step: ProfiledStep) -> list[HostEvent]:
     """The thread that drives the step and autograd's, but not those on which gloo runs a collective."""
-    own = {event.thread for event in roots if event.name.startswith(("autograd::engine::", "c10d::"))}
-    communicates = any(event.name.startswith(("c10d::", "_c10d")) for event in roots)
-    return [event for event in roots if event.thread in own] if own and communicates else roots
+    roots = step.within(step.events.roots)
+    if not any(event.name.startswith(_COLLECTIVES) for event in step.within(step.events.host)):
+        return roots
+    own = {event.thread for event in roots if event.name.startswith(("autograd::engine::", *_COLLECTIVES))}
+    return [event for event in roots if event.thread in own or event.thread == step.events.main_thread]
 
 
-def _move_waits_out_of_gaps(
-    entries: Sequence[Entry],
-    step: ProfiledStep,
-    unmatched: set[HostEvent],
-    rows: np.typing.NDArray[np.int64],
-    gap_starts: Floats,
-    duration_us: Floats,
-    gap_us: Floats,
-) -> list[tuple[float, float]]:
-    """Time blocked on a peer or on the device is not host work. It goes to the op that waited.
+class _Gaps(NamedTuple):
+    """The stretches between the ops that a profile shows. Time blocked in them is not host work."""
 
-    Returns when each wait began and ended.
-    """
-    waits = []
+    rows: Ints
+    """The op that ends each one."""
+    start_us: Floats
+    gap_us: Floats
+    """This and the next are a `Measurement`'s, with an entry for every op."""
+    duration_us: Floats
+
+    def following(self, op: int) -> int:
+        return int(np.searchsorted(self.rows, op, side="right"))
+
+    def span(self, gap: int) -> tuple[float, float]:
+        return self.start_us[gap], self.start_us[gap] + self.gap_us[self.rows[gap]]
+
+    def charge(self, op: int, waited_us: float) -> None:
+        self.duration_us[op] = np.nan_to_num(self.duration_us[op]) + waited_us
+
+
+def _awaits_peers(entry: Entry) -> bool:
+    return entry.call.name == calls.WAIT.name or bool(
+        entry.call.collective and entry.call.collective.blocking
+    )
+
+
+def _move_gloo_waits(
+    entries: Sequence[Entry], step: ProfiledStep, unmatched: set[HostEvent], gaps: _Gaps
+) -> Iterator[tuple[float, float]]:
+    """Time blocked on a peer goes to the op that waited. Yields when each wait began and ended."""
     gloo = [event for event in step.within(step.events.host) if event.name.startswith(("gloo:", WAIT_TENSOR))]
     transfer_ends = np.sort([event.end_us for event in (*gloo, *unmatched)] if gloo else [])
-    device_waits = np.array(sorted(step.events.device_waits)).reshape(-1, 2)
-    wait_starts, latest_ends = device_waits[:, 0].copy(), np.maximum.accumulate(device_waits[:, 1])
-    for index, entry in enumerate(entries):
-        collective = entry.call.collective
-        if not (
-            (collective and collective.blocking) or "wait" in entry.call.name or "::sync" in entry.call.name
-        ):
-            continue
-        following = np.searchsorted(rows, index, side="right")
-        row, start = rows[following], gap_starts[following]
-        stop = start + gap_us[row]
-        near = device_waits[np.searchsorted(latest_ends, start) : np.searchsorted(wait_starts, stop)]
-        blocked = np.clip(near, start, stop) @ (-1, 1)
-        waited = float(blocked.sum())
-        if len(transfer_ends) and entry.call.name.startswith("c10d::"):
-            # A transfer's event may close a little after its waiter has woken.
-            ended = transfer_ends[slice(*np.searchsorted(transfer_ends, (start, stop + 1000), side="right"))]
-            waited = min(ended[-1], stop) - start if len(ended) else 0.0
-        gap_us[row] -= min(waited, gap_us[row])
-        gap_starts[following] += waited
-        waits.append((start, start + waited))
-        duration_us[index] = np.nan_to_num(duration_us[index]) + waited
-    return waits
+    for index in (index for index, entry in enumerate(entries) if _awaits_peers(entry)):
+        gap = gaps.following(index)
+        start, stop = gaps.span(gap)
+        # A transfer's event may close a little after its waiter has woken.
+        ended = transfer_ends[slice(*np.searchsorted(transfer_ends, (start, stop + 1000), side="right"))]
+        waited = max(min(ended[-1], stop) - start, 0.0) if len(ended) else 0.0
+        gaps.gap_us[gaps.rows[gap]] = max(stop - start - waited, 0.0)
+        gaps.start_us[gap] += waited
+        gaps.charge(index, waited)
+        yield start, start + waited
+
+
+def _move_device_waits(
+    entries: Sequence[Entry], step: ProfiledStep, gaps: _Gaps
+) -> Iterator[tuple[float, float]]:
+    """Time blocked on the device leaves its gap, and goes to the op that waited if the twin has one there.
+
+    Yields the gaps that such an op explains. Their operators are those that `print` runs on a tensor.
+    """
+    spans = np.column_stack((gaps.start_us, gaps.start_us + gaps.gap_us[gaps.rows]))
+    blocked = np.diff(_time_blocked_until(spans, step.events.device_waits)).ravel()
+    gaps.gap_us[gaps.rows] = np.maximum(gaps.gap_us[gaps.rows] - blocked, 0)
+    syncs = [index for index, entry in enumerate(entries) if entry.call.name in _SYNCS]
+    for index in (*syncs, *(index for index, entry in enumerate(entries) if _awaits_peers(entry))):
+        gap = gaps.following(index)
+        gaps.charge(index, blocked[gap])
+        if blocked[gap]:
+            yield spans[gap, 0], spans[gap, 1]
+        blocked[gap] = 0
+
+
+def _time_blocked_until(moments_us: Floats, waits: list[tuple[float, float]]) -> Floats:
+    """The waits of two threads may overlap, and count once."""
+    if not waits:
+        return np.zeros_like(moments_us)
+    edges = np.maximum.accumulate(np.array(sorted(waits)).ravel())
+    lengths = np.diff(edges, prepend=edges[0]) * (np.arange(len(edges)) % 2)
+    return np.interp(moments_us, edges, np.cumsum(lengths))
 
 
 def _kernels(matched: dict[int, HostEvent], step: ProfiledStep) -> Kernels:
