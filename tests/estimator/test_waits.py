@@ -18,7 +18,10 @@ CASES = {
     "repeats of a known total": (lambda x, n: x.repeat_interleave(n, output_size=6), False),
     "unique": (lambda x, n: n.unique(), True),
     "a copy to the host": (lambda x, n: x.cpu(), True),
-    "one that does not block": (lambda x, n: x.to("cpu", non_blocking=True), False),
+    "a tensor from a list": (lambda x, n: torch.tensor([1, 2], device="cuda"), True),
+    "one that stays on the host": (lambda x, n: torch.tensor([1, 2]), False),
+    "print": (lambda x, n: str(x), True),
+    "a copy that does not block": (lambda x, n: x.to("cpu", non_blocking=True), False),
 }
 
 

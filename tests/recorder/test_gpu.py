@@ -73,3 +73,12 @@ def test_a_step_in_a_cuda_graph_is_refused_at_once(cli, tmp_path):
     """
     command = script(tmp_path, TRAINING, graphed)
     assert "CUDA graph" in cli.error("capture", "-o", tmp_path / "job.twin", "--", *command, timeout=60)
+
+
+@pytest.mark.parametrize(
+    "wait", [str, lambda _: torch.tensor([1.0], device="cuda"), lambda y: torch.tensor([y])]
+)
+def test_waiting_for_the_device_is_not_host_time(tmp_path, wait):
+    x = torch.randn(8192, 8192, device="cuda")
+    step = file.load(recorded(tmp_path, lambda: wait((x @ x @ x).sum()), times=12)).ranks[0].typical_step
+    assert step.host.gap_us.sum() + step.host.tail_us < step.kernels.duration_us.sum() / 2

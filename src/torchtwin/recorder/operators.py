@@ -14,7 +14,7 @@ from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.writer import TapeWriter
-from torchtwin.twin.calls import Call, Symbol, TensorSpec, Unknown, map_atoms
+from torchtwin.twin.calls import SYNCHRONIZE_STREAM, Call, Symbol, TensorSpec, Unknown, map_atoms
 from torchtwin.twin.operators.controls import controls
 from torchtwin.twin.operators.work import is_view
 
@@ -32,6 +32,7 @@ class OperatorRecorder:
         self._undos: list[Undo] = [
             self.collectives.watch_waits(),
             replace(torch.UntypedStorage, "resize_", self._watch_resize),
+            replace(torch._tensor_str, "_str", self._watch_print),
             *watch_streams(self.writer),
         ]
         self._mode.start()
@@ -58,6 +59,8 @@ class OperatorRecorder:
             self.writer.places.enter_label(args[0])
         elif name.startswith("profiler::_record_function_exit"):
             self.writer.places.exit_label()
+        elif name == "aten::lift_fresh" and _holds_gpu_data(args[0]):
+            return self._record_upload(args[0])
         elif name not in NOT_WORK and not name.startswith(("prim::", "profiler::")):
             record = self.collectives.run if self.collectives.handles(name) else self._record
             with self.writer.lock:
@@ -89,6 +92,26 @@ class OperatorRecorder:
         entry.dispatched_as = (signature.name, signature.overload)
         return result
 
+    def _record_upload(self, tensor: torch.Tensor) -> Any:
+        """`torch.tensor` and its kin make a blocking copy with modes off, and show only the result.
+
+        The copy is made again, in sight.
+        """
+        options = {"dtype": tensor.dtype, "layout": tensor.layout, "device": tensor.device}
+        with self.writer.lock:
+            return self._record(torch.ops.aten._to_copy.default, (tensor.cpu(),), options)
+
+    def _watch_print(self, to_text: Callable[..., str]) -> Callable[..., str]:
+        """A tensor is formatted with modes off, though reading its values waits for the stream."""
+
+        def watched(tensor: torch.Tensor, **options: Any) -> str:
+            if options.get("tensor_contents") is None and _holds_gpu_data(tensor):
+                with self.writer.lock:
+                    self.writer.add(SYNCHRONIZE_STREAM, [], [])
+            return to_text(tensor, **options)
+
+        return watched
+
     def _watch_resize(self, resize: Callable[..., Any]) -> Callable[..., Any]:
         """FSDP frees and refills its parameters by resizing their storage, which no operator shows."""
 
@@ -111,6 +134,10 @@ class OperatorRecorder:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         call = Call("aten::empty", "memory_format", arguments, (spec,))
         self.writer.add(call, [], self.writer.written([whole], [spec]))
+
+
+def _holds_gpu_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and not hasattr(tensor, "fake_mode") and tensor.numel() > 0
 
 
 def _backward_is_ending() -> bool:
