@@ -18,14 +18,14 @@ class PeakMeter:
     """
 
     def __init__(self, device: str) -> None:
-        self._cuda = device.startswith("cuda")
+        self._device, self._cuda = device, device.startswith("cuda")
         self._profiler = Profiler(cuda=self._cuda, memory=not self._cuda)
         self._began_us, self._baseline = 0.0, 0
 
     def begin(self) -> None:
         if self._cuda:
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
+            torch.cuda.synchronize(self._device)
+            torch.cuda.reset_peak_memory_stats(self._device)
         else:
             self._baseline = live_tensor_bytes()
         self._began_us = now_us()
@@ -34,14 +34,24 @@ class PeakMeter:
         """The peak of the second step, and its profile."""
         events = self._profiler.stop().events().since(self._began_us)
         if self._cuda:
-            return torch.cuda.max_memory_allocated(), events
+            peak, in_use = (
+                torch.cuda.max_memory_allocated(self._device),
+                torch.cuda.memory_allocated(self._device),
+            )
+            workspaces = in_use - live_tensor_bytes(self._device)
+            return peak - workspaces, events
         changes = (allocation.nbytes for allocation in events.allocations if allocation.device == "cpu")
         return max(accumulate(changes, initial=self._baseline)), events
 
 
 def live_tensor_bytes(device: str = "cpu") -> int:
-    """On the CPU, of every tensor that Python can reach, and their gradients."""
+    """On the CPU, of every tensor that Python can reach, and their gradients.
+
+    On a GPU the allocator also holds a cuBLAS workspace for each thread and stream. A script has more of them
+    than its replay, whose backward pass has no thread of its own. They are freed, and the next GEMM makes its own.
+    """
     if device != "cpu":
+        torch._C._cuda_clearCublasWorkspaces()
         return torch.cuda.memory_allocated(device)
     gc.collect()
     sizes, flat, buckets = {}, {}, Counter[int]()
