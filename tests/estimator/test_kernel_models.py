@@ -96,17 +96,12 @@ def test_any_damaged_call_has_a_finite_price(arguments):
     assert (times >= 0).all()
 
 
-def test_only_gpus_that_prefer_cudnn_get_its_attention():
+def test_cudnns_attention_is_faster_than_flash_on_hopper():
     call = Call("aten::_scaled_dot_product_flash_attention", "", (half(4, 16, 4096, 128),) * 3)
-
-    def gain(board):
-        gpu = catalog.gpu(board)
-        kernels = [kernels_of(call, gpu.spec, Tf32(), chooses) for chooses in (False, True)]
-        named, chosen, _ = Prices.of(kernels, gpu).at(gpu.spec.clock_mhz).time_us
-        return named / chosen
-
-    assert gain("a100-sxm4-80gb") == 1
-    assert 1.3 < gain("h100-sxm") < 2.2
+    gpu = catalog.gpu("h100-sxm")
+    kernels = [kernels_of(call, gpu.spec, Tf32(), backend) for backend in (None, "cudnn")]
+    flash, cudnn, _ = Prices.of(kernels, gpu).at(gpu.spec.clock_mhz).time_us
+    assert 1.3 < flash / cudnn < 2.2
 
 
 def test_work_that_hides_inside_an_operator_is_priced():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from torchtwin.estimator.workload import Workload
+from torchtwin.hardware.gpus.spec import Spec
 from torchtwin.results.estimate import Memory
 from torchtwin.twin.columns import Ints
 from torchtwin.twin.lifetimes import lifetimes
@@ -17,7 +18,7 @@ COMMUNICATOR_BYTES = 400 << 20
 """NCCL's buffers for one process group."""
 
 
-def live_bytes(workload: Workload) -> Ints:
+def live_bytes(workload: Workload, spec: Spec) -> Ints:
     """Of the tensors on the GPU during each op."""
     draft, found = workload.draft, lifetimes(workload.step.program)
     if draft.resized:
@@ -26,14 +27,14 @@ def live_bytes(workload: Workload) -> Ints:
     live = found.live_bytes(workload.device)
     for op, nbytes in draft.scratch:
         live[op] += nbytes
-    return live
+    return live + workload.attention.added_bytes(workload.item, spec)
 
 
-def peak_bytes(workload: Workload) -> int | None:
+def peak_bytes(workload: Workload, spec: Spec) -> int | None:
     """None if the twin does not give the sizes of its tensors."""
     # A measurement on a GPU also counts workspaces, and tensors that the step never touches.
     measured = workload.step.peak_memory_bytes if workload.device != "cpu" else None
-    return max(int(live_bytes(workload).max(initial=0)), measured or 0) or None
+    return max(int(live_bytes(workload, spec).max(initial=0)), measured or 0) or None
 
 
 def memory_on_gpu(tensor_bytes: int, process_groups: int, capacity_bytes: int) -> Memory:

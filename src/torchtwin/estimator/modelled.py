@@ -8,6 +8,7 @@ from torchtwin.estimator.kernels.lowering import MissingPrecisionError, kernels_
 from torchtwin.estimator.kernels.shapes import Fused, Shape, Tiled
 from torchtwin.estimator.priced_step import Label, PricedStep
 from torchtwin.estimator.pricing import Prices
+from torchtwin.estimator.rewrites.math_attention import math_calls
 from torchtwin.estimator.workload import MULTIPLYING_FAMILIES, Workload
 from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.twin.columns import Floats, Ints
@@ -31,13 +32,14 @@ def modelled_step(workload: Workload, gpu: Gpu, host_us: Floats) -> PricedStep:
 def lower(workload: Workload, used: Ints, gpu: Gpu) -> tuple[list[list[Shape]], list[Label]]:
     """The kernels and the label of each item. One that is not among `used` has no kernels."""
     draft = workload.draft
+    backends, unfused = workload.attention.backends(gpu.spec), workload.attention.unfused(gpu.spec)
     shapes: list[list[Shape]] = [[] for _ in draft.items]
     labels = [Label("", Family.OTHER)] * len(shapes)
     for item in np.flatnonzero(np.bincount(used[used != NONE])).tolist():
         calls, kind = draft.items[item], draft.families[item]
         try:
-            for call in calls:
-                shapes[item] += kernels_of(call, gpu.spec, workload.tf32, workload.chooses_attention)
+            for call in math_calls(unfused[item]) if item in unfused else calls:
+                shapes[item] += kernels_of(call, gpu.spec, workload.tf32, backends.get(item))
         except MissingPrecisionError as error:
             raise UnsuitableTargetError(
                 f"{gpu.name} has no {error.precision} arithmetic, and {calls[0].name} multiplies in "
@@ -50,4 +52,7 @@ def lower(workload: Workload, used: Ints, gpu: Gpu) -> tuple[list[list[Shape]], 
                 isinstance(shape, Tiled | Fused) or shape.instructions > 4 for shape in shapes[item]
             )
         labels[item] = Label(calls[0].name.replace("_for_cpu", ""), kind, modelled)
+        if item in unfused:
+            name = "aten::_scaled_dot_product_attention_math" + "_backward" * unfused[item].backward
+            labels[item] = Label(name, kind, modelled)
     return shapes, labels

@@ -1,7 +1,7 @@
 """The estimate of one rank's step on one GPU."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from torchtwin.estimator.memory import memory_on_gpu, peak_bytes
 from torchtwin.estimator.modelled import UnsuitableTargetError, modelled_step
 from torchtwin.estimator.power import power_over_time, sweep_clocks
 from torchtwin.estimator.priced_step import Outcome, PricedStep
+from torchtwin.estimator.rewrites.math_attention import math_calls
 from torchtwin.estimator.scaled import communicates, scaled_step
 from torchtwin.estimator.workload import Workload
 from torchtwin.hardware.gpus import catalog
@@ -54,7 +55,7 @@ def estimate_on_gpu(twin: Twin, workload: Workload, gpu: Gpu, settings: Settings
         warnings.append(f"{unmodelled:.0%} of the kernel time has no model, and was {how}: chiefly {names}.")
     if not kernel_ms:
         warnings.append("Nothing in this step computes on the GPU, so its time is that of the host alone.")
-    tensor_bytes, memory = peak_bytes(workload), None
+    tensor_bytes, memory = peak_bytes(workload, gpu.spec), None
     if tensor_bytes is None:
         warnings.append("The input gives no tensor sizes, so its memory is unknown.")
     else:
@@ -97,6 +98,21 @@ def price_step(
     twin: Twin, workload: Workload, gpu: Gpu, host_us: float | None = None
 ) -> tuple[PricedStep, str | None, list[str]]:
     """The step, the GPU whose measured times it was scaled from, and what to warn of."""
+    launches, unfused = workload.launches.copy(), workload.attention.unfused(gpu.spec)
+    for item, shape in unfused.items():
+        launches[workload.item == item] *= len(math_calls(shape))
+    step, source, warnings = _price_step(twin, replace(workload, launches=launches), gpu, host_us)
+    if np.isin(workload.item, list(unfused)).any():
+        warnings.append(
+            f"On {gpu.name}, PyTorch would run some attention on its math backend, which is slow and stores the "
+            "scores. It is priced so. The usual cause is enable_gqa=True with a mask: repeat the heads instead."
+        )
+    return step, source, warnings
+
+
+def _price_step(
+    twin: Twin, workload: Workload, gpu: Gpu, host_us: float | None
+) -> tuple[PricedStep, str | None, list[str]]:
     host = workload.host_us(gpu.tuning.host_us) if host_us is None else workload.host_us(host_us, False)
     shapeless = not any(call.input_tensors for call in workload.step.program.calls)
     if not len(workload.step.kernels):

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchtwin.estimator.kernels.lowering import Tf32, prefers_cudnn_attention
+from torchtwin.estimator.attention_backends import AttentionChoice, attention_choice
+from torchtwin.estimator.kernels.lowering import Tf32
 from torchtwin.estimator.rewrites.draft import Draft
 from torchtwin.estimator.rewrites.from_cpu import port_to_cuda
 from torchtwin.estimator.rewrites.fusion import fuse_compiled
 from torchtwin.estimator.rewrites.unlisted import restore_unlisted
 from torchtwin.estimator.timeline import Action, Schedule
 from torchtwin.estimator.waits import makes_host_wait
-from torchtwin.hardware.gpus import catalog
 from torchtwin.twin import calls
 from torchtwin.twin.calls import Call, tensors_in
 from torchtwin.twin.columns import Floats, Ints
@@ -53,8 +53,7 @@ class Workload:
     """The device whose tensors would be on the GPU."""
     is_op_list: bool
     tf32: Tf32
-    chooses_attention: bool
-    """On a GPU where PyTorch prefers cuDNN's attention, the script would get that."""
+    attention: AttentionChoice
     item: Ints
     """What it launches, as an index into `draft.items`; or NONE."""
     schedule: Schedule
@@ -119,7 +118,7 @@ def workload_of(twin: Twin, step: Step) -> Workload:
         device=device,
         is_op_list=twin.origin == "op_list",
         tf32=tf32_of(twin, step),
-        chooses_attention=on_cpu or _had_no_choice_of_attention(twin),
+        attention=attention_choice(twin, draft, on_cpu),
         item=item,
         schedule=Schedule(actions, program.table.column("stream"), _events(draft), twin.origin == "op_list"),
         launches=counts * np.where(phase == Phase.BACKWARD, _BACKWARD_SHARE, 1),
@@ -135,14 +134,6 @@ def tf32_of(twin: Twin, step: Step) -> Tf32:
         products = any(map(_TF32_PRODUCT.search, step.kernels.names))
     convolutions = bool(switches.get("cudnn_tf32", True)) and switches.get("conv_fp32_precision") != "ieee"
     return Tf32(products, convolutions)
-
-
-def _had_no_choice_of_attention(twin: Twin) -> bool:
-    """A trace may be of an older PyTorch, and a twin that no PyTorch made names the kernels that it means."""
-    if twin.origin not in ("capture", "fake") or twin.environment.torch_version is None:
-        return False
-    board = catalog.board_called(twin.environment.device_name) if twin.origin == "capture" else None
-    return board is None or not prefers_cudnn_attention(catalog.boards()[board])
 
 
 def _device_of(call: Call) -> str:

@@ -72,7 +72,7 @@ def estimated(
     )
     step = Step(workload.step.program, outcome.step_us / 1000, kernels=kernels)
     focus, roof = RankStep([rank.rank], step), _roof(target, twin, workload.step)
-    return Exhibit("estimated", [focus], 1, focus, shares_of(step), roof, live_bytes(workload))
+    return Exhibit("estimated", [focus], 1, focus, shares_of(step), roof, live_bytes(workload, target.spec))
 
 
 def simulated(simulation: Simulated) -> Exhibit:
@@ -89,7 +89,13 @@ def simulated(simulation: Simulated) -> Exhibit:
     roof = _roof(job.machine.gpu, job.twin, workload.step)
     focus = RankStep(steps[0].ranks[:1], replace(steps[0].step, step_ms=simulation.step_us / 1000))
     return Exhibit(
-        "estimated", steps, sum(job.sizes), focus, shares_of(focus.step), roof, live_bytes(workload)
+        "estimated",
+        steps,
+        sum(job.sizes),
+        focus,
+        shares_of(focus.step),
+        roof,
+        live_bytes(workload, job.machine.gpu.spec),
     )
 
 

@@ -10,12 +10,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torchtwin.agent.dispatch import OperatorMode
 from torchtwin.agent.operator_level import NOT_WORK
 from torchtwin.agent.torch_hooks import Undo, in_backward, replace
+from torchtwin.probes.sdpa import backend_setting
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.writer import TapeWriter
 from torchtwin.twin.calls import SYNCHRONIZE_STREAM, Call, Symbol, TensorSpec, Unknown, map_atoms
 from torchtwin.twin.operators.controls import controls
+from torchtwin.twin.operators.sdpa import BackendSetting
 from torchtwin.twin.operators.work import is_view
 
 _CTC_LENGTHS = {torch.ops.aten._ctc_loss.Tensor: 2, torch.ops.aten._ctc_loss_backward.Tensor: 3}
@@ -61,6 +63,8 @@ class OperatorRecorder:
             self.writer.places.exit_label()
         elif name == "aten::lift_fresh" and _holds_gpu_data(args[0]):
             return self._record_upload(args[0])
+        elif name.startswith("aten::_scaled_dot_product") and not name.endswith("_backward"):
+            return self._record_attention(operator, args, kwargs)
         elif name not in NOT_WORK and not name.startswith(("prim::", "profiler::")):
             record = self.collectives.run if self.collectives.handles(name) else self._record
             with self.writer.lock:
@@ -91,6 +95,18 @@ class OperatorRecorder:
         entry.summaries, entry.elapsed_us = summaries or None, elapsed_us
         entry.dispatched_as = (signature.name, signature.overload)
         return result
+
+    def _record_attention(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Another GPU may get another backend, of those that the script allows. A label says which it does."""
+        setting = backend_setting(has_gpu=args[0].untyped_storage().device.type == "cuda")
+        with self.writer.lock:
+            if setting == BackendSetting():
+                return self._record(operator, args, kwargs)
+            self.writer.places.enter_label(setting.label)
+            try:
+                return self._record(operator, args, kwargs)
+            finally:
+                self.writer.places.exit_label()
 
     def _record_upload(self, tensor: torch.Tensor) -> Any:
         """`torch.tensor` and its kin make a blocking copy with modes off, and show only the result.

@@ -21,7 +21,7 @@ _WELL_RECREATED = 0.05
 def summarise(simulated: Simulated, batch: int | None) -> ClusterEstimateResult:
     job, step_s = simulated.job, simulated.step_us * 1e-6
     machine, world_size = job.machine, job.twin.world_size
-    gpu, tensor_bytes = machine.gpu, cache(lambda work: peak_bytes(work.workload))
+    gpu, tensor_bytes = machine.gpu, cache(lambda work: peak_bytes(work.workload, machine.gpu.spec))
     limit_w, began_us = (
         machine.settings.power_limit_w or gpu.spec.power_limit_w,
         max(r.began_us for r in simulated.runs),

@@ -13,6 +13,7 @@ from torchtwin.twin.operators.attention import Attention, attention
 from torchtwin.twin.operators.convolutions import Convolution, convolution
 from torchtwin.twin.operators.families import IDLE_FAMILIES, Family, family
 from torchtwin.twin.operators.products import Product, products
+from torchtwin.twin.operators.sdpa import Backend
 from torchtwin.twin.operators.work import moved_bytes
 
 _PRECISIONS = {
@@ -40,13 +41,8 @@ class MissingPrecisionError(TorchtwinError):
         self.dtype, self.precision = dtype, precision
 
 
-def prefers_cudnn_attention(spec: Spec) -> bool:
-    """Whether PyTorch does on this GPU, as it does on Hopper and on Blackwell's data-centre chips."""
-    return spec.chip in ("gh100", "gb100")
-
-
-def kernels_of(call: Call, spec: Spec, tf32: Tf32, chooses_attention: bool = False) -> list[Shape]:
-    """With `chooses_attention`, PyTorch would pick a backend for this GPU, whichever one the call names."""
+def kernels_of(call: Call, spec: Spec, tf32: Tf32, backend: Backend | None = None) -> list[Shape]:
+    """`backend` is a fused one for attention, in the place of that which the call names."""
     kind = family(call)
     if kind in IDLE_FAMILIES or kind is Family.COMMUNICATION:
         return []
@@ -56,8 +52,9 @@ def kernels_of(call: Call, spec: Spec, tf32: Tf32, chooses_attention: bool = Fal
         biased = any(len(tensor.shape) == 1 for tensor in tensors_in(call.args + call.outputs))
         return convolution_kernels(filtering, biased, spec, tf32.convolutions) if filtering.flops else []
     if kind is Family.ATTENTION and (scores := attention(call)):
-        backend = _backend(call, scores, chooses_attention and prefers_cudnn_attention(spec))
-        return [attention_kernel(scores, backend, moved_bytes(call), spec)] if scores.flops else []
+        backend = backend or _named_backend(call, scores)
+        kernel = "native" if backend == "cudnn" else backend
+        return [attention_kernel(scores, kernel, moved_bytes(call), spec)] if scores.flops else []
     return [*streaming_kernels(call, kind)]
 
 
@@ -170,12 +167,9 @@ def _is_aligned(matrix: TensorSpec) -> bool:
     return pitch * item_bytes(matrix.dtype) % 16 == 0
 
 
-def _backend(call: Call, shape: Attention, prefers_cudnn: bool) -> str:
-    suits_cudnn = (
-        "scaled_dot_product" in call.name and item_bytes(shape.dtype) == 2 and shape.head_size <= 128
-    )
-    if (prefers_cudnn and suits_cudnn) or "cudnn" in call.name or call.name.startswith("flash_attn_3"):
-        return "native"
+def _named_backend(call: Call, shape: Attention) -> Backend:
+    if "cudnn" in call.name or call.name.startswith("flash_attn_3"):  # Both are written for the chip.
+        return "cudnn"
     # PyTorch's flash kernel takes neither a mask nor float32.
     return "efficient" if "efficient" in call.name or shape.masked or item_bytes(shape.dtype) > 2 else "flash"
 
