@@ -11,12 +11,14 @@ from torchtwin.agent.dispatch import OperatorMode
 from torchtwin.agent.operator_level import NOT_WORK
 from torchtwin.agent.patches import Undo, replace
 from torchtwin.agent.torch_hooks import in_backward
+from torchtwin.probes.sdpa import backend_setting
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.writer import TapeWriter
-from torchtwin.twin.calls import Call, Symbol, TensorSpec, Unknown, map_atoms
+from torchtwin.twin.calls import SYNCHRONIZE_STREAM, Call, Symbol, TensorSpec, Unknown, map_atoms
 from torchtwin.twin.operators.controls import controls
+from torchtwin.twin.operators.sdpa import BackendSetting
 from torchtwin.twin.operators.work import is_view
 
 _CTC_LENGTHS = {torch.ops.aten._ctc_loss.Tensor: 2, torch.ops.aten._ctc_loss_backward.Tensor: 3}
@@ -33,6 +35,7 @@ class OperatorRecorder:
         self._undos: list[Undo] = [
             self.collectives.watch_waits(),
             replace(torch.UntypedStorage, "resize_", self._watch_resize),
+            replace(torch._tensor_str, "_str", self._watch_print),
             *watch_streams(self.writer),
         ]
         self._mode.start()
@@ -59,6 +62,10 @@ class OperatorRecorder:
             self.writer.places.enter_label(args[0])
         elif name.startswith("profiler::_record_function_exit"):
             self.writer.places.exit_label()
+        elif name == "aten::lift_fresh" and _holds_gpu_data(args[0]):
+            return self._record_upload(args[0])
+        elif name.startswith("aten::_scaled_dot_product") and not name.endswith("_backward"):
+            return self._record_attention(operator, args, kwargs)
         elif name not in NOT_WORK and not name.startswith(("prim::", "profiler::")):
             record = self.collectives.run if self.collectives.handles(name) else self._record
             with self.writer.lock:
@@ -90,6 +97,38 @@ class OperatorRecorder:
         entry.dispatched_as = (signature.name, signature.overload)
         return result
 
+    def _record_attention(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Another GPU may get another backend, of those that the script allows. A label says which it does."""
+        setting = backend_setting(has_gpu=args[0].untyped_storage().device.type == "cuda")
+        with self.writer.lock:
+            if setting == BackendSetting():
+                return self._record(operator, args, kwargs)
+            self.writer.places.enter_label(setting.label)
+            try:
+                return self._record(operator, args, kwargs)
+            finally:
+                self.writer.places.exit_label()
+
+    def _record_upload(self, tensor: torch.Tensor) -> Any:
+        """`torch.tensor` and its kin make a blocking copy with modes off, and show only the result.
+
+        The copy is made again, in sight.
+        """
+        options = {"dtype": tensor.dtype, "layout": tensor.layout, "device": tensor.device}
+        with self.writer.lock:
+            return self._record(torch.ops.aten._to_copy.default, (tensor.cpu(),), options)
+
+    def _watch_print(self, to_text: Callable[..., str]) -> Callable[..., str]:
+        """A tensor is formatted with modes off, though reading its values waits for the stream."""
+
+        def watched(tensor: torch.Tensor, **options: Any) -> str:
+            if options.get("tensor_contents") is None and _holds_gpu_data(tensor):
+                with self.writer.lock:
+                    self.writer.add(SYNCHRONIZE_STREAM, [], [])
+            return to_text(tensor, **options)
+
+        return watched
+
     def _watch_resize(self, resize: Callable[..., Any]) -> Callable[..., Any]:
         """FSDP frees and refills its parameters by resizing their storage, which no operator shows."""
 
@@ -112,6 +151,10 @@ class OperatorRecorder:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         call = Call("aten::empty", "memory_format", arguments, (spec,))
         self.writer.add(call, [], self.writer.written([whole], [spec]))
+
+
+def _holds_gpu_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and not hasattr(tensor, "fake_mode") and tensor.numel() > 0
 
 
 def _backward_is_ending() -> bool:
