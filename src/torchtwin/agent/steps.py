@@ -82,8 +82,8 @@ class StepFinder:
         self._shapes: list[tuple[int, ...]] = []
         self._backward_passes = self._whole_steps = 0
         self._has_gradients = self._samples = False
-        self._early: dict[Call, bool] = {}
-        """The calls without gradients before the first update, and whether their results have been followed."""
+        self._early, self._followed = Counter[Call](), set[Call]()
+        """The calls without gradients before the first update, and those of them whose results were followed."""
         self._flow: tuple[Call, DataFlow] | None = None
         self._round = Counter[int]()
         self._updates, self._patience = 0, 4 * _PATIENCE
@@ -120,17 +120,23 @@ class StepFinder:
     @property
     def expects_rollout(self) -> bool:
         is_early = self.training and self.cycle.iterations < _UPDATES_BETWEEN_ROLLOUTS
-        return is_early and not self.cycle.lead and self._acts and self._has_other_calls
+        return is_early and not self.cycle.lead and self._acts and self.has_other_calls
 
     @property
-    def may_change(self) -> bool:
-        """Whether the script has something that its usual step does not use."""
-        models = (
+    def has_other_calls(self) -> bool:
+        """Whether the script began with calls that its usual step lacks."""
+        usual = self.kinds.usual
+        return not usual or not usual.calls.issuperset(self._early if self.training else self._all_calls)
+
+    @property
+    def has_idle_parts(self) -> bool:
+        """An optimizer that has not stepped, or a good part of a model that is frozen."""
+        models = [
             model for reference, call in self._models.values() if call and (model := reference()) is not None
-        )
-        frozen = (not parameter.requires_grad for model in models for parameter in model.parameters())
-        unused = any(id(optimizer) not in self._last_update for optimizer in self.optimizers)
-        return self._has_other_calls or (self.training and (unused or any(frozen)))
+        ]
+        sizes = [(_size(each), each.requires_grad) for model in models for each in model.parameters()]
+        is_frozen = 10 * sum(size for size, trained in sizes if not trained) > sum(size for size, _ in sizes)
+        return self.training and (is_frozen or not set(map(id, self.optimizers)) <= self._last_update.keys())
 
     def census(self) -> Census:
         return Census(
@@ -146,11 +152,6 @@ class StepFinder:
             self._all_calls.most_common(),
             [(name, count) for (_, name), count in self._module_calls.most_common(5)],
         )
-
-    @property
-    def _has_other_calls(self) -> bool:
-        usual = self.kinds.usual
-        return not usual or not usual.calls.issuperset(self._early if self.training else self._all_calls)
 
     @property
     def _acts(self) -> bool:
@@ -177,11 +178,14 @@ class StepFinder:
         if not (with_gradients and module.training):
             call = model._replace(detail=(hash(caller.f_code.co_filename), caller.f_lineno))
         if not self.training and not call.trains:
-            self._early[call] = False
+            self._early[call] += 1
         if not self.training:
             call = call._replace(detail=tuple(int(size == 1) for shape in shapes[:1] for size in shape[1:]))
-        elif self._early.get(call) is False and self.cycle.last_seen[call] < self.cycle.iterations:
-            self._early[call] = True
+        elif (
+            call in self._early.keys() - self._followed
+            and self.cycle.last_seen.get(call, 1e9) < self.cycle.iterations
+        ):
+            self._followed.add(call)
             self._flow = self._flow or (None if self._acts else (call, DataFlow()))
         self._iteration[call] += 1
         self._all_calls[call] += 1
@@ -190,7 +194,7 @@ class StepFinder:
     def _model(self, module: Module) -> Call | None:
         """None for a loss or a transform."""
         if id(module) not in self._models or self._models[id(module)][0]() is not module:
-            sizes = [0 if torch.nn.parameter.is_lazy(each) else each.numel() for each in module.parameters()]
+            sizes = list(map(_size, module.parameters()))
             # Quantised and scripted models may keep their weights elsewhere.
             has_weights = sizes or (module._modules and module.state_dict())
             call = Call(class_name(module), sum(sizes), False) if has_weights else None
@@ -272,8 +276,7 @@ class StepFinder:
 
     def _begin_training(self) -> None:
         self.training, self.cycle = True, Cycle()
-        self._iteration = Counter(self._early.keys())
-        self._all_calls = Counter({call: count for call, count in self._all_calls.items() if not call.trains})
+        self._iteration, self._all_calls = Counter(self._early.keys()), self._early.copy()
         if self._anchor is not None:
             self._anchor, self.last = None, Boundary(0)
             self._restart("training")
@@ -328,6 +331,10 @@ def _at_path(outermost: Module, path: str) -> Module | None:
     return min(
         (pair for pair in paths if pair[0].endswith(f".{path}")), key=lambda p: len(p[0]), default=(0, None)
     )[1]
+
+
+def _size(parameter: torch.Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(parameter) else parameter.numel()
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

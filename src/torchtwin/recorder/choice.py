@@ -13,7 +13,7 @@ from torchtwin.twin.model import Twin
 
 _WATCH_S, _FEWEST_WATCHED, _MOST_WATCHED = 30, 8, 100
 """In the seconds of `Session.nominal_s`, and in iterations."""
-_LONGER = 4
+_LONGER = 3
 """Where a script shows that it may change."""
 _UNDER_CUPTI = (
     "The steps were timed after the profiler had run on earlier ones, which slows every launch on a GPU. "
@@ -136,9 +136,10 @@ class StepChooser:
         if self._pinned:
             return True
         if self._watch is None and finder.cycle.iterations >= _FEWEST_WATCHED:
-            longer = _LONGER if finder.may_change else 1
-            affordable = _WATCH_S * longer * finder.cycle.period / session.nominal_s()
-            self._watch = min(max(affordable, _FEWEST_WATCHED * longer), _MOST_WATCHED * longer)
+            longer = _LONGER if finder.has_idle_parts else 1
+            fewest = _FEWEST_WATCHED * (_LONGER if finder.has_other_calls else longer)
+            affordable = _WATCH_S * longer * finder.cycle.period / max(session.nominal_s(), 1e-6)
+            self._watch = min(max(affordable, fewest), _MOST_WATCHED * longer)
         return (
             self._watch is not None and finder.cycle.iterations >= self._watch and not finder.expects_rollout
         )
