@@ -33,6 +33,29 @@ READERS = [
     "fleet jobs -o jobs",
     "calibrate network one_node.log -o one_node.log",
     "capture -o train.py -- python train.py",
+    "capture -o train.py -- python -m train",
+    "capture -o one_node.log -- python train.py --data=one_node.log",
+    "report jobs -o jobs/job.twin",
+    "report jobs -o symbolic",
+    "report jobs -o hard",
+    "show jobs --html jobs/job.twin",
+    "show job.twin --against jobs --html jobs/job.twin",
+    "show traces --html traces/cpu_et.json.gz",
+    "replay jobs --html jobs/job.twin",
+    "estimate jobs --cluster dgx-h100 --timeline jobs/job.twin",
+    "estimate job.twin --cluster cluster.toml --timeline gpu.toml",
+    "estimate job.twin --target ./gpu.toml --html gpu.toml",
+    "emulate --world-size 2 --cluster dgx-h100 --peers jobs --html jobs/job.twin -- python train.py",
+    "verify --twin jobs --html jobs/job.twin -- python train.py",
+    "diagnose code --html code/train.py",
+    "diagnose job.twin code --html code/train.py",
+    "fleet jobs --html jobs/job.twin",
+    "fleet traces --html traces/cut.json",
+    "fleet numbered -o numbered/old",
+    "convert numbered/old/01-job.twin --to chakra -o linked",
+    "calibrate network one_node.log --target gpu.toml -o gpu.toml",
+    "compare suite.toml -o data.csv",
+    "compare suite.toml --html train.py",
 ]
 
 
@@ -61,11 +84,66 @@ def test_a_full_disk_keeps_the_old_output_and_leaves_no_litter(cli, here, line):
     assert held(here) == before
 
 
+@pytest.fixture
+def inputs(here):
+    """Inputs that a command line reaches without naming them."""
+    for name in ("code", "numbered/old", "linked"):
+        Path(name).mkdir(parents=True)
+    shutil.copy("train.py", "code")
+    shutil.copy("job.twin", "numbered/old/01-job.twin")
+    shutil.copytree(FIXTURES / "traces", "traces")
+    Path("traces/cut.json").write_text("{")
+    Path("symbolic").symlink_to("jobs/job.twin")
+    Path("hard").hardlink_to("jobs/job.twin")
+    Path("linked/chakra.0.et").hardlink_to("numbered/old/01-job.twin")
+    Path("gpu.toml").write_text('base = "h100-sxm"')
+    links = 'gpus_per_node = 8\n[intra_node]\nbandwidth = "300 GB/s"\nlatency = "5 us"'
+    Path("cluster.toml").write_text(f'target = "gpu.toml"\n{links}')
+    Path("data.csv").write_text("1,2\n")
+    Path("suite.toml").write_text('baseline = "a"\nstrategy.a.command = "python train.py --data=data.csv"')
+    return here
+
+
 @pytest.mark.parametrize("line", READERS)
-def test_an_input_is_never_the_output(here, line):
-    before, (own, *command) = held(here), line.partition(" -- ")
+def test_an_input_is_never_the_output(inputs, line, capsys, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    before, (own, *command) = held(inputs), line.partition(" -- ")
     assert main(f"{own} --force{''.join(command)}".split()) == 2
+    assert held(inputs) == before
+    printed = capsys.readouterr()
+    assert "also uses" in printed.err and not printed.out
+
+
+def test_a_folder_that_makes_way_for_a_benchmark_may_hold_no_input(here):
+    Path("out/twin_runtime").mkdir(parents=True)
+    shutil.copy(FIXTURES / "v1-single.twin", "out/twin_runtime/job.twin")
+    before = held(here)
+    with pytest.raises(torchtwin.TorchtwinError, match=r"also uses .*twin_runtime/job\.twin"):
+        torchtwin.generate("out/twin_runtime/job.twin", "out", ops="aten::gelu", force=True)
     assert held(here) == before
+
+
+def test_a_result_remembers_its_inputs_and_the_next_call_does_not(here, monkeypatch):
+    result, before = torchtwin.show("jobs"), held(here)
+    monkeypatch.chdir("jobs")
+    with pytest.raises(torchtwin.TorchtwinError, match="also uses"):
+        result.save_html("job.twin", force=True)
+    with pytest.raises(torchtwin.TorchtwinError, match="also uses"):
+        torchtwin.report(".", "job.twin", force=True)
+    assert held(here) == before
+    assert torchtwin.convert(FIXTURES / "v1-single.twin", "job.twin", force=True).ranks == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report jobs -o jobs/page.html",
+        "estimate jobs --cluster dgx-h100 --timeline jobs/step.pftrace",
+        "fleet jobs -o jobs/suite --html jobs/page.html",
+    ],
+)
+def test_an_earlier_output_among_the_inputs_is_replaced(here, line):
+    assert [main([*line.split(), "--force"]) for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize("output", ["out", "out.et"])

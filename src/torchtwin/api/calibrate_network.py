@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from torchtwin.api.arguments import listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.calibration.nccl_logs import read_log
 from torchtwin.calibration.network_fit import fit_links, has_nvlink
 from torchtwin.calibration.samples import Sample
@@ -33,6 +34,7 @@ _LATENCY_BOUND_BYTES = 2**16
 _duration = within(partial(parse_number, unit="s"), "1 s", "24 h")
 
 
+@protects_inputs
 def calibrate_network(
     logs: PathLike | Sequence[PathLike] = (),
     *,

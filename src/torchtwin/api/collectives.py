@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torchtwin.api.arguments import listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.hardware.algorithms import bus_factor
@@ -17,6 +18,7 @@ _LARGEST_SIZE = 2**50
 _USUAL_SIZES = tuple(4**power for power in range(5, 17))
 
 
+@protects_inputs
 def collectives(
     cluster: PathLike,
     *,

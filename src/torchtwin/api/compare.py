@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import ScriptError
 from torchtwin.estimator.cluster.job import gpu_of
 from torchtwin.files import PathLike, check_output
+from torchtwin.files.ledger import note_command
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.results.compare import CompareResult, format_of
 from torchtwin.scoring.cells import Agenda, Machine
 from torchtwin.scoring.runner import DEFAULT_LINKS, Runner
 from torchtwin.scoring.scorecard import scorecard
-from torchtwin.scoring.suite import Suite, read_suite
+from torchtwin.scoring.suite import read_suite
 
 
+@protects_inputs
 def compare(
     suite: PathLike,
     *,
@@ -42,12 +45,14 @@ def compare(
     outputs = list(dict.fromkeys(map(Path, given)))
     for path in outputs:
         format_of(path)
-        check_output(path, force=force, keep=[read.path, *listed(name), *_named_files(read)])
+        check_output(path, force=force)
     # Absolute, because the runs are in the suite's folder and a cluster file may name a target beside it.
     described = load_cluster(Path(name).absolute() if os.path.isfile(name) else name) if name else None  # noqa: PTH113
     links = described or load_cluster(DEFAULT_LINKS)
     targets = {written: gpu_of(links, target) for written, target in read.targets.items()}
     agenda = Agenda(read, Machine.here(devices), described)
+    for words in {cell.words for cell in agenda.cells} | {run.words for run in agenda.runs()}:
+        note_command(words, read.path.parent)
     if described and any(cell.kind == "estimated" for cell in agenda.cells):
         gpu_of(described, None)
     runner = Runner(read, described, targets)
@@ -64,10 +69,3 @@ def compare(
     for path in outputs:
         result.save(path, force=force)
     return result
-
-
-def _named_files(suite: Suite) -> list[Path]:
-    """Such as a model's config.json, which an output of that name would destroy."""
-    words = [word for strategy in suite.strategies for word in strategy.command]
-    words += [word for settings in suite.settings.values() for word in settings.arguments]
-    return [suite.path.parent / word for word in words if word.lower().endswith(".json")]

@@ -7,11 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import Literal, get_args
 
 from torchtwin.api.arguments import listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, atomic_file, atomic_folder, atomic_siblings, check_output
-from torchtwin.formats.input_file import InputFile
-from torchtwin.formats.inputs import Inputs, files_under, read_inputs
-from torchtwin.formats.registry import format_of
+from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.results.convert import ConvertResult
 from torchtwin.twin import anonymity, file
 from torchtwin.twin.model import Twin
@@ -30,6 +29,7 @@ _BY_SUFFIX: dict[str, Format] = {
 }
 
 
+@protects_inputs
 def convert(
     inputs: Inputs,
     output: PathLike,
@@ -57,8 +57,7 @@ def convert(
         raise TorchtwinError(f"there is no format {to!r}. Choose from {', '.join(get_args(Format))}.")
     is_folder = to == "chakra" and path.suffix.lower() != ".et"
     given = [Path(each) for each in listed(inputs)]
-    sources = _files_read(given)
-    check_output(output, force=force, folder=is_folder, keep=sources)
+    check_output(output, force=force, folder=is_folder, keep=given)
     twin = read_inputs(given, salvage=salvage)
     twin = select(twin if rank is None else replace(twin, ranks=(twin.rank(rank),)), Part(only, ops, phase))
     warnings += twin.notes
@@ -72,7 +71,7 @@ def convert(
         # Each rank's file also lists the members of its groups.
         members = sum(len(group.ranks) for each in twin.ranks for group in each.groups)
         _check_size(twin, sum(len(each.typical_step.program) for each in twin.ranks) + members // 20)
-        files = _write_chakra(twin, path, is_folder, sources, force)
+        files = _write_chakra(twin, path, is_folder, force)
     else:
         from torchtwin.formats.perfetto import write_perfetto
 
@@ -90,11 +89,6 @@ def convert(
     )
 
 
-def _files_read(paths: list[Path]) -> list[Path]:
-    inside = [each for path in paths if path.is_dir() for each in files_under(path)]
-    return paths + [each for each in inside if format_of(InputFile(each))]
-
-
 def _check_size(twin: Twin, records: int) -> None:
     if records > MAX_SPELLED_OUT:
         raise TorchtwinError(
@@ -103,7 +97,7 @@ def _check_size(twin: Twin, records: int) -> None:
         )
 
 
-def _write_chakra(twin: Twin, path: Path, is_folder: bool, sources: list[Path], force: bool) -> list[Path]:
+def _write_chakra(twin: Twin, path: Path, is_folder: bool, force: bool) -> list[Path]:
     from torchtwin.formats.chakra.writer import GROUPS_FILE, write_chakra
 
     if not is_folder and len(twin.ranks) == 1:
@@ -113,8 +107,5 @@ def _write_chakra(twin: Twin, path: Path, is_folder: bool, sources: list[Path], 
     home, prefix = (path, "chakra") if is_folder else (path.parent, path.stem)
     # The files of an earlier job with more ranks would be read as ranks of this one.
     earlier = rf"{re.escape(prefix)}(\.[0-9]+)?\.et" + f"|{re.escape(GROUPS_FILE)}" * is_folder
-    for source in sources:
-        if home.is_dir() and re.fullmatch(earlier, source.name):
-            check_output(home / source.name, force=True, keep=source)
     with (atomic_folder if is_folder else atomic_siblings)(path, force=force, replaces=earlier) as draft:
         return [home / each.name for each in write_chakra(twin, draft, prefix)]

@@ -7,15 +7,18 @@ from pathlib import Path
 from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.agent.job import Command, command_words
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.diagnosis import folders
 from torchtwin.diagnosis.patch import with_diff
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.ledger import note_input
 from torchtwin.results.diagnose import DiagnoseResult
 
 Paths = PathLike | Sequence[PathLike]
 
 
+@protects_inputs
 def diagnose(
     inputs: Paths = (),
     *,
@@ -45,6 +48,8 @@ def diagnose(
     at_least(0, skip=skip, rank=rank)
     found = {path: folders.python_files(path) for path in paths}
     sources = [file for files in found.values() for file in files]
+    for file in sources:  # Beside a twin, only those that it quotes are read.
+        note_input(file)
     traces = [path for path, files in found.items() if not files or _holds_traces(path)]
     _refuse_unless(bool(traces), "twins and traces", against=against, rank=rank)
     _refuse_unless(bool(command), "a command after --", target=target, skip=skip, step_on=step_on)

@@ -7,6 +7,7 @@ from statistics import median
 from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.agent.job import Command, command_words
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.emulation.peer_scripts import pipeline_scripts
 from torchtwin.emulation.session import Report, run_ranks
 from torchtwin.emulation.settings import DEFAULT_TIMEOUT_S, Run, World
@@ -29,6 +30,7 @@ _SILENT = (
 )
 
 
+@protects_inputs
 def emulate(
     command: Command,
     *,

@@ -9,6 +9,7 @@ from typing import overload
 from msgspec.structs import replace
 
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.cpu import estimate_on_cpu
 from torchtwin.estimator.modelled import UnsuitableTargetError
@@ -63,6 +64,7 @@ def estimate(
 ) -> ClusterEstimateResult: ...
 
 
+@protects_inputs
 def estimate(
     inputs: Inputs,
     target: Targets | None = None,

@@ -5,6 +5,7 @@ import math
 from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.agent.job import Command, command_words
 from torchtwin.api.arguments import at_least
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.diagnosis.patch import Patch, check_writable
 from torchtwin.diagnosis.proof import prove
 from torchtwin.diagnosis.race import Race
@@ -16,6 +17,7 @@ from torchtwin.files import PathLike
 from torchtwin.results.fix import Applied, FixResult, Rejected
 
 
+@protects_inputs
 def fix(
     command: Command,
     *,

@@ -8,6 +8,7 @@ from typing import get_args
 
 from torchtwin import __version__
 from torchtwin.api.arguments import at_least
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, check_output
 from torchtwin.formats.inputs import read_inputs
@@ -24,6 +25,7 @@ from torchtwin.twin.model import Twin
 _ROWS = 50
 
 
+@protects_inputs
 def fleet(
     folder: PathLike,
     *,

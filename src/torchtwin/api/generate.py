@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from torchtwin.api.arguments import listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.sources import load_part
 from torchtwin.files import PathLike, atomic_folder, check_output
 from torchtwin.formats.inputs import Inputs
@@ -16,6 +17,7 @@ from torchtwin.twin.retyping import parse_swaps
 from torchtwin.twin.slicing import Part, PhaseName
 
 
+@protects_inputs
 def generate(
     inputs: Inputs,
     output: PathLike,

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.estimate_cluster import write_timeline
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.arithmetic import peak_flops
 from torchtwin.estimator.cluster.job import Machine, gpu_of
@@ -45,6 +46,7 @@ _DEGREES = ("tp", "pp", "dp", "micro_batch")
 _MOST = {"--gpus": MOST_RANKS, "--batch": 1 << 30, "--seq": 1 << 30, "--top": 1 << 20}
 
 
+@protects_inputs
 def plan(
     config: PathLike,
     cluster: PathLike,

@@ -4,9 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.sources import load_part
 from torchtwin.api.suite import score_suite
 from torchtwin.files import PathLike
+from torchtwin.files.ledger import note_input
 from torchtwin.formats.inputs import Inputs
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.overview.exhibits import with_recording
@@ -19,6 +21,7 @@ from torchtwin.twin.retyping import parse_swaps
 from torchtwin.twin.slicing import Part, PhaseName
 
 
+@protects_inputs
 def replay(
     inputs: Inputs,
     *,
@@ -57,6 +60,8 @@ def replay(
         each_op=each_op,
         without=without,
     )
+    for module in options.imports:
+        note_input(module)
     if cluster is not None:
         load_cluster(cluster)  # refused here, if it is bad, without waiting for torch
 

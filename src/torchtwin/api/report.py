@@ -4,6 +4,7 @@ import os
 
 from torchtwin import progress
 from torchtwin.api.arguments import listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.files import PathLike, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.overview.exhibits import with_recording
@@ -11,6 +12,7 @@ from torchtwin.overview.totals import overview
 from torchtwin.results.show import ReportResult
 
 
+@protects_inputs
 def report(
     inputs: Inputs, output: PathLike, *, rank: int | None = None, salvage: bool = False, force: bool = False
 ) -> ReportResult:

@@ -1,5 +1,6 @@
 """`show`: what is in a twin or a trace, and what changed between two."""
 
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.overview.changes import changes_between
@@ -8,6 +9,7 @@ from torchtwin.overview.totals import overview
 from torchtwin.results.show import ShowResult
 
 
+@protects_inputs
 def show(
     inputs: Inputs,
     *,

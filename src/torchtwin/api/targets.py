@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torchtwin.api.arguments import listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.hardware.gpus import catalog
@@ -11,6 +12,7 @@ from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.results.targets import TargetFacts, TargetsResult
 
 
+@protects_inputs
 def targets(names: PathLike | Sequence[PathLike] = ()) -> TargetsResult:
     """The figures of some targets or target files, and where they come from. With no names, all built in."""
     chosen: list[PathLike] = listed(names)

@@ -11,6 +11,7 @@ from torchtwin import progress
 from torchtwin.agent.job import Command
 from torchtwin.agent.pacing import PacedJob, Request, Round
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
@@ -31,6 +32,7 @@ _FAULTS_THAT_MATTER_PER_MS = 10
 _WARMS_ITS_OWN_CACHES_MS = 250
 
 
+@protects_inputs
 def verify(
     command: Command,
     *,

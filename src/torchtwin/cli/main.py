@@ -18,6 +18,7 @@ from torchtwin.cli.console import ProgressLine, print_message, print_result
 from torchtwin.cli.parsing import parse
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import check_output
+from torchtwin.files.ledger import using_ledger
 from torchtwin.reporters.wording import printable
 
 if TYPE_CHECKING:
@@ -68,8 +69,9 @@ def _carry_out(arguments: Sequence[str]) -> int:
     if isinstance(options, str):
         streams.write_output(options)
         return DONE
-    page = _take_page_option(options)
-    result = _run_command(options)
+    with using_ledger():
+        page = _take_page_option(options)
+        result = _run_command(options)
     if not result.is_printed_elsewhere:
         _deliver(result, page, options)
     return THRESHOLD_MISSED if result.threshold_missed else DONE

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files.drafts import draft_for, inherit_access, is_draft, locked, sync
+from torchtwin.files.ledger import also_used, named_by, note_output
 from torchtwin.files.merging import merge, replaced_by
 
 PathLike = str | os.PathLike[str]
@@ -25,7 +26,8 @@ def check_output(
 ) -> Path:
     """Refuse an output that cannot be written. Call it before long work, so that the work is not lost.
 
-    Not even `force` lets it replace one of `keep`, the other paths that the command reads or writes.
+    Not even `force` lets it replace a file in the ledger of inputs, be it read before this call or after it,
+    or one of `keep`: paths that the command names but does not read itself.
     """
     if (given := os.fspath(path)) in ("", "-") or (given.endswith(os.sep) and not folder):
         raise TorchtwinError(
@@ -35,10 +37,9 @@ def check_output(
     with _explained(path):
         place = _place_of(path)
         others = [keep] if isinstance(keep, str | os.PathLike) else keep
-        if any(_is_same(place, Path(other)) for other in others):
-            raise TorchtwinError(
-                f"the command also uses {path}, so it cannot write there. Give another name."
-            )
+        if any(_is_same(place, Path(other)) for other in named_by(others)):
+            raise also_used(path)
+        note_output(path)
         home = place if folder and place.is_dir() else place.parent
         if not home.is_dir():
             raise TorchtwinError(f"cannot write {path}: the folder {home} does not exist. Make it first.")

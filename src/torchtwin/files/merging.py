@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from torchtwin.files.drafts import KEEP, exchange, inherit_access, locked
+from torchtwin.files.ledger import check_replaceable
 
 _MOST_ENTRIES_LINKED = 20_000
 _NOTICE = """torchtwin was killed while it replaced an output. What it had moved away is in old/,
@@ -34,6 +35,7 @@ def merge(new: Path, folder: Path, replaces: str | None, *, unseen: bool) -> Non
     stand_in, old = draft / "stand-in", draft / "old"
     leaving = replaced_by(new, folder, replaces)
     for name in leaving:
+        check_replaceable(folder / name)
         if (folder / name).is_dir() and not (new / name).is_dir():
             raise OSError(errno.EISDIR, f"a folder named {name} is in the way")
         inherit_access(new / name, folder / name)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from itertools import chain, islice
 from typing import NamedTuple
 
+from torchtwin.files.ledger import note_input
 from torchtwin.formats import execution_trace, profiler_trace
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.registry import EXECUTION_TRACE, PROFILER_TRACE, Format, format_of, unrecognised
@@ -38,6 +39,7 @@ def identify(file: InputFile) -> Input:
     entry = format_of(file)
     if entry is None:
         raise unrecognised(file)
+    note_input(file.path)
     if entry is PROFILER_TRACE:
         found = Input(file, entry, *profiler_trace.process_and_rank(file))
     else:

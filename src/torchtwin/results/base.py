@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from torchtwin.files import PathLike, atomic_file
+from torchtwin.files.ledger import Ledger, using_ledger
 
 Provenance = Literal["measured", "replayed", "emulated", "estimated"]
 
@@ -41,11 +42,19 @@ class Result(Struct, kw_only=True, dict=True):
 
     def save_html(self, path: PathLike, *, force: bool = False) -> None:
         """Write the page that `--html` writes: one file, which works offline."""
-        with atomic_file(path, force=force) as stream:
+        with using_ledger(ledger_of(self)), atomic_file(path, force=force) as stream:
             stream.write(_pages().page(self).encode())
 
     def _repr_html_(self) -> str:
         return str(_pages().framed(self))
+
+
+def ledger_of(result: Result) -> Ledger:
+    """What its command read and ran. It is no field, so it stays out of JSON, copies and comparisons."""
+    with using_ledger(
+        vars(result).get("ledger")
+    ) as ledger:  # Until the command returns, it is the one in use.
+        return ledger
 
 
 def _plain(value: Any) -> Any:

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, atomic_file
-from torchtwin.results.base import Provenance, Result
+from torchtwin.files.ledger import using_ledger
+from torchtwin.results.base import Provenance, Result, ledger_of
 
 Scaling = Literal["strong", "weak"]
 Interval = tuple[float, float]
@@ -150,7 +151,7 @@ class CompareResult(Result, kw_only=True):
         """Write the scorecard as JSON, CSV or Markdown, by the end of the file's name."""
         # Found by name, since reporters are a layer above results.
         write = import_module("torchtwin.reporters.scorecard_files").WRITERS[format_of(path)]
-        with atomic_file(path, force=force) as stream:
+        with using_ledger(ledger_of(self)), atomic_file(path, force=force) as stream:
             stream.write(write(self).encode(errors="replace"))
 
 

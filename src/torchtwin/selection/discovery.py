@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchtwin import progress
 from torchtwin.errors import TorchtwinError
+from torchtwin.files.ledger import note_input
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.inputs import files_under
 from torchtwin.formats.pairing import Input, identify, pair
@@ -32,6 +33,7 @@ def find_inputs(folder: Path, *, salvage: bool) -> tuple[list[Input], dict[Path,
             inputs.append(identify(InputFile(path, salvage=salvage)))
         except TorchtwinError as error:
             if path.suffix.lower() in _TRACE_SUFFIXES:
+                note_input(path)
                 problems[path] = str(error)
     # Process ids repeat across a fleet, so partners are sought nearby: in one folder, then in sibling folders.
     inputs = _paired_within(inputs, lambda path: path.parent)

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, atomic_folder
+from torchtwin.files.ledger import note_input
 from torchtwin.twin import file as twin_file
 from torchtwin.twin.model import Twin
 from torchtwin.typed.text import read_text
@@ -68,6 +69,7 @@ def read_suite(folder: PathLike) -> list[SuiteJob]:
     for entry in entries:
         if Path(entry.file).name != entry.file or not _is_file(Path(folder, entry.file)):
             raise TorchtwinError(f"{path} lists {entry.file}, which is not a file in its folder. {remedy}")
+        note_input(Path(folder, entry.file))
     return [SuiteJob(entry.name, entry.weight / total, Path(folder, entry.file)) for entry in entries]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.ledger import note_input
 
 # What word processors and web pages put in place of the plain characters.
 _PASTED = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ", "\ufeff\u200b")
@@ -20,6 +21,7 @@ def read_text(path: PathLike, what: str, most_mib: int = 1) -> str:
 
     `what` says what it should be, as in "a cluster file".
     """
+    note_input(path)
     try:
         with Path(path).open("rb") as stream:
             data = stream.read(most_mib * 2**20 + 1)

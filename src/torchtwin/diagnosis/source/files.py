@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.files.ledger import note_input
 
 N = TypeVar("N", bound=ast.AST)
 Located = ast.expr | ast.stmt | ast.keyword
@@ -145,6 +146,7 @@ def split_lines(text: str) -> list[str]:
 
 
 def _read(path: Path) -> bytes:
+    note_input(path)
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
             raise TorchtwinError(f"cannot read {path}: it is not a regular file.")
