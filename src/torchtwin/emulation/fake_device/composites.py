@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from torchtwin.agent import operator_level
 from torchtwin.agent.patches import Function, Patches
 from torchtwin.emulation.fake_device.attention import attention
 from torchtwin.emulation.fake_device.overrides import Overrides
-from torchtwin.probes import operator_level
 
 aten: Any = torch.ops.aten
 _CUDNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
