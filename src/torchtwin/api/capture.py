@@ -1,6 +1,7 @@
 """`capture`: record a step of an unchanged script."""
 
 from torchtwin.agent.job import Command, command_words
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike, check_output
 from torchtwin.overview.exhibits import with_recording
@@ -12,6 +13,7 @@ from torchtwin.results.show import CaptureResult
 from torchtwin.twin import file
 
 
+@protects_inputs
 def capture(
     command: Command,
     output: PathLike,
