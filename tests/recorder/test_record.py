@@ -43,7 +43,8 @@ def test_ops_know_their_module_phase_and_line(tmp_path):
     ]
     assert {op.phase for op in program if op.call.name == "aten::addcdiv_"} == {Phase.OPTIMIZER}
     source = program.sources[next(op for op in program if op.call.name == "aten::randn").source]
-    assert (source.file, source.line) == (__file__, small_training.__code__.co_firstlineno + 3)
+    assert __file__.endswith(f"/{source.file}")
+    assert source.line == small_training.__code__.co_firstlineno + 3
     assert set(lifetimes(program).role) == {None, "parameter", "gradient", "optimizer_state"}
 
 

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from torchtwin.diagnosis.source.files import file_of
 from torchtwin.diagnosis.source.syntax import lines_of
 from torchtwin.diagnosis.suspects import Suspect
+from torchtwin.diagnosis.traces.quotes import closest
 from torchtwin.diagnosis.traffic import direction_of
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.on_gpu import price_step
@@ -94,11 +96,13 @@ def charge(suspects: list[Suspect], twin: Twin, gpu: Gpu, loading_ms: float) -> 
 
 def _claims(suspects: list[Suspect], timeline: _Timeline) -> dict[Suspect, Mask]:
     """The waits and uploads on each suspect's lines. Of several copies on one line, each may be any."""
-    sources = [(os.path.realpath(source.file), source.line) for source in timeline.program.sources]
+    files = {file_of(node).path for each in suspects for node in (each.match.node, *each.match.also)}
+    paths = {name: _path_of(name, files) for name in {source.file for source in timeline.program.sources}}
+    sources = [(paths[source.file], source.line) for source in timeline.program.sources]
     unclaimed, claims = timeline.waits | timeline.uploads, {}
     for suspect in (each for each in suspects if each.rule.device):
         nodes = [suspect.match.node, *suspect.match.also]
-        lines = {(str(file_of(node).path), line) for node in nodes for line in lines_of(node)}
+        lines = {(file_of(node).path, line) for node in nodes for line in lines_of(node)}
         numbers = [number for number, source in enumerate(sources) if source in lines]
         own = np.isin(timeline.program.table.column("source"), numbers) & unclaimed
         if suspect.rule.device == "uploads":
@@ -108,3 +112,10 @@ def _claims(suspects: list[Suspect], timeline: _Timeline) -> dict[Suspect, Mask]
         if own.any():
             claims[suspect] = own
     return claims
+
+
+def _path_of(recorded: str, files: set[Path]) -> Path | None:
+    """A twin keeps only the end of a path, and by the name of any link that the script was run through."""
+    if (real := Path(os.path.realpath(recorded))) in files:
+        return real
+    return closest(recorded, (file for file in files if str(file).endswith(f"/{recorded}")))

@@ -19,6 +19,7 @@ from torchtwin.formats.traces.events import Trace
 from torchtwin.formats.traces.linking import link
 from torchtwin.garbage import without_collector
 from torchtwin.twin.model import Twin, join_ranks
+from torchtwin.twin.redaction import redacted
 
 Inputs = PathLike | Sequence[PathLike]
 
@@ -127,5 +128,8 @@ def _read(entry: Input, later: list[Input], rank: int | None, world_size: int) -
             if entry.partner is not None:
                 content = link(execution_trace.read(entry.partner), content)
             content = assemble(content, rank, world_size)
+        else:
+            # An earlier release stored secrets. A trace's steps are built on demand, and redacted on the way out.
+            content = redacted(content)
     notes = [note for each in (entry, *later) for file in each.files for note in file.notes]
     return replace(content, notes=(*notes, *content.notes))

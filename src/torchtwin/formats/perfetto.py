@@ -13,6 +13,7 @@ from torchtwin.formats.protobuf_messages import declare, text_for_protobuf
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.model import Rank, Step, Twin
 from torchtwin.twin.program import NONE, Phase, Program
+from torchtwin.twin.redaction import redacted
 
 # The part of Perfetto's schema that we use, with its field numbers.
 _Trace = declare(
@@ -46,6 +47,7 @@ class _Slice(NamedTuple):
 
 def write_perfetto(twin: Twin, stream: BinaryIO) -> None:
     """Every step of every rank. An op with no time is drawn one microsecond long."""
+    twin = redacted(twin)
     starts = [step.start_us for rank in twin.ranks for step in rank.steps if step.start_us is not None]
     firsts = [
         float(kernels.start_us.min(initial=0))

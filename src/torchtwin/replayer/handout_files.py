@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtwin import standalone
+from torchtwin.redaction.text import redact
 from torchtwin.results.generate import GenerateResult
 from torchtwin.results.replay import OpNote
 
@@ -72,4 +73,4 @@ def _section(title: str, notes: list[OpNote]) -> str:
 
 def _code(text: str) -> str:
     """Text from the twin, where Markdown cannot act on it."""
-    return "`" + re.sub(r"[^ -~]|`", "?", text)[:200] + "`"
+    return "`" + re.sub(r"[^ -~]|`", "?", redact(text))[:200] + "`"

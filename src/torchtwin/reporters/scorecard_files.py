@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import asdict
 
+from torchtwin.reporters.redaction import redacted
 from torchtwin.reporters.scorecard import Grid, answer, sections
 from torchtwin.reporters.wording import printable
 from torchtwin.results.compare import CompareResult, Score
@@ -46,6 +47,10 @@ WRITERS: dict[str, Callable[[CompareResult], str]] = {
     ".csv": csv_text,
     ".md": markdown_text,
 }
+
+
+def file_text(result: CompareResult, suffix: str) -> str:
+    return WRITERS[suffix](redacted(result))
 
 
 def _flat(score: Score, result: CompareResult) -> dict[str, object]:

@@ -150,9 +150,9 @@ class CompareResult(Result, kw_only=True):
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the scorecard as JSON, CSV or Markdown, by the end of the file's name."""
         # Found by name, since reporters are a layer above results.
-        write = import_module("torchtwin.reporters.scorecard_files").WRITERS[format_of(path)]
+        text = import_module("torchtwin.reporters.scorecard_files").file_text(self, format_of(path))
         with using_ledger(ledger_of(self)), atomic_file(path, force=force) as stream:
-            stream.write(write(self).encode(errors="replace"))
+            stream.write(text.encode(errors="replace"))
 
 
 def format_of(path: PathLike) -> str:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, atomic_folder
 from torchtwin.files.ledger import note_input
+from torchtwin.redaction.paths import short_path
 from torchtwin.twin import file as twin_file
 from torchtwin.twin.model import Twin
 from torchtwin.typed.text import read_text
@@ -77,7 +78,8 @@ def write_suite(folder: PathLike, jobs: Iterable[tuple[str, float, Twin]], *, fo
     """Each job is its name, its weight and its twin."""
     with atomic_folder(folder, force=force, replaces=r"\d+-.*\.twin") as draft:
         entries: list[_Entry] = []
-        for name, weight, twin in jobs:
+        for path, weight, twin in jobs:
+            name = short_path(path)
             stem = re.sub(r"[^A-Za-z0-9]+", "-", re.sub(r"(\.(pt|trace|json|gz|twin|et))+$", "", name))
             entries.append(_Entry(name, weight, f"{len(entries) + 1:02}-{stem[-60:].strip('-')}.twin"))
             (draft / entries[-1].file).write_bytes(twin_file.encode(twin))

@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Raw, Struct, msgpack
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from torchtwin.twin.builder import Interned, as_text
@@ -128,7 +127,7 @@ def to_document(twin: Twin, writer: str) -> Document:
     return Document(
         twin.origin,
         twin.world_size,
-        replace(twin.environment, command=tuple(map(as_text, twin.environment.command))),
+        twin.environment,
         twin.dataflow_inferred,
         tuple(map(as_text, twin.notes)),
         [_store_program(fold(programs[fingerprint])) for fingerprint in fingerprints.values],

@@ -12,6 +12,7 @@ from torchtwin.files import PathLike, atomic_file
 from torchtwin.twin import limits
 from torchtwin.twin.document import Document, Signed, from_document, most_bytes_decoded, to_document
 from torchtwin.twin.model import Twin
+from torchtwin.twin.redaction import redacted
 from torchtwin.twin.room import check_room
 from torchtwin.twin.validation import OverLimitError, check_parts, check_twin, require, require_at_most
 from torchtwin.version import __version__
@@ -43,8 +44,8 @@ def load(path: PathLike) -> Twin:
 
 
 def encode(twin: Twin) -> bytes:
-    """The same twin gives the same bytes."""
-    return pack(msgspec.msgpack.encode(to_document(twin, __version__), order="deterministic"))
+    """Without its secrets and personal paths. The same twin gives the same bytes."""
+    return pack(msgspec.msgpack.encode(to_document(redacted(twin), __version__), order="deterministic"))
 
 
 def pack(body: bytes) -> bytes:

@@ -28,13 +28,22 @@ class Quotes:
         return file is not None and file.ignores(rule, range(source.line, source.line + 1))
 
     def _find(self, recorded: str) -> SourceFile | None:
-        """The one whose path ends most like it, since the run may have been on another machine."""
-        parts = parts_of(recorded)
-        alike = {path: shared_ending(parts, path.parts) for path in self._by_name.get(parts[-1], ())}
-        best = [path for path, length in alike.items() if length == max(alike.values())]
+        path = closest(recorded, self._by_name.get(parts_of(recorded)[-1], ()))
         with suppress(TorchtwinError):
-            return self._read(best[0]) if len(best) == 1 else None
+            return self._read(path) if path else None
         return None
+
+
+def closest(recorded: str, paths: Iterable[Path]) -> Path | None:
+    """The one whose path ends most like it, since the run may have been on another machine."""
+    parts = parts_of(recorded)
+    alike = {path: shared_ending(parts, path.parts) for path in paths}
+    best = [path for path, length in alike.items() if length == max(alike.values())]
+    if best and alike[best[0]] == len(parts):
+        # A twin names a file from its project's root, so train.py is not old/train.py.
+        depth = min(len(path.parts) for path in best)
+        best = [path for path in best if len(path.parts) == depth]
+    return best[0] if len(best) == 1 else None
 
 
 def parts_of(recorded: str) -> tuple[str, ...]:

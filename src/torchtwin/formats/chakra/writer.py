@@ -15,6 +15,7 @@ from torchtwin.formats.protobuf_messages import varint
 from torchtwin.twin import file as twin_file
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.model import Rank, Twin
+from torchtwin.twin.redaction import redacted
 
 VERSION = "0.0.4"
 GROUPS_FILE = "comm_groups.json"
@@ -22,6 +23,7 @@ GROUPS_FILE = "comm_groups.json"
 
 def write_chakra(twin: Twin, folder: Path, prefix: str = "chakra") -> list[Path]:
     """Write each rank's typical step as PREFIX.RANK.et, and the process groups. Returns the files."""
+    twin = redacted(twin)
     # Simulators want numbers for groups, with 0 for the whole job.
     everyone = tuple(range(twin.world_size))
     groups = Interned[tuple[tuple[int, ...], str]]([(everyone, "")])

@@ -17,9 +17,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from torchtwin import __version__
+from torchtwin.redaction.text import redact
 from torchtwin.reporters.html.blocks import MEANINGS, Card, Facts, Section
 from torchtwin.reporters.html.plotting import plot
 from torchtwin.reporters.html.printed import printed
+from torchtwin.reporters.redaction import redacted
 from torchtwin.reporters.wording import printable
 from torchtwin.results.base import Result
 
@@ -27,6 +29,7 @@ _ASSETS = Path(__file__).with_name("assets")
 
 
 def page(result: Result) -> str:
+    result = redacted(result)
     name = f"{__name__}.{type(result).__module__.rpartition('.')[2]}"
     text, sections, figures = printed(result), [], []
     if find_spec(name):
@@ -89,7 +92,8 @@ def _templates() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        # The names in a drawn step are no part of the result.
+        finalize=lambda value: printable(redact(value)) if type(value) is str else value,
     )
     templates.globals["plot"] = plot
     templates.filters["kind"] = lambda block: type(block).__name__

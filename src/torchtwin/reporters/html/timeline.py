@@ -8,6 +8,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from torchtwin.redaction.text import redact
 from torchtwin.reporters.html.blocks import Section, Timeline
 from torchtwin.reporters.html.colours import COLOURS, legend_of
 from torchtwin.reporters.html.tracks import Track, describer, tracks_of
@@ -108,7 +109,8 @@ def _packed(steps: list[RankStep], ranks: list[list[Track]], span_us: float) -> 
         rows = [{"title": t.title, "isDetail": t.is_detail, "size": len(t.name)} for t in tracks]
         groups.append({"title": ranks_text(each.ranks), "tracks": rows})
     shown = [
-        printable(text[:_LONGEST_TEXT]).encode(errors="backslashreplace").decode() for text in texts.values
+        printable(redact(text)[:_LONGEST_TEXT]).encode(errors="backslashreplace").decode()
+        for text in texts.values
     ]
     header = msgspec.json.encode(
         {"tickUs": tick_us, "spanUs": span_us, "colours": COLOURS, "texts": shown, "groups": groups}

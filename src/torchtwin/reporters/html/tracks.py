@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtwin.redaction.paths import short_paths
 from torchtwin.reporters.html.colours import COLOURS, colour_of
 from torchtwin.twin.calls import Call
 from torchtwin.twin.columns import Floats, Ints
@@ -104,9 +105,15 @@ def describer(program: Program) -> Callable[[int, int, int], str]:
         outer = None if each.parent == NONE else holders[each.parent]
         holders.append(each.name if each.kind in ("module", "label") else outer)
 
+    files = short_paths({source.file for source in program.sources})
+
     def describe(call: int, scope: int, source: int) -> str:
         holder = [] if scope == NONE or holders[scope] is None else [f"in {holders[scope]}"]
-        line = [] if source == NONE else [f"{program.sources[source].file}:{program.sources[source].line}"]
+        line = (
+            []
+            if source == NONE
+            else [f"{files[program.sources[source].file]}:{program.sources[source].line}"]
+        )
         return "\n".join([of_call(call), *holder, *line])
 
     return describe

@@ -1,0 +1,45 @@
+"""A result as it goes into a file that may be passed on. The terminal and `--json` show it as it is."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchtwin.redaction.paths import short_path
+from torchtwin.redaction.text import Redactor
+from torchtwin.results.base import Result, ledger_of
+
+R = TypeVar("R", bound=Result)
+
+_DIFF_HEADER = re.compile(r"^(--- a/|\+\+\+ b/)([^\t\n]+)", re.MULTILINE)
+
+
+def redacted(result: R) -> R:
+    """Before it is laid out, which may cut or wrap a secret so that it is no longer known for one."""
+    copy: R = _mapped(result, Redactor(ledger_of(result).commands))
+    vars(copy).update(vars(result))
+    return copy
+
+
+def _mapped(value: Any, change: Callable[[str], str], field: str = "") -> Any:
+    if isinstance(value, str):
+        if field == "file":
+            return short_path(value)
+        return change(_DIFF_HEADER.sub(_short_header, value) if field == "diff" else value)
+    if isinstance(value, Struct):
+        fields = value.__struct_fields__
+        return replace(value, **{name: _mapped(getattr(value, name), change, name) for name in fields})
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(each, change) for each in value)
+    if isinstance(value, dict):
+        return {_mapped(key, change): _mapped(each, change) for key, each in value.items()}
+    return value
+
+
+def _short_header(match: re.Match[str]) -> str:
+    """A diff names a file outside the working directory by its whole path, less the first slash."""
+    is_whole = os.path.isfile(f"/{match[2]}")  # noqa: PTH113 (this never raises)
+    return match[1] + short_path(f"/{match[2]}") if is_whole else match[0]
