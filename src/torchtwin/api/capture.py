@@ -5,6 +5,7 @@ from dataclasses import replace
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least
 from torchtwin.api.history import with_history
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike, check_output
 from torchtwin.overview.exhibits import with_recording
@@ -17,6 +18,7 @@ from torchtwin.twin import file
 from torchtwin.twin.model import Twin
 
 
+@protects_inputs
 def capture(
     command: Command,
     output: PathLike,

@@ -4,6 +4,7 @@ import math
 
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.history import with_history
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.diagnosis.patch import Patch, check_writable
 from torchtwin.diagnosis.proof import prove
 from torchtwin.diagnosis.race import Race
@@ -14,6 +15,7 @@ from torchtwin.files import PathLike
 from torchtwin.results.fix import Applied, FixResult, Rejected
 
 
+@protects_inputs
 def fix(
     command: Command,
     *,

@@ -13,6 +13,7 @@ from torchtwin.agent.pacing import PacedJob, Request, Round
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.history import with_history
+from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
@@ -33,6 +34,7 @@ _FAULTS_THAT_MATTER_PER_MS = 10
 _WARMS_ITS_OWN_CACHES_MS = 250
 
 
+@protects_inputs
 def verify(
     command: Command,
     *,
