@@ -83,3 +83,14 @@ def replayed_whole(path, **options):
     assert result.ops_replayed == result.ops_total > 0
     assert not [warning for warning in result.warnings if "NaN" in warning]
     return result
+
+
+def snapshot(folder):
+    """Everything about the folder's contents that a run could change."""
+
+    def facts(path):
+        status = path.lstat()
+        content = path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
+        return content, status.st_mode, status.st_mtime_ns, status.st_ctime_ns
+
+    return {path.relative_to(folder): facts(path) for path in folder.rglob("*")}

@@ -27,10 +27,10 @@ class Tracer:
         )
         self.profiler.start()
 
-    def boundary(self, completed):
+    def boundary(self, step):
         self.profiler.step()
 
-    def restart(self):
+    def restart(self, change):
         pass
 
 

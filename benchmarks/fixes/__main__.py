@@ -17,9 +17,10 @@ import time
 from pathlib import Path
 from statistics import median
 
+from torchtwin.agent.script import Script
 from torchtwin.api.fix import fix
 from torchtwin.diagnosis.comparison import compare
-from torchtwin.diagnosis.trial import Script, Trial
+from torchtwin.diagnosis.trial import Trial
 
 SCRIPTS, REFERENCES = (Path(__file__).with_name(name) for name in ("scripts", "references"))
 ON_CPU, ON_GPU = ("click_model", "session_graph", "tabular", "tagger"), ("wide", "click_model")

@@ -11,10 +11,11 @@ from torchtwin.agent.steps import StepFinder
 class Log(list):
     """Boundaries, among whatever the test appends."""
 
-    boundary = list.append
+    def boundary(self, step):
+        self.append(step.completed)
 
-    def restart(self):
-        self.append("restart")
+    def restart(self, change):
+        self.append(change)
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ def test_without_an_optimizer_the_repeated_model_is_the_step(find):
     x = encoder(encoder(torch.ones(2)))
     for _ in range(5):
         loss(x, x), loss(x, x), decoder(x, x)
-    assert (log, log.finder.rule) == ([2, 3, 4], "a call of Bilinear")
+    assert (log, log.finder.census().rule) == ([2, 3, 4], "a call of Bilinear")
 
 
 def test_evaluation_before_training_is_forgotten(find):
@@ -109,7 +110,7 @@ def test_evaluation_before_training_is_forgotten(find):
     for _ in range(4):
         model(torch.ones(2))
     sgd(model).step()
-    assert log == [2, 3, "restart", 1]
+    assert log == [2, 3, "training", 1]
 
 
 @pytest.mark.parametrize("name", ["Tanh", "inner.1", "ModuleDict.inner.1"])

@@ -23,9 +23,9 @@ finally:
 
 def test_capture_then_show_then_replay(cli, tmp_path):
     command, twin, log = script(tmp_path, TRAINING, LOGGED_LOOP), tmp_path / "my jöb.twin", tmp_path / "log"
-    captured = cli.json("capture", "-o", twin, "--", *command, log, 10**9)
+    captured = cli.json("capture", "-o", twin, "--allow-writes", log, "--", *command, log, 10**9)
     lines = log.read_text().split()
-    assert 5 < len(lines) < 50 and "finally" not in lines
+    assert 99 <= len(lines) < 200 and "finally" not in lines
     shown = cli.json("show", twin)
     assert shown.items() <= captured.items()
     assert (shown["ranks"], shown["kernels"], shown["collectives"], shown["warnings"]) == (1, 0, 0, [])
@@ -107,6 +107,8 @@ def test_loader_workers_started_in_the_recorded_step(cli, tmp_path):
         tmp_path / "job.twin",
         "--skip",
         3,
+        "--allow-writes",
+        tmp_path,
         "--",
         *script(tmp_path, TRAINING, LOADER),
         tmp_path,
@@ -117,7 +119,8 @@ def test_loader_workers_started_in_the_recorded_step(cli, tmp_path):
 
 def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
     command = [*script(tmp_path, TRAINING, LOADER), tmp_path, "never steps"]
-    capture = [sys.executable, "-m", "torchtwin", "capture", "-o", tmp_path / "job.twin", "--", *command]
+    options = ["-o", tmp_path / "job.twin", "--allow-writes", tmp_path]
+    capture = [sys.executable, "-m", "torchtwin", "capture", *options, "--", *command]
     # A shell starts background jobs with SIGINT ignored, and their children inherit that.
     as_on_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     process = subprocess.Popen(capture, stderr=subprocess.PIPE, text=True, preexec_fn=as_on_a_terminal)
@@ -137,7 +140,7 @@ def test_a_compiled_job_is_recorded_as_its_eager_operators(cli, tmp_path):
     loop = """
     graphs = []
     model = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    for _ in range(60):
+    for _ in range(200):
         train_step()
     assert graphs, "it must be compiled again once the capture is over"
     """
@@ -215,7 +218,7 @@ def test_an_encoder_that_runs_less_often_than_a_step_is_pointed_out(tmp_path):
     encoder, decoder = torch.nn.Conv1d(4, 4, 1), torch.nn.Linear(4, 4)
     while True:
         state = encoder(torch.randn(4, 4))
-        for _ in range(10):
+        for _ in range(500):
             state = decoder(state)
     """
     result = torchtwin.capture(script(tmp_path, source), tmp_path / "job.twin")

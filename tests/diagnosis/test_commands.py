@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from torchtwin.agent.script import Script
 from torchtwin.api.diagnose import diagnose
 from torchtwin.api.fix import fix
-from torchtwin.diagnosis import landlock
 from torchtwin.diagnosis.proof import prove
 from torchtwin.diagnosis.protocol import LOADER
 from torchtwin.diagnosis.survey import survey
-from torchtwin.diagnosis.trial import Script, Trial
+from torchtwin.diagnosis.trial import Trial
 from torchtwin.errors import ScriptError
 
 # Stepping by hand spares each launch the seconds that an optimizer takes to import its compiler.
@@ -103,7 +103,7 @@ def test_a_script_that_fills_a_gpu_and_rounds_by_chance_is_proved_alone_and_dete
     found = survey(script, None)
     found.on_gpu = found.runs_alone = True
     [rewrite] = [each for each in found.suspects if each.edits]
-    proof = prove(script, found, [rewrite], 0)
+    proof = prove(found, [rewrite], 0)
     # On a busy machine, two runs that are timed apart can differ by more than the rewrite wins.
     assert proof.applied == [rewrite] or "slows" in proof.rejected[rewrite]
     assert "deterministic algorithms" in proof.warnings[0]
@@ -177,15 +177,15 @@ def test_diagnose_ranks_findings_and_leaves_the_users_files_alone(tmp_path, cli)
         "kept/history.txt",
         "kept/model.pt",
         "kept/old/1.pt",
+        "kept/native.txt",
     ]
-    for path in (tmp_path / name for name in names + ["kept/native.txt"] * bool(landlock.version())):
+    for path in (tmp_path / name for name in names):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("precious")
     (work / "train.py").write_text(TRAINING)
 
     def contents():
-        paths = (path for path in tmp_path.rglob("*") if landlock.version() or path.name != "native.txt")
-        return {path: path.is_file() and path.read_bytes() for path in paths}
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
     before = contents()
     result = cli.json(
@@ -200,6 +200,13 @@ def test_diagnose_ranks_findings_and_leaves_the_users_files_alone(tmp_path, cli)
     }
     assert result["findings"][0]["rule"] == "tensor-from-list"
     assert (result["gpu_view"]["uploads"], result["gpu_view"]["downloads"]) == (2, 1)
+
+
+def test_inference_that_only_speaks_of_training_is_diagnosed(tmp_path):
+    source = INFERENCE.format(1).replace("10**6", "60") + "def train(): pass\n"
+    assert [each.rule for each in diagnose(command=project(tmp_path, source)).findings] == [
+        "tensor-from-list"
+    ]
 
 
 def test_a_failing_script_is_shown_with_its_own_error(tmp_path):

@@ -26,7 +26,7 @@ def work(rank):
             torch.save(model.state_dict(), opened)
         torch.save(model.state_dict(), "draft")
         os.replace("draft", "replaced.pt")
-        shutil.rmtree("old")
+        shutil.rmtree("old" if step == 0 else f"new-{step - 1}")
         os.makedirs(f"new-{step}")
         save_file(model.state_dict(), f"new-{step}/model.safetensors")
         with open(f"new-{step}/config.json", "w") as opened:

@@ -30,6 +30,10 @@ _LONGEST_SOCKET_FOLDER = 50  # a socket's whole path is limited to 107 bytes, an
 _FULL_BYTES = 2**20
 _OUT_OF_SPACE = re.compile("No space left on device|Disk quota exceeded")
 _UNGUARDED_VARIABLE = "TORCHTWIN_UNGUARDED"
+_SLOWED = (
+    "Native code read many files, and also files that the script had written, so each of its reads took tens of "
+    "microseconds longer. With --allow-writes on what it writes, it would not."
+)
 # The program is not on the command line, so that `pkill -f torchtwin` spares the process that clears up.
 _KEEPER = "import os; exec(os.environ['KEEPER'])"
 
@@ -62,6 +66,7 @@ class Job:
         answers = {prompt: list(typed) for prompt, typed in script.history.answers.items()}
         self._plan = Plan(plugin, early, script.skip, script.step_on, None, answers, quiet, version, library)
         self._hooked, self._supervised = False, True
+        self._unheard = script.history.busy - script.history.needed
         self._no_room_for: str | None = None
         self._connections: list[Connection] = []
         self._senders: dict[int, Connection] = {}
@@ -92,6 +97,11 @@ class Job:
     def has_ended(self) -> bool:
         """All its commands, or one that failed."""
         return len(self.statuses) == len(self._ranks) or any(self.statuses.values())
+
+    @property
+    def was_slowed(self) -> bool:
+        """Whether the private view slowed this run in a way that it will not slow another."""
+        return bool(self.script.history.busy - self.script.history.needed - self._unheard)
 
     def receive(self, timeout_s: float | None = None) -> Message | None:
         """The plug-in's next message, or None once the job has ended. Raises TimeoutError."""
@@ -163,6 +173,7 @@ class Job:
             os.fsencode(cwd),
             os.getpid(),
             _UNGUARDED_VARIABLE in os.environ,
+            self._unheard,
         )
         for name, content in (("commands", commands), ("settings", self._settings)):
             (folder / name).write_bytes(msgspec.msgpack.encode(content))
@@ -209,6 +220,9 @@ class Job:
                 self._no_room_for = message.read(str)
             case "refused":
                 history.warnings[_refusal(message.read(str))] = None
+            case "busy" | "needed":
+                getattr(history, message.kind).add(message.read(str))
+                history.warnings |= dict.fromkeys([_SLOWED] if history.busy & history.needed else [])
             case "guards":
                 self._note_guards(message.read(Guards))
             case "gave_up":

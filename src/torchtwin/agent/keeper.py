@@ -9,6 +9,8 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +34,8 @@ class Commands(Struct):
     cwd: bytes
     parent: int
     may_go_unguarded: bool
+    unheard: set[str]
+    """As for `seccomp.listen_to_this_thread`."""
 
 
 class Guards(Struct):
@@ -39,36 +43,29 @@ class Guards(Struct):
     landlock: bool
 
 
-class _Stop(BaseException):
-    pass
-
-
 def main(folder: Path) -> None:
-    def stop(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise _Stop
-
+    signals, noted = os.pipe()
+    os.set_blocking(noted, False)
+    signal.set_wakeup_fd(noted)
+    for number in (signal.SIGTERM, signal.SIGCHLD, signal.SIGINT, signal.SIGHUP):
+        # The job inherits SIG_IGN, as from nohup, but not a handler.
+        if number in (signal.SIGTERM, signal.SIGCHLD) or signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    seccomp.libc.prctl(_SIGNAL_WHEN_ORPHANED, signal.SIGTERM, 0, 0, 0)
+    seccomp.libc.prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
     try:
-        signal.signal(signal.SIGTERM, stop)
-        for number in (signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # a handler, unlike SIG_IGN, is not inherited
-                signal.signal(number, lambda *_: None)
-        seccomp.libc.prctl(_SIGNAL_WHEN_ORPHANED, signal.SIGTERM, 0, 0, 0)
-        seccomp.libc.prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
         link = Link(folder, on_loss=lambda: os.kill(os.getpid(), signal.SIGTERM))
         commands = link.read("commands", Commands)
         if os.getppid() == commands.parent:
-            _keep(link, commands, Plan.load(folder).view)
-    except _Stop:
-        pass
+            _keep(link, commands, Plan.load(folder).view, signals)
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill_descendants()
         _remove(folder)
     os._exit(0)
 
 
-def _keep(link: Link, commands: Commands, view: View | None) -> None:
+def _keep(link: Link, commands: Commands, view: View | None, signals: int) -> None:
+    """Until SIGTERM."""
     listeners = queue.Queue[seccomp.Listener]()
 
     def answer_calls(view: View) -> None:
@@ -82,13 +79,16 @@ def _keep(link: Link, commands: Commands, view: View | None) -> None:
     # The job stays in the terminal's process group. We leave it, to outlive a signal to the whole group.
     os.setpgid(0, 0)
     numbers = {process.pid: number for number, process in enumerate(started)}
-    with suppress(ChildProcessError):
-        while True:
-            process, status = os.wait()
+    while signal.SIGTERM not in os.read(signals, 256):
+        for process, status in _reap():
             if process in numbers:
                 link.send("exited", (numbers.pop(process), os.waitstatus_to_exitcode(status)))
-    while True:
-        signal.pause()
+
+
+def _reap() -> Iterator[tuple[int, int]]:
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended
 
 
 def _start(
@@ -96,7 +96,7 @@ def _start(
 ) -> list["subprocess.Popen[bytes]"]:
     added = {}
     if view:
-        if listener := seccomp.listen_to_this_thread():
+        if listener := seccomp.listen_to_this_thread(commands.unheard):
             listeners.put(listener)
         else:
             added[UNSUPERVISED_VARIABLE.encode()] = b"1"
@@ -130,10 +130,8 @@ def _kill_descendants() -> None:
             for member in members:
                 with suppress(psutil.Error):
                     member.send_signal(number)
-        with suppress(ChildProcessError):
-            os.wait()
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        if not list(_reap()):
+            time.sleep(0.005)
 
 
 def _remove(folder: Path) -> None:

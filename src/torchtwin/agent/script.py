@@ -21,6 +21,10 @@ class History:
     held_back: dict[str, None] = field(default_factory=dict)
     """Paths, and the addresses of uploads."""
     warnings: dict[str, None] = field(default_factory=dict)
+    busy: set[str] = field(default_factory=set)
+    """The kinds of read by native code that were many enough for the private view to slow the script."""
+    needed: set[str] = field(default_factory=set)
+    """Those that have read back what it held back. Later runs leave the other busy ones to the kernel."""
 
 
 @dataclass(frozen=True)

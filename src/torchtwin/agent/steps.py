@@ -264,7 +264,7 @@ class StepFinder:
         self._last_update |= dict.fromkeys(keys, self._updates)
         self._unused -= keys
         self._round.update(keys)
-        awaited = set(map(id, self.optimizers)) - self._unused - set(self._round)
+        awaited = set() if returned else set(map(id, self.optimizers)) - self._unused - set(self._round)
         has_stopped = not awaited.isdisjoint(self._last_update)
         if awaited and max(self._round.values()) < (self._patience if has_stopped else _PATIENCE):
             return

@@ -74,16 +74,16 @@ def run_ranks(script: Script, run: Run) -> list[Report]:
         except (ScriptError, TimeoutError):
             if not any(report.stopped for report in reports):  # the others then lose touch with it
                 raise
-        if any(report.stopped for report in reports):
-            return reports
+        stopped = any(report.stopped for report in reports)
         try:
-            job.check()
+            if not stopped:
+                job.check()
         except ScriptError as error:
             index = next((index for index, status in job.statuses.items() if status), 0)
             raise ScriptError(f"rank {run.worlds[index].rank}: {error}") from None
-    if not all(report.joined for report in reports):
+    if not stopped and not all(report.joined for report in reports):
         raise ScriptError(f"the script ended {_NOT_DISTRIBUTED}")
-    return reports
+    return run_ranks(script, run) if job.was_slowed else reports
 
 
 def _follow(job: Job, reports: list[Report], size: int) -> None:

@@ -44,7 +44,7 @@ class StepChooser:
         skip: int,
         pinned: bool,
     ) -> None:
-        self.is_complete = self._is_settled = False
+        self.is_complete = self.has_measured = self._is_settled = False
         self._finder, self._new_session, self._steps = finder, new_session, steps
         self._skip, self._pinned = skip, pinned
         self._session: Session | None = None
@@ -52,10 +52,6 @@ class StepChooser:
         self._longest: tuple[int, Session, Census] | None = None
         """Of the earlier sessions, the one whose kind lasted for most steps."""
         self._watch: float | None = None
-
-    @property
-    def has_measured(self) -> bool:
-        return self._longest is not None or (self._session is not None and self._session.is_complete)
 
     def boundary(self, step: Boundary) -> None:
         if (
@@ -72,6 +68,7 @@ class StepChooser:
             self._census = self._finder.census()
         # A step of another kind may be the first of many.
         self._is_settled = self._is_settled or (step.typical and self._has_watched)
+        self.has_measured |= self._session.is_complete
         self.is_complete = self._is_settled and self._session.is_complete
 
     def restart(self, change: Change) -> None:
@@ -82,7 +79,7 @@ class StepChooser:
             return
         self.close()
         if change == "training":
-            self._longest = None
+            self._longest, self.has_measured = None, False
         elif self._session and self._census and has_recorded:
             # Part of a cycle is a last resort.
             lasted = self._lasted(self._session) if change == "phase" else 0

@@ -97,12 +97,13 @@ def capture_command(script: Script, settings: CaptureSettings) -> Captured:
         captured = Gathering().follow(job, settings.steps)
         if (is_part := len(captured.twin.ranks) < captured.twin.world_size) and not job.has_ended:
             time.sleep(_GRACE_S + _GRACE_STEPS * (captured.twin.ranks[0].typical_step.step_ms or 0) / 1000)
-    if captured.outcome.timed_under_cupti and not (settings.keep_running or settings.start or is_part):
+    is_distorted = captured.outcome.timed_under_cupti or job.was_slowed
+    if is_distorted and not (settings.keep_running or settings.start or is_part):
         return timed_afresh(script, settings, captured)
     return captured
 
 
 def timed_afresh(script: Script, settings: CaptureSettings, first: Captured) -> Captured:
-    """By a run in which no earlier kind of step is profiled."""
+    """By a run in which no earlier kind of step is profiled, and the private view knows what to leave alone."""
     again = capture_command(script, CaptureSettings(settings.steps, start=first.outcome.start))
     return again._replace(outcome=first.outcome)

@@ -40,13 +40,15 @@ def paced_script(
             captured = capture_command(script, CaptureSettings())
         again = replace(settings, start=captured.outcome.start)
         with PacedJob(lambda: job(again), len(captured.twin.ranks)) as paced:
-            if captured.outcome.goes_on:
+            is_own = twin is None and settings.eager
+            if is_own and (captured.outcome.timed_under_cupti or running.was_slowed):
+                first_run.close()
+                captured = timed_afresh(script, settings, captured)
+            elif captured.outcome.goes_on:
                 paced.adopt(running, first_run)
                 twin = _with_present_page_faults(paced, captured.twin)
             else:
                 first_run.close()
-            if twin is None and settings.eager and captured.outcome.timed_under_cupti:
-                captured = timed_afresh(script, settings, captured)
             yield paced, captured._replace(twin=twin or captured.twin)
 
 

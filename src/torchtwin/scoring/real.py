@@ -93,6 +93,8 @@ def _observe(script: Script, run: Run, phases: Phases, timeout_s: float) -> list
         if len(reports) < run.ranks:
             job.script = replace(job.script, words=list(run.words))  # as the user wrote it
             _explain(job, len(reports), run.ranks)
+    if job.was_slowed:
+        return _observe(script, run, phases, timeout_s)
     ordered = sorted(reports.values(), key=lambda report: report.rank)
     if (size := ordered[0].world_size) != run.ranks and ordered[0].checked:
         raise ScriptError(

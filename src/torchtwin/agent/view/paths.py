@@ -16,6 +16,7 @@ INHERIT = "-"
 """In the journal, it takes an entry back."""
 
 _MOST_REMEMBERED = 200_000
+_MOST_LINKS = 40
 _open = open
 
 
@@ -30,21 +31,23 @@ class Paths:
         # The temporary folder has a short shadow of its own, since a socket's path is limited to 107 bytes.
         self._shadows = {f"{folder}/tmp": temporary, f"{folder}/files": ""}
         self._untouched: dict[str, str] = {}
-        self._read = 0
+        self.data_sets: dict[str, str] = {}
+        """By folder as it is written: the suffix of files there that may be opened as they are."""
+        self.journal_read = 0
         with _open(f"{folder}/journal-size", "rb") as size:
             self.journal_size = memoryview(mmap.mmap(size.fileno(), 8, prot=mmap.PROT_READ)).cast("Q")
 
     def find(self, path: str, follow: bool = True) -> str:
         return (follow and self.untouched(path)) or self.place(self.name(path, follow))
 
-    def untouched(self, path: str) -> str | None:
+    def untouched(self, path: str, links: int = 0) -> str | None:
         """The real path, if it exists and the script has changed nothing on the way to it."""
-        if self.journal_size[0] > self._read:
+        if self.journal_size[0] > self.journal_read:
             self._catch_up()
         if real := self._untouched.get(path):
             return real
-        with suppress(OSError, RecursionError):
-            if real := self._follow_real(path):
+        with suppress(OSError):
+            if links <= _MOST_LINKS and (real := self._follow_real(path, links)):
                 if len(self._untouched) > _MOST_REMEMBERED:
                     self.forget()
                 self._untouched[path] = real
@@ -52,13 +55,14 @@ class Paths:
 
     def forget(self) -> None:
         self._untouched.clear()
+        self.data_sets.clear()
 
     def name(self, path: str, follow: bool = True, links: int = 0) -> str:
         if not path.startswith("/"):
             path = join(self.name_of(getcwd()), path)
         head, tail = split(self._unshadowed(path).rstrip("/") or "/")
         name = normpath(join(self.untouched(head) or self.name(head, True, links), tail))
-        if links > 40:
+        if links > _MOST_LINKS:
             raise OSError(errno.ELOOP, strerror(errno.ELOOP), path)
         try:
             target = follow and not self.is_system(name) and readlink(self.place(name), dir_fd=DIRECT)
@@ -109,24 +113,26 @@ class Paths:
     def _unshadowed(self, path: str) -> str:
         return next((top + path[len(at) :] for at, top in self._shadows.items() if is_under(path, at)), path)
 
-    def _follow_real(self, path: str) -> str | None:
+    def _follow_real(self, path: str, links: int) -> str | None:
         head, tail = split(path.rstrip("/"))
         if not tail:
             return "/" if path else self.untouched(getcwd())
-        if not (parent := self.untouched(head)):
+        if not (parent := self.untouched(head, links)):
             return None
         real = normpath(join(parent, tail))
         if real in self.moved or real == self.folder:
             return None
         try:
             return (
-                real if self.is_system(real) else self.untouched(join(parent, readlink(real, dir_fd=DIRECT)))
+                real
+                if self.is_system(real)
+                else self.untouched(join(parent, readlink(real, dir_fd=DIRECT)), links + 1)
             )
         except OSError as error:
             return real if error.errno == errno.EINVAL else None
 
     def _catch_up(self) -> None:
-        start, end = self._read, self.journal_size[0]
+        start, end = self.journal_read, self.journal_size[0]
         with _open(f"{self.folder}/journal", "rb") as journal:
             journal.seek(start)
             words = fsdecode(journal.read(end - start)).split("\0")
@@ -134,7 +140,7 @@ class Paths:
             self.moved[name] = real
             if real == INHERIT:
                 del self.moved[name]
-        self._read = end
+        self.journal_read = end
         self.forget()
 
 

@@ -4,18 +4,23 @@ import _io
 import _posixsubprocess
 import builtins
 import functools
+import importlib._bootstrap_external
 import io
 import os
 import posix
+import re
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from operator import attrgetter
+from os import lstat
 from typing import Any
 
 from torchtwin.agent.patches import Function, Patches
 from torchtwin.agent.view.paths import DIRECT, Paths, mode_of
 
+_DATA_SET_FILES = 256
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # They open files as Python does, with O_CLOEXEC, so the supervisor does not see them read.
 _NATIVE_READERS = (
@@ -24,6 +29,8 @@ _NATIVE_READERS = (
     ("_sqlite3", "connect"),
     ("_ctypes", "dlopen"),
 )
+_SQLITE_URI = re.compile(r"(?s)(file:)?(.*?)((?(1)(?:\?.*)?))")
+"""It matches any other path too, as a whole."""
 
 
 class _Builtin(staticmethod):  # type: ignore[type-arg]
@@ -72,16 +79,32 @@ def install(view: Paths) -> None:
         )(path, flags, *args, **kwargs)
 
     def opening(original: Function) -> Function:
-        journal_size, untouched = view.journal_size, view.untouched
+        journal_size, data_sets, plain_files = view.journal_size, view.data_sets, Counter[tuple[str, str]]()
 
-        def open(file: Any, *args: Any, **kwargs: Any) -> Any:
-            # A data set's files come this way, so it is kept short.
-            if not journal_size[0] or untouched(file if type(file) is str else whole(view, file)):
+        def is_untouched(path: str) -> bool:
+            """Telling a file from a link takes a system call. That is spared once hundreds of like ones were files."""
+            (folder, _, name), real = path.rpartition("/"), view.untouched(path)
+            kind, home = (folder, os.path.splitext(name)[1]), view.untouched(folder)
+            plain_files[kind] += (
+                1 if real == f"{home}/{name}" else -(2**30) if real or os.path.islink(path) else 0
+            )
+            if plain_files[kind] >= _DATA_SET_FILES:
+                del plain_files[kind]
+                if all(os.path.dirname(each) != home for each in list(view.moved)):
+                    data_sets[folder] = kind[1]
+            return real is not None
+
+        def open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            path = file if type(file) is str else "" if isinstance(file, int) else os.fsdecode(file)
+            if not (size := journal_size[0]) or (
+                (size == view.journal_read and path.endswith(data_sets.get(path.rpartition("/")[0], "\0")))
+                or is_untouched(path)
+            ):
                 try:
-                    return original(file, *args, **kwargs)
+                    return original(file, mode, *args, **kwargs) if args or kwargs else original(file, mode)
                 except FileNotFoundError:
                     pass
-            return original(file, *args, **through_os_open(args, kwargs))
+            return original(file, mode, *args, **through_os_open(args, kwargs))
 
         return open
 
@@ -109,6 +132,15 @@ def install(view: Paths) -> None:
 
         return listed
 
+    def modified(original: Function) -> Function:
+        """Imports list a folder again only when its time has changed, which the real one's does not."""
+
+        def status(path: str) -> Any:
+            shadow = view.shadow(view.name(path))
+            return lstat(shadow, dir_fd=DIRECT) if mode_of(shadow) else original(path)
+
+        return status
+
     def starting(original: Function) -> Function:
         def start(args: Any, programs: Any, close: bool, keep: Any, cwd: Any, *rest: Any) -> Any:
             here = os.fsdecode(cwd or "")
@@ -129,13 +161,14 @@ def install(view: Paths) -> None:
     stand_in("open", opening_descriptors)
     stand_in("open", opening, builtins, io, _io)
     stand_in("fork_exec", starting, _posixsubprocess)
+    stand_in("_path_stat", modified, importlib._bootstrap_external)
     for module, name in _NATIVE_READERS:
         redirect(module, name, lambda path: if_changed(view, path, path))
 
 
 def through_os_open(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords for `open`. With an opener, the file keeps the name that the script gave."""
-    has_opener = len(args) > 6 or kwargs.get("opener")
+    has_opener = len(args) > 5 or kwargs.get("opener")
     return kwargs if has_opener else {**kwargs, "opener": lambda path, flags: os.open(path, flags, 0o666)}
 
 
@@ -156,7 +189,8 @@ def redirect(module: str, name: str, place_for: Function, position: int = 0) -> 
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if len(args) > position and isinstance(args[position], str | os.PathLike) and args[position]:
-                args = (*args[:position], place_for(args[position]), *args[position + 1 :])
+                scheme, path, options = _SQLITE_URI.fullmatch(os.fsdecode(args[position])).groups("")  # type: ignore[union-attr]
+                args = (*args[:position], f"{scheme}{place_for(path)}{options}", *args[position + 1 :])
             return original(*args, **kwargs)
 
         # A class stays one, for annotations.

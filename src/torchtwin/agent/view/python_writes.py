@@ -38,7 +38,7 @@ def install(view: Changes) -> None:
     def opening(original: Function) -> Function:
         def open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             return original(
-                file, mode, *args, **(through_os_open((mode, *args), kwargs) if mode.strip("rbt") else kwargs)
+                file, mode, *args, **(through_os_open(args, kwargs) if mode.strip("rbt") else kwargs)
             )
 
         return open
@@ -57,10 +57,10 @@ def install(view: Changes) -> None:
             stand_in(name, wrap)
     stand_in("open", opening, builtins, io, _io)
 
-    def place_for(path: Any, flags: int = os.O_TRUNC) -> str:
-        text = os.fspath(path)
-        return text if text.startswith((":memory:", "file:")) else view.to_open(text, flags | os.O_CREAT)
+    def place_for(path: str, flags: int = os.O_TRUNC) -> str:
+        return path if path == ":memory:" else view.to_open(path, flags | os.O_CREAT)
 
+    redirect("torch", "UntypedStorage.from_file", view.find)
     redirect("torch", "_C.PyTorchFileWriter", place_for)
     redirect("safetensors._safetensors_rust", "serialize_file", place_for, 1)
     redirect("_sqlite3", "connect", partial(place_for, flags=os.O_RDWR))

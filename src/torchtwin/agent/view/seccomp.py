@@ -6,8 +6,9 @@ import fcntl
 import os
 import platform
 import re
+import select
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -71,6 +72,10 @@ _CALLS = """
 197   14   label    path
 198   15   label    nofollow
 199   16   label    descriptor
+191    8   labels   path
+192    9   labels   nofollow
+194   11   labels   path
+195   12   labels   nofollow
  49  200   bind     socket address size
 437  437   absent
 463  463   absent
@@ -120,9 +125,16 @@ class Listener:
             fcntl.ioctl(descriptor, _SET_FLAGS, 1)
 
     def __iter__(self) -> Iterator[Notification]:
+        """Until the last of the processes has ended."""
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLHUP)
         while True:
-            with suppress(FileNotFoundError, InterruptedError):  # the caller died first
+            try:
                 fcntl.ioctl(self._descriptor, _RECEIVE, data := bytearray(80))
+            except (FileNotFoundError, InterruptedError):  # the caller died first
+                if poll.poll(0):
+                    return
+            else:
                 identity, thread, number, *arguments = struct.unpack("QI4xi12x6Q", data)
                 yield Notification(identity, thread, number, tuple(arguments))
 
@@ -138,8 +150,11 @@ class Listener:
         return int(fcntl.ioctl(self._descriptor, _ADD_DESCRIPTOR, request))
 
 
-def listen_to_this_thread() -> Listener | None:
-    """For good, and to every process that it starts. None where that cannot be done, or not answered."""
+def listen_to_this_thread(unheard: Collection[str]) -> Listener | None:
+    """For good, and to every process that it starts. None where that cannot be done, or not answered.
+
+    `unheard` are the actions, of "open" and "look", that go to the kernel unless they would change something.
+    """
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     if (
         platform.machine() not in _MACHINES
@@ -150,7 +165,7 @@ def listen_to_this_thread() -> Listener | None:
     _, machine, seccomp = _MACHINES[platform.machine()]
     code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, machine), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
     for number, call in system_calls().items():
-        body = list(_decide(call))
+        body = list(_decide(call, heard=call.action not in unheard))
         code += [(_IF_EQUAL, 0, len(body), number), *body]
     code.append((_RETURN, 0, 0, _ALLOW))
     instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in code))
@@ -162,7 +177,7 @@ def listen_to_this_thread() -> Listener | None:
     return None
 
 
-def _decide(call: SystemCall) -> Iterator[tuple[int, int, int, int]]:
+def _decide(call: SystemCall, *, heard: bool) -> Iterator[tuple[int, int, int, int]]:
     def rule(parameter: str, test: int, value: int, verdict: int) -> list[tuple[int, int, int, int]]:
         if parameter not in call.parameters:
             return []
@@ -178,4 +193,4 @@ def _decide(call: SystemCall) -> Iterator[tuple[int, int, int, int]]:
         yield from rule("at", _IF_EQUAL, DIRECT, _ALLOW)
         yield from rule("options", _IF_ANY, AT_EMPTY_PATH, _ALLOW)  # fstat
     # Callers of the newest calls fall back on older ones.
-    yield _RETURN, 0, 0, _FAIL | errno.ENOSYS if call.action == "absent" else _NOTIFY
+    yield _RETURN, 0, 0, _FAIL | errno.ENOSYS if call.action == "absent" else _NOTIFY if heard else _ALLOW

@@ -2,10 +2,13 @@
 
 import ctypes
 import errno
+import functools
 import os
 import socket
 import stat
 import threading
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -14,14 +17,34 @@ from torchtwin.agent.view.changes import WRITING, Changes
 from torchtwin.agent.view.paths import is_under, mode_of
 
 _CWD, _NOFOLLOW, _REMOVE_FOLDER, _FOLLOW, _NO_REPLACE = -100, 0x100, 0x200, 0x400, 1
+_BUSY_READS, _BUSY_S = 1000, 5
 _RESULT_BYTES = {"stat": 144 if os.uname().machine == "x86_64" else 128, "statx": 256, "text": 4096}
 
 
-def supervise(listener: seccomp.Listener, view: Changes, report: Callable[[str, str], None]) -> None:
-    """`report` is told of a path that was "refused", or for which there was "no_room"."""
-    calls = seccomp.system_calls()
+def supervise(listener: seccomp.Listener, view: Changes, send: Callable[[str, str], None]) -> None:
+    """It sends word of a path that was "refused", or for which there was "no_room"; and as `_Reads` does."""
+    calls, reads = seccomp.system_calls(), _Reads(send)
     for notification in listener:
-        _Call(listener, notification, calls[notification.number], view, report).answer()
+        _Call(listener, notification, calls[notification.number], view, reads).answer()
+
+
+class _Reads:
+    """A read by native code takes tens of microseconds longer here. A data set is better read without us.
+
+    It tells once of each action that is "busy" with real files, and of each that was "needed" for a changed one.
+    """
+
+    def __init__(self, send: Callable[[str, str], None]) -> None:
+        self.send, self._send_once = send, functools.cache(send)
+        self._times = defaultdict[str, deque[float]](lambda: deque(maxlen=_BUSY_READS))
+
+    def passed(self, action: str) -> None:
+        (times := self._times[action]).append(time.monotonic())
+        if len(times) == _BUSY_READS and times[-1] - times[0] < _BUSY_S:
+            self._send_once("busy", action)
+
+    def needed(self, action: str) -> None:
+        self._send_once("needed", action)
 
 
 class _Call:
@@ -33,17 +56,17 @@ class _Call:
         notification: seccomp.Notification,
         kind: seccomp.SystemCall,
         view: Changes,
-        report: Callable[[str, str], None],
+        reads: _Reads,
     ) -> None:
         self._listener, self._notification, self._kind = listener, notification, kind
-        self._view, self._report = view, report
+        self._view, self._reads = view, reads
         self._values = dict(zip(kind.parameters, notification.arguments, strict=False))
         self._process = f"/proc/{notification.thread}"
         self._paths: list[str] = []
         self._follow = (
             not {"nofollow"} & set(kind.parameters) and not self._values.get("options", 0) & _NOFOLLOW
         )
-        self._by_descriptor = self._may_block = False
+        self._may_block = False
 
     def answer(self) -> None:
         try:
@@ -58,12 +81,14 @@ class _Call:
         except Exception as error:  # the caller would wait for ever
             number = getattr(error, "errno", None) or errno.EIO
             if number in (errno.ENOSPC, errno.EDQUOT) and self._paths:
-                self._report("no_room", self._paths[-1])
+                self._reads.send("no_room", self._paths[-1])
             return self._listener.answer(self._notification, None, number)
         return self._listener.answer(self._notification, result)
 
     def _open(self, path: str) -> int | None:
         view, flags = self._view, self._values.get("flags", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        if not flags & (WRITING | os.O_DIRECTORY | os.O_NOCTTY):
+            self._note_read(path)
         if not flags & WRITING and view.untouched(path):
             return None
         place = view.to_open(path, flags)
@@ -81,7 +106,17 @@ class _Call:
 
     _create = _open
 
+    def _note_read(self, path: str) -> None:
+        if real := self._view.untouched(path):
+            if "-packages/" not in real and not real.startswith(
+                "/usr/"
+            ):  # libraries, and a compiler's headers
+                self._reads.passed(self._kind.action)
+        elif (place := self._view.find(path)) != path and (mode_of(place) or mode_of(path)):
+            self._reads.needed(self._kind.action)
+
     def _look(self, path: str) -> int | None:
+        self._note_read(path)
         if self._view.untouched(path):
             return None
         place = self._view.find(path, self._follow)
@@ -131,13 +166,17 @@ class _Call:
         if not self._needs_no_shadow(path):
             raise OSError(errno.ENOTSUP, "programs that copy files expect this of some file systems")
 
+    def _labels(self, path: str) -> None:
+        if not self._view.untouched(path):
+            self._label(path)
+
     def _bind(self) -> None:
         address = self._read(self._values["address"], self._values["size"] & 0xFF)
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if address[:2] == bytes(ctypes.c_ushort(socket.AF_UNIX)) and path:
             path = os.path.join(os.readlink(f"{self._process}/cwd"), path)
             if not self._view.is_real(path):
-                self._report("refused", path)
+                self._reads.send("refused", path)
                 raise OSError(errno.EACCES, path)
 
     def _needs_no_shadow(self, path: str) -> bool:
