@@ -76,7 +76,7 @@ def test_what_ifs_under_torchrun(cli, cluster_file, tmp_path):
         *script(tmp_path, "STEPS = 10**9", TRAIN)[1:],
     ]
     options = ["--world-size", 8, "--cluster", cluster_file, "--bandwidth", "50Mbit/s,1GB/s", "--steps", 3]
-    result = cli.json("emulate", *options, "--", *command)
+    result = cli.json("emulate", *options, "--allow-writes", tmp_path, "--", *command)
     slow, fast = result["cases"]
     assert slow["steps"] == 3
     assert slow["by_collective"][0]["time_ms"] == pytest.approx(1.002e6 * 1.75 / (4 * 6.25e6) * 1e3, rel=0.01)
@@ -87,7 +87,16 @@ def test_what_ifs_under_torchrun(cli, cluster_file, tmp_path):
 
 
 def test_two_real_ranks_among_eight_exchange_data(cli, cluster_file, tmp_path):
-    options = ["--world-size", 8, "--cluster", cluster_file, "--real-ranks", "1,4"]
+    options = [
+        "--world-size",
+        8,
+        "--cluster",
+        cluster_file,
+        "--real-ranks",
+        "1,4",
+        "--allow-writes",
+        tmp_path,
+    ]
     shown = cli("emulate", *options, "--", *script(tmp_path, "STEPS = 5", TRAIN, EXCHANGE)).stdout
     assert "among 8 ranks" in shown
     one, four = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (1, 4))
@@ -113,24 +122,29 @@ def test_two_real_ranks_among_eight_exchange_data(cli, cluster_file, tmp_path):
 )
 def test_faults_of_real_ranks_end_in_an_error(cluster_file, tmp_path, fault, message):
     with pytest.raises(TorchtwinError, match=message):
-        emulate(script(tmp_path, fault), world_size=8, cluster=cluster_file, real_ranks=[0, 1], timeout=3)
+        emulate(
+            script(tmp_path, fault),
+            world_size=8,
+            cluster=cluster_file,
+            real_ranks=[0, 1],
+            timeout=3,
+            allow_writes=tmp_path,
+        )
     assert none_left(tmp_path)
 
 
 def test_a_script_with_no_steps_still_runs_and_spares_old_checkpoints(cluster_file, tmp_path):
     (tmp_path / "best.pt").write_bytes(b"good\0weights")
-    (tmp_path / "log.txt").write_text("old")
     saving = """
         os.chdir(sys.argv[1])
         for name in ("best.pt", "new.pt"):
             torch.save(torch.ones(3), name)
-        open("log.txt", "w").write(str(torch.load("best.pt")))
+        assert torch.load("best.pt").sum() == 3
     """
     result = emulate(script(tmp_path, saving), world_size=1024, cluster=cluster_file)
     assert (tmp_path / "best.pt").read_bytes() == b"good\0weights"
-    assert (tmp_path / "log.txt").read_text() == "tensor([1., 1., 1.])"
-    assert (tmp_path / "new.pt").exists()
-    assert "best.pt. It was kept" in result.warnings[1]
+    assert not (tmp_path / "new.pt").exists()
+    assert result.held_back == [str(tmp_path / name) for name in ("0.pid", "best.pt", "new.pt")]
     assert result.step_ms is None
     assert "no step was found" in result.warnings[-1]
 

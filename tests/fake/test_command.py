@@ -41,7 +41,17 @@ def test_a_spawned_job_that_saves_checkpoints(cli, tmp_path):
     (tmp_path / "old").mkdir()
     for name in kept:
         (tmp_path / name).write_text("precious")
-    result = cli.json("capture", "--fake", "-o", "job.twin", "--", *script(tmp_path, SAVING), cwd=tmp_path)
+    result = cli.json(
+        "capture",
+        "--fake",
+        "-o",
+        "job.twin",
+        "--allow-writes",
+        "direct.pt",
+        "--",
+        *script(tmp_path, SAVING),
+        cwd=tmp_path,
+    )
     assert (result["ranks"], result["collectives"], result["step_ms"]) == (4, 1, None)
     assert file.load(tmp_path / "job.twin").origin == "fake"
     assert any("train.py:14: the script reads numbers" in warning for warning in result["warnings"])

@@ -172,6 +172,15 @@ def test_generation_is_a_token_or_else_a_whole_short_request(record, tokens, req
     assert result.flops == rows * ROW and words in result.step_choice
 
 
+def test_a_model_that_takes_over_from_another_is_the_step(record):
+    def job():
+        first, second = layers(), layers(3)
+        for model in [first] * 10 + [second] * 80:
+            model(torch.ones(1, 8))
+
+    assert record(job).flops == 3 * ROW
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Steps take what the test says, so that nothing here depends on the machine."""

@@ -67,23 +67,21 @@ class Cycle:
     def __init__(self) -> None:
         self.lead: Call | None = None
         self.period, self.iterations = 1, 0
-        self.rollouts: set[Call] = set()
-        """Calls without gradients that are known to feed the training."""
         self.last_seen: dict[Call, int] = {}
         self._gaps = defaultdict[Call, Counter[int]](Counter)
 
-    def add(self, calls: Collection[Call], *, trains: bool) -> bool:
-        """Whether the cycle has changed."""
+    def add(self, calls: Collection[Call], rollouts: Collection[Call], *, trains: bool) -> bool:
+        """Whether the cycle has changed. Where a script `trains`, other calls without gradients are no part of it."""
         self.iterations, before = self.iterations + 1, self.lead
         for call in calls:
             gap, gaps = self.iterations - self.last_seen.get(call, self.iterations), self._gaps[call]
             self.last_seen[call] = self.iterations
             gaps.update([gap] if gap else [])
             is_regular = len(gaps) == 1 and gaps[gap] > 1 and (call.trains or not trains)
-            if gap > self.period and (is_regular or call in self.rollouts):
+            if gap > self.period and (is_regular or call in rollouts):
                 self.lead, self.period = call, gap
         if self.lead:
             is_overdue = self.iterations - self.last_seen[self.lead] > 2 * self.period
-            if is_overdue or (len(self._gaps[self.lead]) > 1 and self.lead not in self.rollouts):
+            if is_overdue or (len(self._gaps[self.lead]) > 1 and self.lead not in rollouts):
                 self.lead, self.period = None, 1
         return self.lead != before

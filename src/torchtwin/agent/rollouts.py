@@ -1,38 +1,65 @@
 """Telling a rollout from an evaluation. Both run a model without gradients, but only one feeds the training."""
 
+import sys
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
 
 from torchtwin.agent.dispatch import OperatorMode
 from torchtwin.agent.eager import force_eager
+from torchtwin.agent.kinds import Call
 from torchtwin.agent.torch_hooks import tensors_in
 
+_FEWEST_ACTIONS = 4
 
-class DataFlow:
-    """Follows the results that `mark` is given through every operator, until `stop`."""
 
+class Rollouts:
     def __init__(self) -> None:
-        self.reached_training = False
+        self.early = Counter[Call]()
+        """The calls without gradients before the first update. Only these can be a rollout's."""
+        self.found: set[Call] = set()
+        self.samples = False
+        """Whether the script has drawn from a distribution, without gradients, before the first update."""
+        self._followed: set[Call] = set()
+        self._call: Call | None = None
         self._marked = weakref.WeakSet[torch.UntypedStorage]()
-        self._restore_compile = force_eager()
-        self._mode = OperatorMode(self._run)
-        self._mode.start()
+
+    @property
+    def are_likely(self) -> bool:
+        """Such a script's rollouts often pass through NumPy, where they cannot be followed."""
+        return self.samples or not {"gym", "gymnasium"}.isdisjoint(sys.modules)
+
+    def follow(self, call: Call) -> None:
+        """When an early call first comes back: watch where the results that `mark` is given go, until `stop`."""
+        if call in self.early and call not in self._followed and not self.are_likely:
+            self._followed.add(call)
+            if self._call is None:
+                self._call, self._restore_compile, self._mode = call, force_eager(), OperatorMode(self._run)
+                self._mode.start()
 
     def mark(self, results: object) -> None:
-        self._marked.update(_storages(results))
+        if self._call:
+            self._marked.update(_storages(results))
 
     def stop(self) -> None:
-        self._mode.stop()
-        self._restore_compile()
+        if self._call:
+            self._mode.stop()
+            self._restore_compile()
+            self._call = None
+            self._marked.clear()
+
+    def end_iteration(self, calls: Counter[Call]) -> None:
+        self.stop()
+        if self.are_likely:
+            self.found.update(call for call in self.early if calls[call] >= _FEWEST_ACTIONS)
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
-        if any(storage in self._marked for storage in _storages((args, kwargs))):
-            self.reached_training |= torch.is_grad_enabled() and any(
-                t.requires_grad for t in tensors_in(args)
-            )
+        if self._call and any(storage in self._marked for storage in _storages((args, kwargs))):
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
+                self.found.add(self._call)
             self.mark(result)
         return result
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from torchtwin.agent.models import class_name
 from torchtwin.agent.sources import owner_of
-from torchtwin.agent.steps import class_name
 from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.recorder.tape import Place
 from torchtwin.twin.builder import Interned

@@ -3,6 +3,7 @@
 import io
 import os
 import zipfile
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +20,11 @@ _PLACEHOLDER = b"torchtwin: a fake run has no weights to save."
 
 
 class Checkpoints:
-    def __init__(self, remarks: Remarks) -> None:
-        self._remarks = remarks
+    def __init__(self, remarks: Remarks, is_real: Callable[[str], bool]) -> None:
+        """A real file, in a cache or under --allow-writes, gets no placeholder: a real run might load it."""
+        self._remarks, self._is_real = remarks, is_real
         self._last_saved: object = None
+        self._saved_to: set[object] = set()
 
     def install(self, patches: Patches) -> None:
         def skip_sharded(saver: Any) -> None:
@@ -46,8 +49,10 @@ class Checkpoints:
             self._note_unsaved()
             if hasattr(file, "write"):
                 file.write(_PLACEHOLDER)
-            else:
+            elif not self._is_real(os.fsdecode(file)):
                 Path(file).write_bytes(_PLACEHOLDER)
+            else:
+                self._saved_to.add(os.fspath(file))
             return None
 
         return saved
@@ -55,7 +60,8 @@ class Checkpoints:
     def _loading(self, load: Function) -> Function:
         def loaded(f: Any, *args: Any, **kwargs: Any) -> Any:
             """Ranks often load what one of them has just saved."""
-            if self._last_saved is not None and _is_placeholder(f):
+            is_unwritten = isinstance(f, str | os.PathLike) and os.fspath(f) in self._saved_to
+            if self._last_saved is not None and (is_unwritten or _is_placeholder(f)):
                 return self._last_saved
             if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f) and kwargs.get("mmap") is None:
                 kwargs["mmap"] = True  # so that weights which are never read take no memory

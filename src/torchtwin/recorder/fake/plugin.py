@@ -3,6 +3,7 @@
 from torchtwin.agent.link import Link
 from torchtwin.agent.patches import Patches
 from torchtwin.agent.plan import Plan
+from torchtwin.agent.view.paths import Paths
 from torchtwin.emulation.fake_device.checkpoints import Checkpoints
 from torchtwin.emulation.fake_device.device import FakeDevice
 from torchtwin.emulation.fake_device.failures import lack_behind
@@ -21,7 +22,9 @@ class FakeCapture(Capture):
         self._device.install()
         remarks, patches = self._device.gpus.remarks, Patches()
         self._rank = FakeRank(settings.seat, remarks, patches)
-        Checkpoints(remarks).install(patches)
+        assert plan.view is not None
+        view = Paths(str(link.folder), *plan.view)
+        Checkpoints(remarks, lambda path: view.is_real(view.name(path))).install(patches)
         start_only(patches, settings.seat.rank, self._launching)
         super().__init__(link, plan)
 
