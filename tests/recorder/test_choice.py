@@ -99,10 +99,12 @@ def test_a_round_holds_all_of_a_critics_steps_and_the_generators(record, ratio):
         one, other = sgd(critic), sgd(generator)
         for _ in range(9):
             for _ in range(ratio):
-                update(critic, one)
+                with torch.no_grad():
+                    made = generator(torch.randn(4, 8))
+                update(critic, one, made)
             update(generator, other)
 
-    assert record(job).flops == 4 * (ratio * 2 + 5) * ROW
+    assert record(job).flops == 4 * (ratio * 4 + 5) * ROW
 
 
 def test_a_regulariser_that_comes_every_few_steps_makes_a_cycle(record):

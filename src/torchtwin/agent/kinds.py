@@ -64,9 +64,9 @@ class Kinds:
 class Cycle:
     """Work that comes back every few iterations: a rollout, a regulariser, a prefill. A step ends with its `lead`."""
 
-    def __init__(self) -> None:
+    def __init__(self, iterations: int = 0) -> None:
         self.lead: Call | None = None
-        self.period, self.iterations = 1, 0
+        self.period, self.iterations = 1, iterations
         self.last_seen: dict[Call, int] = {}
         self._gaps = defaultdict[Call, Counter[int]](Counter)
 
@@ -80,6 +80,8 @@ class Cycle:
             is_regular = len(gaps) == 1 and gaps[gap] > 1 and (call.trains or not trains)
             if gap > self.period and (is_regular or call in rollouts):
                 self.lead, self.period = call, gap
+            elif call == self.lead and call in rollouts:  # its updates may stop early
+                self.lead, self.period = call if gap > 1 else None, gap
         if self.lead:
             is_overdue = self.iterations - self.last_seen[self.lead] > 2 * self.period
             if is_overdue or (len(self._gaps[self.lead]) > 1 and self.lead not in rollouts):

@@ -214,6 +214,7 @@ class StepFinder:
         if not self.training:
             self._begin_training()
         if ended and ended.is_new_kind:
+            self.cycle = Cycle(self.cycle.iterations)
             self._restart("cycle")
         if ended:
             self._end_iteration(at_least=min(self.skip, PATIENCE) if ended.timed_out else 0)
