@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -65,6 +66,7 @@ touch notes.txt && chmod 600 notes.txt && stat -c %a notes.txt
 sed -i s/old/edited/ notes.txt && gzip notes.txt && zcat notes.txt.gz && test ! -e notes.txt
 ln -sf best.pt latest && readlink latest
 mv out/deep kept && cat kept/1.pt && rm -r kept runs && test ! -e kept && test ! -e runs
+echo 1 > out/new && ls out && cp -r out copy && ls copy && rm -r out && test ! -e out
 mkfifo pipe && (echo piped > pipe &) && cat pipe
 """
 
@@ -72,7 +74,18 @@ mkfifo pipe && (echo piped > pipe &) && cat pipe
 def test_other_programs_see_their_changes_too(project):
     before = snapshot(project)
     done = in_view(project, ["sh", "-c", SHELL])
-    assert done.stdout.split() == ["logs", "old", "new", "new", "600", "edited", "best.pt", "old", "piped"]
+    assert done.stdout.split() == [
+        "logs",
+        "old",
+        "new",
+        "new",
+        "600",
+        "edited",
+        "best.pt",
+        "old",
+        *["last.pt", "new"] * 2,
+        "piped",
+    ]
     assert snapshot(project) == before
 
 
@@ -96,9 +109,12 @@ def test_what_python_and_its_libraries_write_is_read_back(project, system):
     with tempfile.TemporaryDirectory() as folder, multiprocessing.Manager() as manager:
         shutil.move(shutil.copy("notes.txt", folder), "moved.txt")
     assert subprocess.check_output(["cat", "runs.db"], cwd="done").startswith(b"SQLite")
+    os.rename("old.db", "done/renamed.db")
+    assert sqlite3.connect("done/renamed.db").execute("select count(*) from t").fetchone() == (0,)
     assert pickle.loads(pickle.dumps([open, os.listdir])) == [open, os.listdir]
     print(*sorted(os.listdir()))
     """
+    sqlite3.connect(project / "old.db").execute("create table t (x)").connection.close()
     before = snapshot(project)
     done = in_view(project, source, system=system)
     assert done.stdout.split() == ["done", "latest", "made.py", "moved.txt", "notes.txt", "out"]
@@ -145,6 +161,48 @@ def test_allowed_paths_and_caches_write_through(project, tmp_path, system):
 def test_an_allowed_folder_can_be_removed_and_made_again(project):
     in_view(project, "import os, shutil; shutil.rmtree('out'); os.mkdir('out'); open('out/a', 'w')", "out")
     assert [path.name for path in (project / "out").iterdir()] == ["a"]
+
+
+def test_an_old_file_is_not_moved_out_of_an_allowed_path_to_be_lost(project):
+    source = "import os; open('out/new', 'w'); os.rename('out/new', 'new'); os.rename('out', 'backup')"
+    done = in_view(project, source, "out", status=1)
+    assert "held back: new A write to backup could not be held back" in done.stderr
+    assert (project / "out/last.pt").read_text() == "old\n"
+
+
+def test_the_folder_around_an_allowed_path_can_be_made_again(project):
+    source = """
+    import os, shutil
+    shutil.rmtree("out"), os.makedirs("out/deep"), open("out/a", "w")
+    print(*sorted(os.listdir("out")))
+    """
+    assert in_view(project, source, "out/deep").stdout == "a deep\n"
+    assert sorted(path.name for path in (project / "out").rglob("*")) == ["deep", "last.pt"]
+
+
+def test_a_home_for_models_that_holds_other_work_is_not_a_cache(project, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    source = "import os; open('../project/notes.txt', 'w'); os.mkdir('../project/hub')"
+    in_view(elsewhere, source, HF_HOME=str(project))
+    assert (project / "notes.txt").read_text() == "old\n" and (project / "hub").is_dir()
+
+
+def test_shared_memory_is_cleared_up_and_leads_nowhere(project):
+    link = Path(f"/dev/shm/torchtwin-test-{os.getpid()}")
+    in_view(project, f"import os; os.symlink(os.getcwd(), '{link}'); os.truncate('{link}/notes.txt', 0)")
+    assert (project / "notes.txt").read_text() == "old\n" and not link.is_symlink()
+
+
+def test_signals_do_not_make_changes_fail(project):
+    source = """
+    import os, signal
+    signal.signal(signal.SIGALRM, lambda *_: None), signal.setitimer(signal.ITIMER_REAL, 1e-3, 1e-3)
+    for number in range(1000):
+        os.mkdir(f"out/{number}")
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    print(len(os.listdir("out")))
+    """
+    assert in_view(project, source).stdout == "1002\n"
 
 
 def test_a_cache_that_holds_the_project_does_not_expose_it(project, tmp_path):

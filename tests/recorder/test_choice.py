@@ -135,7 +135,7 @@ def test_an_epochs_short_last_step_is_passed_over(record):
 
 @pytest.mark.parametrize(
     ("frozen", "steps", "options", "layer_passes"),
-    [(10, 40, {}, 8), (150, 400, {}, 8), (30, 42, {}, 4), (10, 40, {"skip": 4}, 4)],
+    [(10, 40, {}, 8), (150, 400, {}, 8), (50, 62, {}, 4), (10, 40, {"skip": 4}, 4)],
     ids=["thaws", "thaws late", "mostly frozen", "as told"],
 )
 def test_the_kind_that_lasts_is_recorded(record, frozen, steps, options, layer_passes):
@@ -183,6 +183,64 @@ def test_a_model_that_takes_over_from_another_is_the_step(record):
     assert record(job).flops == 3 * ROW
 
 
+def test_updates_by_hand_are_told_from_evaluation(record):
+    def job():
+        model = layers()
+        for step in range(60):
+            model(torch.ones(4, 8)).sum().backward()
+            with torch.no_grad():
+                model[0].weight -= model[0].weight.grad
+                for _ in range(30 * (step % 10 == 9)):
+                    model(torch.ones(50, 8))
+
+    result = record(job)
+    assert result.flops == 4 * 2 * ROW and "evaluation" in result.step_choice
+
+
+def test_validation_that_samples_is_no_rollout(record):
+    def job():
+        model = layers()
+        optimizer = sgd(model)
+        for step in range(60):
+            with torch.no_grad():
+                for _ in range(8 * (step % 10 == 0)):
+                    torch.distributions.Normal(model.eval()(torch.ones(50, 8)), 1).rsample()
+            update(model.train(), optimizer)
+
+    assert record(job).flops == 4 * 2 * ROW
+
+
+def test_a_cycle_that_is_found_too_late_is_not_claimed(record):
+    def job():
+        model = layers()
+        other = layers(2)
+        often, seldom = sgd(model), sgd(other)
+        for step in range(1, 900):
+            update(model, often)
+            if step % 400 == 0:
+                update(other, seldom)
+
+    result = record(job)
+    assert (result.flops, result.step_rule) == (4 * 2 * ROW, "an optimizer step")
+    assert any("Later, a step was a round of all" in warning for warning in result.warnings)
+
+
+def test_a_second_optimizer_that_joins_late_is_recorded_and_timed(record):
+    def job():
+        one, other = layers(), layers(2)
+        first, second = sgd(one), sgd(other)
+        for step in range(250):
+            update(one, first)
+            if step >= 150:
+                update(other, second)
+            if step % 20 == 11:
+                with torch.no_grad():
+                    one(torch.ones(50, 8))
+
+    result = record(job)
+    assert result.flops == 4 * (2 + 5) * ROW and result.step_ms
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Steps take what the test says, so that nothing here depends on the machine."""
@@ -206,6 +264,28 @@ def test_a_slow_start_is_not_timed_and_the_choice_is_the_same_on_any_machine(rec
     result = record(job)
     assert result.step_ms == pytest.approx(10 * slowness)
     assert result.step_choice.startswith("Recorded step 27 ") and "a slow start" in result.step_choice
+
+
+def test_smaller_batches_are_no_slow_start(record, clock):
+    def job():
+        model = layers()
+        optimizer = sgd(model)
+        for rows in range(90, 0, -1):
+            clock[0] += rows / 1000
+            update(model, optimizer, rows)
+
+    assert "slow start" not in record(job).step_choice
+
+
+def test_training_in_another_module_is_awaited(tmp_path):
+    script(tmp_path, TRAINING, "def go():\n    while True: train_step()", name="library.py")
+    source = """
+    import torch, library
+    with torch.no_grad():
+        [library.model(torch.ones(8)) for _ in range(300)]
+    library.go()
+    """
+    assert torchtwin.capture(script(tmp_path, source), tmp_path / "job.twin").step_rule == "an optimizer step"
 
 
 def test_on_a_gpu_steps_are_timed_before_the_profiler_and_on_the_scripts_own_gpu(record, monkeypatch):

@@ -45,24 +45,36 @@ class Census(Struct):
 
     def choice(self, recorded: int, *, slow_start: bool = False) -> str:
         """In one line: which step was recorded, and what else was seen."""
-        passes = sum(call.model == BACKWARD for call in self.usual.calls) if self.usual else 0
-        accumulates = passes > 1 and self.period == self.optimizers == 1
-        what = f"{self.rule}{f' with {passes} backward passes' * accumulates}"
+        calls = self.usual.calls if self.usual else frozenset()
+        passes = sum(call.model == BACKWARD for call in calls)
+        what = f"{self.rule}"
+        if passes > 1 and self.period == self.optimizers == 1:
+            what += f" with {passes} backward passes"
+        elif calls and not passes:
+            what += ", with no backward pass"
+        if (
+            passes
+            and not self.has_rollout
+            and (idle := sorted({call.model for call in calls if not call.trains}))
+        ):
+            what += f", in which {' and '.join(idle)} also runs without gradients or in evaluation mode"
         others = [*self.others(), *["a slow start"] * slow_start]
         rest = f"Also seen, and left out: {'; '.join(others)}." if others else "No other kind was seen."
-        return f"Recorded step {recorded:,} of the {max(self.completed, recorded):,} watched, {what}. {rest}"
+        which = f"step {recorded:,} of the {max(self.completed, recorded):,} watched, " * (self.period == 1)
+        return f"Recorded {which}{what}. {rest}"
 
     def others(self) -> Iterator[str]:
         if (usual := self.usual) is None:
             return
         models = {(call.model, call.size) for call in usual.calls}
+        trains = self.optimizers or any(call.model == BACKWARD for call in usual.calls)
         left_out = Counter[tuple[str, bool]]()
         for call, count in self.calls:
-            if call not in usual.calls and not (self.optimizers and call.trains):
+            if call not in usual.calls and not (trains and call.trains):
                 left_out[call.model, (call.model, call.size) in models] += count
         for (model, is_in_step), count in left_out.most_common(3):
             calls = f"{_counted(count, 'call')} of {model}"
-            if self.optimizers:
+            if trains:
                 yield f"evaluation or other work without gradients ({calls})"
             elif is_in_step:
                 decodes = any(call.detail[:1] == (1,) for call in usual.calls)
@@ -90,7 +102,8 @@ class Census(Struct):
         if self.step_on not in (None, ON_OPTIMIZER):
             return (
                 f"no module named {self.step_on!r} was called. {called} "
-                "Give --step-on a class name, or a dotted path inside an outermost module."
+                "Give --step-on a class name, or a dotted path inside an outermost module. "
+                "A module whose forward() is called directly is not seen."
             )
         return (
             f"no step was found: no optimizer stepped, and no module with parameters was called over "

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Self
 
 import msgspec
+import psutil
 
 from torchtwin.agent.keeper import Commands, Guards
 from torchtwin.agent.link import Message, pack, unpack
@@ -89,7 +90,8 @@ class Job:
                 self._note_held_back()
             finally:
                 self._keeper.terminate()
-                self._keeper.wait()
+                if self._keeper.wait():
+                    self._kill_orphans()
                 for connection in self._connections:
                     connection.close()
 
@@ -152,7 +154,8 @@ class Job:
         if not self._hooked:
             raise ScriptError(
                 f"{self.script} ended without importing torch where torchtwin could see it. It must start Python "
-                "3.11 or newer on this machine, without -I, -E or -S, and pass PYTHONPATH on."
+                "3.11 or newer on this machine, without -I, -E or -S, and pass PYTHONPATH on, as in "
+                "PYTHONPATH=.:$PYTHONPATH"
             )
 
     def _start_keeper(self) -> "subprocess.Popen[bytes]":
@@ -189,7 +192,15 @@ class Job:
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
+            close_fds=False,  # for a shell's <(...)
         )
+
+    def _kill_orphans(self) -> None:
+        """The keeper was itself killed. The job's processes are known by the variable that they inherited."""
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get(JOB_VARIABLE) == str(self.folder):
+                    process.kill()
 
     def _read(self, connection: Connection) -> Message | None:
         try:
@@ -272,6 +283,8 @@ class Job:
     def _clues(self) -> str:
         """Where the private view may be why it failed."""
         clues = list(self.script.history.warnings)
+        if self._plan.plugin and not self._hooked and not self.tracebacks:
+            clues.append("If it sets PYTHONPATH, it must keep the old value: PYTHONPATH=.:$PYTHONPATH")
         if not self._supervised and (
             denied := re.search(r"\[Errno 13\].*: '(.*)'", "".join(self.tracebacks))
         ):
@@ -281,7 +294,7 @@ class Job:
         )
         if missing and (paths := self._note_held_back()):
             clues.append(
-                f"Its writes to {', '.join(paths[:3])} were held back, and other programs cannot enter, list or run "
+                f"Its writes to {', '.join(paths[:3])} were held back, and other programs cannot enter or run "
                 "what is. If it needs that, give --allow-writes PATH."
             )
         return "".join(f" {clue}" for clue in clues)

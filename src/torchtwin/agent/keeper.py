@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -53,26 +53,30 @@ def main(folder: Path) -> None:
             signal.signal(number, lambda *_: None)
     seccomp.libc.prctl(_SIGNAL_WHEN_ORPHANED, signal.SIGTERM, 0, 0, 0)
     seccomp.libc.prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
+    cleanup = ExitStack()
     try:
         link = Link(folder, on_loss=lambda: os.kill(os.getpid(), signal.SIGTERM))
         commands = link.read("commands", Commands)
         if os.getppid() == commands.parent:
-            _keep(link, commands, Plan.load(folder).view, signals)
+            _keep(link, commands, Plan.load(folder).view, signals, cleanup)
     finally:
         _kill_descendants()
+        cleanup.close()
         _remove(folder)
     os._exit(0)
 
 
-def _keep(link: Link, commands: Commands, view: View | None, signals: int) -> None:
+def _keep(link: Link, commands: Commands, view: View | None, signals: int, cleanup: ExitStack) -> None:
     """Until SIGTERM."""
     listeners = queue.Queue[seccomp.Listener]()
 
-    def answer_calls(view: View) -> None:
-        supervise(listeners.get(), Changes(str(link.folder), *view), link.send)
+    def answer_calls() -> None:
+        supervise(listeners.get(), changes, link.send)
 
     if view:
-        threading.Thread(target=answer_calls, args=[view], daemon=True).start()
+        changes = Changes(str(link.folder), *view)
+        cleanup.callback(_remove_shared_memory, changes)
+        threading.Thread(target=answer_calls, daemon=True).start()
     # Confinement binds a thread and what it starts, so a thread is spent on it.
     with ThreadPoolExecutor(1) as pool:
         started = pool.submit(_start, link, commands, view, listeners).result()
@@ -108,7 +112,7 @@ def _start(
             return []
     try:
         return [
-            subprocess.Popen(commands.words, cwd=commands.cwd, env=each | added)
+            subprocess.Popen(commands.words, cwd=commands.cwd, env=each | added, close_fds=False)
             for each in commands.environments
         ]
     except OSError as error:
@@ -132,6 +136,14 @@ def _kill_descendants() -> None:
                     member.send_signal(number)
         if not list(_reap()):
             time.sleep(0.005)
+
+
+def _remove_shared_memory(changes: Changes) -> None:
+    """Python's own tracker of it is killed with the rest."""
+    for path in map(Path, list(changes.made)):
+        if path.parent == Path("/dev/shm") and not changes.is_allowed(str(path)):
+            shutil.rmtree(path, ignore_errors=True)
+            path.unlink(missing_ok=True)
 
 
 def _remove(folder: Path) -> None:

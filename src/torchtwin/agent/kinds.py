@@ -78,7 +78,13 @@ class Cycle:
             self.last_seen[call] = self.iterations
             gaps.update([gap] if gap else [])
             is_regular = len(gaps) == 1 and gaps[gap] > 1 and (call.trains or not trains)
-            if gap > self.period and (is_regular or call in rollouts):
+            # What comes as often as the evaluation is the end of an epoch.
+            is_epoch = (
+                trains
+                and gap > 1
+                and any(not other.trains and self._gaps[other][gap] for other in self.last_seen)
+            )
+            if gap > self.period and ((is_regular and not is_epoch) or (call in rollouts and not gaps[1])):
                 self.lead, self.period = call, gap
             elif call == self.lead and call in rollouts:  # its updates may stop early
                 self.lead, self.period = call if gap > 1 else None, gap

@@ -21,7 +21,7 @@ class Rollouts:
         """The calls without gradients before the first update. Only these can be a rollout's."""
         self.found: set[Call] = set()
         self.samples = False
-        """Whether the script has drawn from a distribution, without gradients, before the first update."""
+        """Whether, before the first update, the script sampled in training mode but without gradients."""
         self._followed: set[Call] = set()
         self._call: Call | None = None
         self._marked = weakref.WeakSet[torch.UntypedStorage]()

@@ -9,7 +9,9 @@ import re
 import sys
 import traceback
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from inspect import ismodule
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -35,7 +37,9 @@ _CALLS_OF_A_NEW_ANCHOR = 32
 _CALLS_WITH_AN_OPTIMIZER, _CALLS_WITHOUT_ONE = 20_000, 2_000
 """How long training is awaited."""
 _UPDATES_BETWEEN_ROLLOUTS = 1024
-_TRAINING_WORDS = re.compile(rb"optim\.|optim import|Trainer\(|\.fit\(|\.backward\(|\btrain\w*\(")
+_TRAINING_WORDS = re.compile(
+    rb"optim\.|optim import|Trainer\(|\.fit\(|\.backward\(|\b(train|fine_?tune)\w*\("
+)
 _IN_A_GRAPH = (
     "the script runs its step as a CUDA graph, which calls no operators and so cannot be recorded. "
     "Turn CUDA graphs off for this run."
@@ -81,8 +85,8 @@ class StepFinder:
         """Since the anchor's last."""
         self._all_calls, self._iteration, self._step = Counter[Call](), Counter[Call](), set[Call]()
         self._shapes: list[tuple[int, ...]] = []
-        self._backward_passes = 0
-        self._has_gradients = self._mentions_training = self._is_whole = False
+        self._backward_passes = self._since_backward = 0
+        self._has_gradients = self._mentions_training = self._is_whole = self._model_trains = False
         self._modules = torch_hooks.ModuleCalls()
         self._undos = [
             self._modules.watch(self._module_called, self._is_named if self._named else None),
@@ -110,6 +114,16 @@ class StepFinder:
             return self.last.completed < _CALLS_WITH_AN_OPTIMIZER
         return (
             self._mentions_training and not self._has_gradients and self.last.completed < _CALLS_WITHOUT_ONE
+        )
+
+    @property
+    def could_train(self) -> bool:
+        """Whether a script that has not trained has imported code of the user's that does."""
+        files = (
+            vars(module).get("__file__") or "" for module in list(sys.modules.values()) if ismodule(module)
+        )
+        return not self._has_gradients and _mention_training(
+            file for file in files if "-packages" not in file
         )
 
     @property
@@ -153,6 +167,7 @@ class StepFinder:
             self._shapes += shapes
         if call is None:
             return None
+        self._model_trains = module.training
         if not (torch.is_grad_enabled() and module.training):
             caller = sys._getframe(2)
             call = Call(call.model, call.size, False, (hash(caller.f_code.co_filename), caller.f_lineno))
@@ -184,7 +199,11 @@ class StepFinder:
             if self._anchor:
                 self.cycle = Cycle()
                 self._restart("cycle")
-            self._anchor, self._is_whole, self._mentions_training = key, True, _mentions_training()
+            self._anchor, self._is_whole, self._mentions_training = (
+                key,
+                True,
+                _mention_training(_running_files()),
+            )
             self._reach(self.last.completed + 1 if self.process else self.skip)
         return key == self._anchor
 
@@ -197,7 +216,7 @@ class StepFinder:
     def _watch_sampling(self, initialise: Any) -> Any:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and not self.training and self._modules.outermost is None:
-                self._rollouts.samples |= not torch.is_grad_enabled()
+                self._rollouts.samples |= self._model_trains and not torch.is_grad_enabled()
             return initialise(*args, **kwargs)
 
         return watched
@@ -239,13 +258,17 @@ class StepFinder:
         if self.cycle.add(() if self._named else calls, self._rollouts.found, trains=self._has_gradients):
             self._restart("cycle")
         if self.cycle.lead and self.cycle.lead not in calls:
-            return
+            return None
         kind = Kind(frozenset(self._step), self._rounds.trained_tensors())
+        self._since_backward = 0 if Call(BACKWARD, 1, True) in calls else self._since_backward + 1
+        evaluates = self._anchor and self._has_gradients and 0 < self._since_backward < _CALLS_WITHOUT_ONE
+        if evaluates and not self._named:  # in a script that updates its weights by hand
+            return self._reach(self.last.completed + 1, typical=False)
         # The first step holds the script's start, or part of a cycle.
         if self._is_whole and self.kinds.add(kind, tuple(self._shapes)) and self.process == os.getpid():
             self._listener.restart("phase")
         self._is_whole = True
-        self._reach(max(self.last.completed + 1, at_least), typical=self.kinds.usual in (kind, None))
+        return self._reach(max(self.last.completed + 1, at_least), typical=self.kinds.usual in (kind, None))
 
     def _restart(self, change: Change) -> None:
         self.kinds, self._is_whole = Kinds(), False
@@ -261,9 +284,12 @@ class StepFinder:
         return self._listener.boundary(self.last) if self.process == os.getpid() else None
 
 
-def _mentions_training() -> bool:
-    """Whether any of the user's files that are running now does."""
-    for name in {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}:
+def _running_files() -> set[str]:
+    return {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
+
+
+def _mention_training(files: Iterable[str]) -> bool:
+    for name in files:
         with suppress(OSError):
             if owner_of(name) == "user" and _TRAINING_WORDS.search(Path(name).read_bytes()):
                 return True

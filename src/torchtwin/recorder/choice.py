@@ -15,6 +15,8 @@ _WATCH_S, _FEWEST_WATCHED, _MOST_WATCHED = 30, 8, 100
 """In the seconds of `Session.nominal_s`, and in iterations."""
 _LONGER = 3
 """Where a script shows that it may change."""
+_BEFORE_TRAINING = 10
+"""Where it has only called a model so far, but has imported code that trains."""
 _UNDER_CUPTI = (
     "The steps were timed after the profiler had run on earlier ones, which slows every launch on a GPU. "
     "--skip {} avoids that."
@@ -49,9 +51,11 @@ class StepChooser:
         self._skip, self._pinned = skip, pinned
         self._session: Session | None = None
         self._census: Census | None = None
-        self._longest: tuple[int, Session, Census] | None = None
-        """Of the earlier sessions, the one whose kind lasted for most steps."""
+        self._longest: tuple[float, Session, Census] | None = None
+        """Of the earlier sessions, the one whose kind lasted longest."""
         self._watch: float | None = None
+        self._seen, self._seen_recorded = 0, False
+        """Of this session: its steps, and whether `_census` is from after the recorded one."""
 
     def boundary(self, step: Boundary) -> None:
         if (
@@ -64,8 +68,9 @@ class StepChooser:
             return
         self._session = self._session or self._new_session(self._skip)
         self._session.boundary(step)
-        if self._census is None and self._session.recorded:
-            self._census = self._finder.census()
+        self._seen += 1
+        if step.typical or not self._census or not self._seen_recorded:
+            self._census, self._seen_recorded = self._finder.census(), bool(self._session.recorded)
         # A step of another kind may be the first of many.
         self._is_settled = self._is_settled or (step.typical and self._has_watched)
         self.has_measured |= self._session.is_complete
@@ -86,7 +91,7 @@ class StepChooser:
             if not self._longest or lasted >= self._longest[0] or change == "cycle":
                 self._longest = lasted, self._session, self._census
         self._session = self._census = self._watch = None
-        self._is_settled = False
+        self._is_settled, self._seen = False, 0
 
     def close(self) -> None:
         if self._session is not None:
@@ -95,8 +100,7 @@ class StepChooser:
     def choice(self, rule: str | None = None) -> Choice | None:
         """`rule` says what a step is, if not what the finder takes it for."""
         self.close()
-        session, now = self._session, self._finder.census()
-        census = self._census if self._census and self.is_complete and not self._finder.last.typical else now
+        session, census, now = self._session, self._census, self._finder.census()
         has_recorded = session is not None and len(session.recorded) >= self._steps
         # If the script has ended, it is known which kind it ran most.
         if (
@@ -105,15 +109,13 @@ class StepChooser:
             and not (has_recorded and self._lasted(session) >= self._longest[0])
         ):
             _, session, census = self._longest
-        elif session is None or not has_recorded:
+        elif session is None or census is None or not has_recorded:
             return None
         census = structs.replace(census, completed=now.completed, kinds=now.kinds, calls=now.calls)
         twin, number = session.twin(), session.recorded[0].step.completed
         notes = [_UNDER_CUPTI.format(session.start)] if session.findings.timed_under_cupti else []
-        if now.period > census.period:
-            notes.append(
-                f"The job repeats {now.rule}, but ended before a whole one was recorded. Let it run longer."
-            )
+        if not rule and now.rule != census.rule:
+            notes.append(f"Later, a step was {now.rule}, but too late or too briefly for one to be recorded.")
         return Choice(
             replace(twin, notes=(*twin.notes, *notes)),
             rule or census.rule or "",
@@ -132,18 +134,23 @@ class StepChooser:
             return False
         if self._pinned:
             return True
-        if self._watch is None and finder.cycle.iterations >= _FEWEST_WATCHED:
-            longer = _LONGER if finder.has_idle_parts else 1
-            fewest = _FEWEST_WATCHED * (_LONGER if finder.has_other_calls else longer)
-            affordable = _WATCH_S * longer * finder.cycle.period / max(session.nominal_s(), 1e-6)
+        iterations = finder.cycle.iterations
+        if self._watch is None and iterations >= _FEWEST_WATCHED:
+            longer = _LONGER if finder.has_idle_parts else _BEFORE_TRAINING if finder.could_train else 1
+            fewest = _FEWEST_WATCHED * (_LONGER if finder.has_other_calls or longer > 1 else 1)
+            affordable = _WATCH_S * longer * finder.cycle.period / max(session.nominal_s, 1e-6)
             self._watch = min(max(affordable, fewest), _MOST_WATCHED * longer)
+        # A new kind must last a little, unless the script never stops changing.
+        is_steady = self._seen > _FEWEST_WATCHED or iterations > 2 * _LONGER * _MOST_WATCHED
         return (
-            self._watch is not None and finder.cycle.iterations >= self._watch and not finder.expects_rollout
+            self._watch is not None and iterations >= self._watch and is_steady and not finder.expects_rollout
         )
 
     def _has_odd_shapes(self, session: Session, step: Boundary) -> bool:
         recorded = session.recorded if self._steps == 1 else []
         return bool(recorded) and step.usual_shapes not in (None, recorded[0].step.shapes)
 
-    def _lasted(self, session: Session | None) -> int:
-        return self._finder.last.completed - session.recorded[0].step.completed if session else 0
+    def _lasted(self, session: Session | None) -> float:
+        """In nominal seconds."""
+        steps = self._finder.last.completed - session.recorded[0].step.completed + 1 if session else 0
+        return steps * session.nominal_s if session else 0

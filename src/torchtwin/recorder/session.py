@@ -1,8 +1,11 @@
 """Capturing one kind of step: warm-up, the recorded steps, and then the steps that are timed and profiled."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +26,18 @@ _MOST_OPS_TO_PROFILE_AGAIN = 30_000
 """The profiler keeps about 7 kB for each op of each step."""
 _COMPARED_STEPS, _SLOW_START = 6, 1.5
 """The first steps were a slow start, if each took so many times as long as the latest do."""
+
+
+class _Pace(NamedTuple):
+    wall_s: float
+    unit_us: float
+    elements: float
+
+    @classmethod
+    def of(cls, steps: list[Observation]) -> "_Pace":
+        """The slowest step's time, so that all must have become quicker."""
+        elements = median(sum(map(math.prod, each.step.shapes)) for each in steps)
+        return cls(max(each.wall_s for each in steps), median(each.host_unit_us for each in steps), elements)
 
 
 class Session:
@@ -83,6 +98,7 @@ class Session:
         self.close()
         return make_twin(self.findings)
 
+    @cached_property
     def nominal_s(self) -> float:
         """What the recorded step would take on a middling machine. It is the same on any."""
         calls = [entry.call for entry in self.findings.tapes[0].entries]
@@ -97,9 +113,8 @@ class Session:
         return OperatorRecorder()
 
     def _schedule(self) -> list[Duty]:
-        timed = self.findings.of(Duty.TIME)
-        # Ranks should be profiled in the same steps, so they do not go by their own clocks.
-        step_s = 1.0 if self.findings.world_size > 1 else timed[0].wall_s if timed else 0.0
+        # Ranks should be profiled in the same steps, whatever their own work.
+        step_s = 1.0 if self.findings.world_size > 1 else self.nominal_s
         return measuring_schedule(step_s, on_gpu=self.findings.gpu is not None)
 
     def _end_observation(self, step: Boundary) -> bool:
@@ -127,12 +142,12 @@ class Session:
         first, latest = plain[:_COMPARED_STEPS], plain[_COMPARED_STEPS:][-_COMPARED_STEPS:]
         if len(latest) < _COMPARED_STEPS or not self._schedule():
             return
-        # By the host's speed at the time, so that a busy moment of the machine is not taken for one.
-        slow, quick = ([each.wall_s / each.host_unit_us for each in part] for part in (first, latest))
-        if (
-            min(slow) > _SLOW_START * max(quick)
-            and median(e.wall_s for e in first) > _SLOW_START * latest[-1].wall_s
-        ):
+        was, now = (_Pace.of(part) for part in (first, latest))
+        # Neither a busy moment of the machine nor a smaller batch is one.
+        is_quicker = min(each.wall_s for each in first) > _SLOW_START * now.wall_s * max(
+            was.unit_us / now.unit_us, 1
+        )
+        if is_quicker and now.elements >= 0.9 * was.elements:
             self.started_slowly, self.start, self._measured = True, latest[0].step.completed - 1, 0
             self.findings.forget_times_before(latest)
 

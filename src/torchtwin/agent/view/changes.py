@@ -6,18 +6,45 @@ import os
 import stat
 import struct
 from contextlib import suppress
-from os import chmod, link, lstat, mkdir, readlink, rename, rmdir, statvfs, symlink, unlink, utime
+from functools import cached_property
+from os import access, chmod, link, lstat, mkdir, readlink, rename, rmdir, statvfs, symlink, unlink, utime
 from os.path import split
 
 from torchtwin.agent.view.paths import INHERIT, Paths, is_under, mode_of
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
+_MOST_LISTED = 20_000
 _open = open
+
+
+class RefusedError(PermissionError):
+    """The change could be neither held back nor let through."""
 
 
 class Changes(Paths):
     """Each method takes the script's own paths, and fails as its system call would."""
+
+    @cached_property
+    def made(self) -> set[str]:
+        """The real paths that the script has made."""
+        return set()
+
+    def to_list(self, name: str) -> str:
+        """For native code: a folder of empty stand-ins for the entries of one that is both real and in the shadow."""
+        place = self.place(name)
+        if place == self.shadow(name) or not mode_of(self.shadow(name)):
+            return place
+        if len(entries := self.entries(name)) > _MOST_LISTED:
+            return place
+        os.makedirs(listing := f"{self.folder}/listings/{os.urandom(8).hex()}{name}")
+        for entry, kind in entries.items():
+            path = f"{listing}/{entry}"
+            if kind == stat.S_IFLNK:
+                symlink(entry, path)
+            else:
+                (mkdir if kind == stat.S_IFDIR else os.mknod)(path)
+        return listing
 
     def to_open(self, path: str, flags: int) -> str:
         """The place to open with those flags."""
@@ -29,6 +56,7 @@ class Changes(Paths):
         if not mode and flags & os.O_CREAT:
             return self.to_make(path, name)
         if stat.S_ISREG(mode) and flags & WRITING & ~os.O_CREAT and not is_new:
+            self._check_writable(path, name)
             return self.to_change(path, empty=bool(flags & os.O_TRUNC))
         return place
 
@@ -38,9 +66,12 @@ class Changes(Paths):
         if mode_of(self.place(name)):
             raise _error(errno.EEXIST, path)
         # The folders on the way to an allowed path must be real too.
-        if self.is_real(name) or any(allowed.startswith(f"{name}/") for allowed in self._allowed):
+        leads_to_allowed = any(allowed.startswith(f"{name}/") for allowed in self._allowed)
+        if self.is_real(name) or (leads_to_allowed and not mode_of(name)):
+            self.made.add(name)
             return name
         self._shadow_folder(split(name)[0])
+        self._check_writable(path, split(name)[0])
         self._log(path, name)
         return self.shadow(name)
 
@@ -69,8 +100,10 @@ class Changes(Paths):
         name = self.name(path, follow=False)
         place, shadow, delete = self.place(name), self.shadow(name), rmdir if folder else unlink
         if self.is_real(name):
+            self.made.discard(name)
             return delete(name)
         self._check_removable(path, name, folder=folder)
+        self._check_writable(path, split(name)[0])
         if mode_of(shadow):
             delete(shadow)
         if place != shadow:
@@ -85,11 +118,14 @@ class Changes(Paths):
         if not (mode := mode_of(place := self.place(old))):
             raise _error(errno.ENOENT, source)
         if old == new or (self.is_real(old) and self.is_real(new)):
+            (self.made.add if old in self.made else self.made.discard)(new)
             return rename(old, new) if old != new else None
         if is_under(new, old):
             raise _error(errno.EINVAL, source)
         if mode_of(self.place(new)):
             self._check_removable(target, new, folder=stat.S_ISDIR(mode))
+        if self.is_real(old) and old not in self.made:  # it would be lost with the shadow
+            raise RefusedError(errno.EACCES, os.strerror(errno.EACCES), new)
         if self.is_real(old) or self.is_real(new):
             return self._move_across(old, new)
         self._shadow_folder(split(old)[0])
@@ -121,7 +157,7 @@ class Changes(Paths):
         if stat.S_ISDIR(mode_of(self.place(old))):
             if not mode_of(self.place(new)):
                 mkdir(self.to_make(new))
-            for entry in self.names_in(old):
+            for entry in self.entries(old):
                 self.move(f"{old}/{entry}", f"{new}/{entry}")
             return self.remove(old, folder=True)
         home = split(new)[0] if self.is_real(new) else self.folder
@@ -136,8 +172,12 @@ class Changes(Paths):
             raise _error(errno.ENOENT, path)
         if stat.S_ISDIR(mode) != folder:
             raise _error(errno.ENOTDIR if folder else errno.EISDIR, path)
-        if folder and self.names_in(name):
+        if folder and self.entries(name):
             raise _error(errno.ENOTEMPTY, path)
+
+    def _check_writable(self, path: str, name: str) -> None:
+        if not access(self.place(name), os.W_OK):
+            raise _error(errno.EACCES, path)
 
     def _shadow_folder(self, name: str) -> str:
         if not stat.S_ISDIR(mode := mode_of(self.place(name))):

@@ -6,9 +6,10 @@ A *name* is an absolute path with no links, as the script sees it. A *place* is 
 import errno
 import mmap
 from contextlib import suppress
-from os import O_DIRECTORY, O_RDONLY, close, fsdecode, getcwd, listdir, lstat, readlink, strerror
+from os import O_DIRECTORY, O_RDONLY, close, fsdecode, getcwd, lstat, readlink, scandir, strerror
 from os import open as open_descriptor
 from os.path import join, normpath, split
+from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
 
 DIRECT = 0x7FFF_0000
 """As a `dir_fd`, which an absolute path does not use, it tells the supervisor that the path is a place."""
@@ -94,23 +95,30 @@ class Paths:
                 return name + place[len(real) :]
         return self._unshadowed(place)
 
-    def names_in(self, name: str) -> list[str]:
+    def entries(self, name: str) -> dict[str, int]:
+        """A folder's, with their types as in `st_mode`."""
         place, shadow = self.place(name), self.shadow(name)
-        found = _list(place) + (_list(shadow) if place != shadow and mode_of(shadow) else [])
-        moved = [split(each)[1] for each in list(self.moved) if split(each)[0] == name]
-        gone = {each for each in moved if not mode_of(self.place(join(name, each)))}
-        return [each for each in dict.fromkeys(found + moved) if each not in gone]
+        found = (_list(shadow) if place != shadow and mode_of(shadow) else {}) | _list(place)
+        for each in (*self.moved, *(path.rstrip("/") for path in self._allowed)):
+            if split(each)[0] == name:
+                found[split(each)[1]] = S_IFMT(mode_of(self.place(each)))
+        return {entry: kind for entry, kind in found.items() if kind}
 
     def is_real(self, name: str) -> bool:
         if name.startswith("/dev/shm/") and name.split("/")[3] in self._shared_memory:
-            return f"{name}/".startswith(self._allowed)
+            return self.is_allowed(name)
         return f"{name}/".startswith(self._real)
+
+    def is_allowed(self, name: str) -> bool:
+        return f"{name}/".startswith(self._allowed)
 
     def is_system(self, name: str) -> bool:
         """What these lead to depends on the process that asks."""
-        return name.startswith(("/dev/", "/proc/", "/sys/")) and self.is_real(name)
+        return name.startswith(("/dev/", "/proc/", "/sys/")) and not is_under(name, "/dev/shm")
 
     def _unshadowed(self, path: str) -> str:
+        if path.startswith(listings := f"{self.folder}/listings/"):
+            return "/" + path.removeprefix(listings).partition("/")[2]
         return next((top + path[len(at) :] for at, top in self._shadows.items() if is_under(path, at)), path)
 
     def _follow_real(self, path: str, links: int) -> str | None:
@@ -156,9 +164,12 @@ def mode_of(place: str) -> int:
         return 0
 
 
-def _list(place: str) -> list[str]:
+def _list(place: str) -> dict[str, int]:
     descriptor = open_descriptor(place, O_RDONLY | O_DIRECTORY, dir_fd=DIRECT)
     try:
-        return listdir(descriptor)
+        with scandir(descriptor) as entries:
+            return {
+                e.name: S_IFLNK if e.is_symlink() else S_IFDIR if e.is_dir() else S_IFREG for e in entries
+            }
     finally:
         close(descriptor)

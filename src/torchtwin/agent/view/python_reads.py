@@ -1,5 +1,6 @@
 """Showing Python the private view. Nothing here changes a file."""
 
+import _imp
 import _io
 import _posixsubprocess
 import builtins
@@ -21,12 +22,14 @@ from torchtwin.agent.patches import Function, Patches
 from torchtwin.agent.view.paths import DIRECT, Paths, mode_of
 
 _DATA_SET_FILES = 256
+_SUPERVISED = (
+    "mkdir rmdir remove unlink rename replace link symlink chmod chown utime truncate listdir scandir"
+)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # They open files as Python does, with O_CLOEXEC, so the supervisor does not see them read.
 _NATIVE_READERS = (
     ("safetensors._safetensors_rust", "safe_open"),
     ("tokenizers", "Tokenizer.from_file"),
-    ("_sqlite3", "connect"),
     ("_ctypes", "dlopen"),
 )
 _SQLITE_URI = re.compile(r"(?s)(file:)?(.*?)((?(1)(?:\?.*)?))")
@@ -118,17 +121,12 @@ def install(view: Paths) -> None:
     def listing(original: Function, *, entries: bool) -> Function:
         def listed(path: Any = ".") -> Any:
             name = view.name(given := whole(view, "." if path is None else path))
-            is_real = view.untouched(given) or path == ""
-            if is_real and not mode_of(view.shadow(name)):
+            if path == "" or (view.untouched(given) and not mode_of(view.shadow(name))):
                 return original(path)
             os.stat(path or ".")  # for an error that names the script's own path
             top = "" if isinstance(path, int) else os.fspath(path or ".")
-            names = [os.fsencode(each) if isinstance(top, bytes) else each for each in view.names_in(name)]
-            if not entries:
-                return names
-            real = {each.name: each for each in original(path) if not each.is_symlink()} if is_real else {}
-            kept = {each for each in real if os.path.join(name, os.fsdecode(each)) not in view.moved}
-            return _Entries([real[each] if each in kept else _Entry(top, each, name) for each in names])
+            found = [_Entry(top, name, *entry) for entry in view.entries(name).items()]
+            return _Entries(found) if entries else [each.name for each in found]
 
         return listed
 
@@ -140,6 +138,13 @@ def install(view: Paths) -> None:
             return lstat(shadow, dir_fd=DIRECT) if mode_of(shadow) else original(path)
 
         return status
+
+    def loading(original: Function) -> Function:
+        def load(spec: Any) -> Any:
+            spec.origin = if_changed(view, spec.origin, spec.origin)
+            return original(spec)
+
+        return load
 
     def starting(original: Function) -> Function:
         def start(args: Any, programs: Any, close: bool, keep: Any, cwd: Any, *rest: Any) -> Any:
@@ -162,8 +167,28 @@ def install(view: Paths) -> None:
     stand_in("open", opening, builtins, io, _io)
     stand_in("fork_exec", starting, _posixsubprocess)
     stand_in("_path_stat", modified, importlib._bootstrap_external)
+    stand_in("create_dynamic", loading, _imp)
+    for name in _SUPERVISED.split():
+        stand_in(name, _again_if_interrupted)
     for module, name in _NATIVE_READERS:
         redirect(module, name, lambda path: if_changed(view, path, path))
+    # It opens a real database for writing, which the supervisor sees.
+    redirect(
+        "_sqlite3",
+        "connect",
+        lambda path: place if (place := view.find(path)).startswith(view.folder) and mode_of(place) else path,
+    )
+
+
+def _again_if_interrupted(original: Function) -> Function:
+    """A signal can interrupt a call before the supervisor has taken it up, and Python expects that of few."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        while True:
+            with suppress(InterruptedError):
+                return original(*args, **kwargs)
+
+    return call
 
 
 def through_os_open(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -202,24 +227,29 @@ def redirect(module: str, name: str, place_for: Function, position: int = 0) -> 
 
 
 class _Entry:
-    """An `os.DirEntry` that the script has changed."""
+    """An `os.DirEntry` of a folder that the script has changed."""
 
-    def __init__(self, top: Any, name: Any, folder: str) -> None:
-        self.name, self.path = name, os.path.join(top, name)
-        self.stat = functools.partial(os.stat, os.path.join(folder, os.fsdecode(name)))
-        self.is_dir, self.is_file = (
-            functools.partial(self._is, kind) for kind in (stat.S_IFDIR, stat.S_IFREG)
-        )
-        self.is_symlink = functools.partial(self._is, stat.S_IFLNK, follow_symlinks=False)
-        self.is_junction, self.inode = lambda: False, lambda: self.stat(follow_symlinks=False).st_ino
+    def __init__(self, top: Any, folder: str, name: str, kind: int) -> None:
+        self.name = os.fsencode(name) if isinstance(top, bytes) else name
+        self.path, self._kind = os.path.join(top, self.name), kind
+        self.stat = functools.partial(os.stat, os.path.join(folder, name))
 
     def __fspath__(self) -> Any:
         return self.path
 
     def _is(self, kind: int, *, follow_symlinks: bool = True) -> bool:
+        if self._kind != stat.S_IFLNK or not follow_symlinks:
+            return self._kind == kind
         with suppress(FileNotFoundError):
-            return stat.S_IFMT(self.stat(follow_symlinks=follow_symlinks).st_mode) == kind
+            return stat.S_IFMT(self.stat().st_mode) == kind
         return False
+
+    is_dir, is_file = (functools.partialmethod(_is, stat.S_IFDIR), functools.partialmethod(_is, stat.S_IFREG))
+    is_symlink = functools.partialmethod(_is, stat.S_IFLNK, follow_symlinks=False)
+    is_junction = functools.partialmethod(_is, 0)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
 
 
 class _Entries(Iterator[Any]):

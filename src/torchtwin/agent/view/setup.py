@@ -27,7 +27,9 @@ _CACHE_VARIABLES = (
     "CUDA_CACHE_PATH",
 )
 _CACHES_AT_HOME = (".cache", ".triton", ".nv")
-_INSIDE_CACHES = ("huggingface", "torch", "torch_extensions", "hub", "xet", "modules")
+_INSIDE_CACHES = ("huggingface", "torch", "torch_extensions", "hub", "xet", "modules", "datasets", "assets")
+_HOMES = ("HF_HOME", "TORCH_HOME")
+_ALSO_AT_HOMES = ("token", "stored_tokens", "accelerate", "evaluate", "metrics", "kernels")
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -77,6 +79,10 @@ def _caches(environment: Mapping[str, str], cwd: Path) -> list[str]:
     for cache in (Path(cwd, each).resolve() for each in named):
         # People point these at a whole scratch disk, or at the project itself.
         holds_work = cwd.resolve().is_relative_to(cache) or home.is_relative_to(cache)
+        if any(Path(cwd, environment[name]).resolve() == cache for name in _HOMES if environment.get(name)):
+            holds_work |= any(
+                path.name not in _INSIDE_CACHES + _ALSO_AT_HOMES for path in cache.glob("[!.]*")
+            )
         inner = [cache / name for name in _INSIDE_CACHES if not cwd.resolve().is_relative_to(cache / name)]
         caches += inner if holds_work else [cache]
     return list(map(str, caches))

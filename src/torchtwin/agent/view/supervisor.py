@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from torchtwin.agent.view import seccomp
-from torchtwin.agent.view.changes import WRITING, Changes
+from torchtwin.agent.view.changes import WRITING, Changes, RefusedError
 from torchtwin.agent.view.paths import is_under, mode_of
 
 _CWD, _NOFOLLOW, _REMOVE_FOLDER, _FOLLOW, _NO_REPLACE = -100, 0x100, 0x200, 0x400, 1
@@ -80,6 +80,8 @@ class _Call:
             return threading.Thread(target=self.answer, daemon=True).start()
         except Exception as error:  # the caller would wait for ever
             number = getattr(error, "errno", None) or errno.EIO
+            if isinstance(error, RefusedError):
+                self._reads.send("refused", error.filename)
             if number in (errno.ENOSPC, errno.EDQUOT) and self._paths:
                 self._reads.send("no_room", self._paths[-1])
             return self._listener.answer(self._notification, None, number)
@@ -87,11 +89,20 @@ class _Call:
 
     def _open(self, path: str) -> int | None:
         view, flags = self._view, self._values.get("flags", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        if flags & os.O_NOFOLLOW and self._is_shared_memory(path):
+            view.made.update([path] if flags & os.O_CREAT else [])
+            return None
         if not flags & (WRITING | os.O_DIRECTORY | os.O_NOCTTY):
             self._note_read(path)
-        if not flags & WRITING and view.untouched(path):
+        is_listing = (
+            flags & (os.O_DIRECTORY | os.O_NONBLOCK | os.O_PATH | WRITING) == os.O_DIRECTORY | os.O_NONBLOCK
+        )
+        place = view.to_open(path, flags) if flags & WRITING or not view.untouched(path) else None
+        if is_listing and stat.S_ISDIR(mode_of(place or view.find(path))):
+            listing = view.to_list(view.name(path))
+            place = place and listing if listing == view.find(path) else listing
+        if place is None:
             return None
-        place = view.to_open(path, flags)
         if view.is_system(place):
             return None
         if not self._may_block and stat.S_ISFIFO(mode_of(place)):
@@ -126,7 +137,10 @@ class _Call:
         self._take_umask()
         return self._repeat_at(self._view.to_make(path))
 
-    def _remove(self, path: str) -> int:
+    def _remove(self, path: str) -> int | None:
+        if self._is_shared_memory(path):
+            self._view.made.discard(path)
+            return None
         self._view.remove(path, folder=bool(self._values.get("options", 0) & _REMOVE_FOLDER))
         return 0
 
@@ -176,8 +190,11 @@ class _Call:
         if address[:2] == bytes(ctypes.c_ushort(socket.AF_UNIX)) and path:
             path = os.path.join(os.readlink(f"{self._process}/cwd"), path)
             if not self._view.is_real(path):
-                self._reads.send("refused", path)
-                raise OSError(errno.EACCES, path)
+                raise RefusedError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+    def _is_shared_memory(self, path: str) -> bool:
+        """A loader makes some for every batch, so it is spared our time."""
+        return os.path.dirname(path) == "/dev/shm" and self._view.is_real(path)
 
     def _needs_no_shadow(self, path: str) -> bool:
         real = self._view.untouched(path) if self._follow else None

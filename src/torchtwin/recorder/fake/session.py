@@ -1,5 +1,7 @@
 """One rank's recording on the fake device, where nothing is timed."""
 
+from functools import cached_property
+
 from msgspec.structs import replace
 
 from torchtwin.emulation.fake_device.device import FakeDevice
@@ -42,6 +44,7 @@ class FakeSession(Session):
             (Rank(number, steps, self.findings.groups),), "fake", size, environment, notes=tuple(notes)
         )
 
+    @cached_property
     def nominal_s(self) -> float:
         return (len(self.findings.tapes[0].entries) + 1) * _NOMINAL_OP_S
 
