@@ -66,12 +66,13 @@ touch notes.txt && chmod 600 notes.txt && stat -c %a notes.txt
 sed -i s/old/edited/ notes.txt && gzip notes.txt && zcat notes.txt.gz && test ! -e notes.txt
 ln -sf best.pt latest && readlink latest
 mv out/deep kept && cat kept/1.pt && rm -r kept runs && test ! -e kept && test ! -e runs
-echo 1 > out/new && ls out && cp -r out copy && ls copy && rm -r out && test ! -e out
+echo 1 > out/new && rm out/last.pt && ls out && cp -r out copy && ls copy && rm -r out && test ! -e out
 mkfifo pipe && (echo piped > pipe &) && cat pipe
 """
 
 
 def test_other_programs_see_their_changes_too(project):
+    (project / "out/old/inner").mkdir(parents=True)
     before = snapshot(project)
     done = in_view(project, ["sh", "-c", SHELL])
     assert done.stdout.split() == [
@@ -83,7 +84,7 @@ def test_other_programs_see_their_changes_too(project):
         "edited",
         "best.pt",
         "old",
-        *["last.pt", "new"] * 2,
+        *["new", "old"] * 2,
         "piped",
     ]
     assert snapshot(project) == before

@@ -59,6 +59,22 @@ def test_evaluation_is_left_out(record, every, first, way):
     assert result.step_rule == "an optimizer step" and "evaluation" in result.step_choice
 
 
+@pytest.mark.parametrize("feeds", [False, True], ids=["validation", "a teacher that starts late"])
+def test_what_follows_every_update_is_left_out_unless_it_feeds_the_next(record, feeds):
+    def job():
+        model, rows = layers(), torch.ones(4, 8)
+        optimizer = sgd(model)
+        for _ in range(20):
+            update(model, optimizer, rows)
+            with torch.no_grad():
+                results = model(torch.ones(50, 8))
+            rows = results[:4] if feeds else rows
+
+    result = record(job)
+    assert result.flops == (4 * 2 + 50 * feeds) * ROW
+    assert ("also runs without gradients" if feeds else "left out: evaluation") in result.step_choice
+
+
 def test_a_teacher_that_runs_in_every_step_is_part_of_it(record):
     def job():
         teacher, student = layers(3), layers()

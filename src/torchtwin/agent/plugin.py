@@ -26,6 +26,9 @@ class Plugin:
     def restart(self, change: Change) -> None:
         """As in `StepListener`."""
 
+    def resume(self) -> None:
+        """As in `StepListener`."""
+
     def give_up(self, reason: str) -> None:
         """As in `StepListener`."""
 

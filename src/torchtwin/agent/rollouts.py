@@ -23,7 +23,7 @@ class Rollouts:
         self.samples = False
         """Whether, before the first update, the script sampled in training mode but without gradients."""
         self._followed: set[Call] = set()
-        self._call: Call | None = None
+        self._calls: set[Call] = set()
         self._marked = weakref.WeakSet[torch.UntypedStorage]()
 
     @property
@@ -31,23 +31,30 @@ class Rollouts:
         """Such a script's rollouts often pass through NumPy, where they cannot be followed."""
         return self.samples or not {"gym", "gymnasium"}.isdisjoint(sys.modules)
 
-    def follow(self, call: Call) -> None:
-        """When an early call first comes back: watch where the results that `mark` is given go, until `stop`."""
-        if call in self.early and call not in self._followed and not self.are_likely:
+    @property
+    def evaluations(self) -> set[Call]:
+        """Those that began after the first update, and whose results were seen not to reach the training."""
+        return self._followed - self.found - self.early.keys() - self._calls
+
+    def follow(self, call: Call, *, in_a_row: bool) -> None:
+        """Watch where the results that `mark` is given go, until `stop`. It is done once for each call."""
+        # A rollout comes back after several iterations, and what follows every update may be a teacher.
+        if (call in self.early) != in_a_row and call not in self._followed and not self.are_likely:
             self._followed.add(call)
-            if self._call is None:
-                self._call, self._restore_compile, self._mode = call, force_eager(), OperatorMode(self._run)
+            self._calls.add(call)
+            if len(self._calls) == 1:
+                self._restore_compile, self._mode = force_eager(), OperatorMode(self._run)
                 self._mode.start()
 
     def mark(self, results: object) -> None:
-        if self._call:
+        if self._calls:
             self._marked.update(_storages(results))
 
     def stop(self) -> None:
-        if self._call:
+        if self._calls:
             self._mode.stop()
             self._restore_compile()
-            self._call = None
+            self._calls = set()
             self._marked.clear()
 
     def end_iteration(self, calls: Counter[Call]) -> None:
@@ -57,9 +64,9 @@ class Rollouts:
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
-        if self._call and any(storage in self._marked for storage in _storages((args, kwargs))):
+        if self._calls and any(storage in self._marked for storage in _storages((args, kwargs))):
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
-                self.found.add(self._call)
+                self.found |= self._calls
             self.mark(result)
         return result
 

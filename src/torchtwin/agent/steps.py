@@ -40,6 +40,7 @@ _UPDATES_BETWEEN_ROLLOUTS = 1024
 _TRAINING_WORDS = re.compile(
     rb"optim\.|optim import|Trainer\(|\.fit\(|\.backward\(|\b(train|fine_?tune)\w*\("
 )
+_WITHOUT_GRADIENTS = torch.no_grad, torch.inference_mode, torch.set_grad_enabled
 _IN_A_GRAPH = (
     "the script runs its step as a CUDA graph, which calls no operators and so cannot be recorded. "
     "Turn CUDA graphs off for this run."
@@ -63,6 +64,9 @@ class StepListener(Protocol):
     def restart(self, change: Change) -> None:
         """Steps will differ from those so far. When training begins, they are also counted afresh."""
 
+    def resume(self) -> None:
+        """What the present step has done so far was an evaluation, and is no part of it."""
+
     def give_up(self, reason: str) -> None:
         """The script's steps cannot be seen."""
 
@@ -84,6 +88,7 @@ class StepFinder:
         self._module_calls = Counter[tuple[int, str]]()
         """Since the anchor's last."""
         self._all_calls, self._iteration, self._step = Counter[Call](), Counter[Call](), set[Call]()
+        self._evaluations: set[Call] = set()
         self._shapes: list[tuple[int, ...]] = []
         self._backward_passes = self._since_backward = 0
         self._has_gradients = self._mentions_training = self._is_whole = self._model_trains = False
@@ -93,6 +98,7 @@ class StepFinder:
             torch_hooks.watch_new_optimizers(self._rounds.created),
             torch_hooks.OptimizerSteps(self._backward, self._optimizers_stepped, self._update_skipped).undo,
             replace(torch.distributions.Distribution, "__init__", self._watch_sampling),
+            *(replace(mode, "__exit__", self._watch_gradients) for mode in _WITHOUT_GRADIENTS),
         ]
 
     def close(self) -> None:
@@ -173,8 +179,8 @@ class StepFinder:
             call = Call(call.model, call.size, False, (hash(caller.f_code.co_filename), caller.f_lineno))
             if not self.training:
                 self._rollouts.early[call] += 1
-            elif self.cycle.last_seen.get(call, self.cycle.iterations) < self.cycle.iterations:
-                self._rollouts.follow(call)
+            elif (seen := self.cycle.last_seen.get(call)) and not torch.is_grad_enabled():
+                self._rollouts.follow(call, in_a_row=seen == self.cycle.iterations)
         if not self.training:
             call = call._replace(detail=tuple(int(size == 1) for shape in shapes[:1] for size in shape[1:]))
         self._iteration[call] += 1
@@ -221,6 +227,20 @@ class StepFinder:
 
         return watched
 
+    def _watch_gradients(self, leave: Any) -> Any:
+        """A step that always opens with an evaluation begins again when that is over."""
+
+        def watched(*args: Any) -> None:
+            leave(*args)
+            if torch.compiler.is_compiling() or not self._evaluations or self._step or self._rounds.so_far:
+                return
+            if torch.is_grad_enabled() and self._iteration and self._iteration.keys() <= self._evaluations:
+                self._iteration, self._shapes = Counter(), []
+                if self.process == os.getpid():
+                    self._listener.resume()
+
+        return watched
+
     def _backward(self) -> None:
         self._rollouts.stop()
         self._backward_passes, self._has_gradients = self._backward_passes + 1, True
@@ -255,6 +275,9 @@ class StepFinder:
         self._step.update(calls)
         if self.training:
             self._rollouts.end_iteration(calls)
+            if self._evaluations != (evaluations := self._rollouts.evaluations):
+                self._evaluations = evaluations
+                self._restart("cycle")
         if self.cycle.add(() if self._named else calls, self._rollouts.found, trains=self._has_gradients):
             self._restart("cycle")
         if self.cycle.lead and self.cycle.lead not in calls:

@@ -30,6 +30,8 @@ class Pacer:
         self.request = Request("time")
         self._link, self._device = link, device
         self._typical: list[bool] = []
+        self.resume: Callable[[], object] = lambda: None
+        """Begin the present step again."""
         self._script = self._serve()
         self._make_room()
         link.send("ready", greeting)
@@ -60,6 +62,8 @@ class Pacer:
 
     def _time(self) -> Generator[None, None, Round]:
         clock, marks = StepClock(self._device != "cpu", self._device), list[tuple[Any, Any]]()
+        starts: list[Any] = []
+        self.resume = lambda: starts.append(clock.mark())
         for _ in range(2 * self.request.discard):
             yield
         cpu_s, wall_s, faults = 0.0, 0.0, 0
@@ -70,9 +74,9 @@ class Pacer:
                     wall_s - time.perf_counter(),
                     faults - page_faults(),
                 )
-                start = clock.mark()
+                starts.append(clock.mark())
                 yield
-                marks.append((start, clock.mark()))
+                marks.append((starts[-1], clock.mark()))
                 cpu_s, wall_s, faults = (
                     cpu_s + time.process_time(),
                     wall_s + time.perf_counter(),
@@ -94,6 +98,7 @@ class Pacer:
 
     def _profile(self) -> Generator[None, None, Round]:
         meter = PeakMeter(self._device)
+        self.resume = meter.begin
         yield
         yield
         meter.begin()

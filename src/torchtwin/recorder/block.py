@@ -39,6 +39,10 @@ class BlockCapture:
         elif not self._manual and not self._choosers[-1].is_complete:
             self._choosers[-1].restart(change)
 
+    def resume(self) -> None:
+        if not self._manual:
+            self._choosers[-1].resume()
+
     def give_up(self, reason: str) -> None:
         """The block may go on to other steps."""
 

@@ -93,6 +93,10 @@ class StepChooser:
         self._session = self._census = self._watch = None
         self._is_settled, self._seen = False, 0
 
+    def resume(self) -> None:
+        if self._session is not None:
+            self._session.resume()
+
     def close(self) -> None:
         if self._session is not None:
             self._session.close()

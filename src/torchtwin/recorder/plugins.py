@@ -51,6 +51,9 @@ class Capture(Plugin):
     def restart(self, change: Change) -> None:
         self._chooser.restart(change)
 
+    def resume(self) -> None:
+        self._chooser.resume()
+
     def give_up(self, reason: str) -> None:
         if not self.settings.keep_running:
             self.link.send_last("gave_up", reason)
@@ -105,6 +108,9 @@ class Verify(Capture):
             self._begin()
         if self._pacer:
             self._pacer[0].before_step()
+
+    def resume(self) -> None:
+        (self._pacer[0].resume if self._pacer else super().resume)()
 
     def finish(self, *, failed: bool) -> None:
         if not self._pacer and self._pace.start is None:

@@ -84,6 +84,15 @@ class Session:
                 self.findings.timed_under_cupti = Session.cupti_is_attached
         self._current = Observation(duty, self.findings.gpu)
 
+    def resume(self) -> None:
+        """Begin the present step again."""
+        if self._current is not None:
+            if self._recorder is not None:
+                self._recorder.next_step(self._optimizers())
+            if self.findings.gpu is not None:
+                torch.cuda.reset_peak_memory_stats(self.findings.gpu)
+            self._current = Observation(self._current.duty, self.findings.gpu)
+
     def close(self) -> None:
         """Stop looking. A step that is under way is dropped."""
         self._switch_recorder(None, keep_last=self._current is not None and self._current.duty is Duty.FOLLOW)

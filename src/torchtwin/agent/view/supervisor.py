@@ -4,6 +4,7 @@ import ctypes
 import errno
 import functools
 import os
+import re
 import socket
 import stat
 import threading
@@ -18,6 +19,8 @@ from torchtwin.agent.view.paths import is_under, mode_of
 
 _CWD, _NOFOLLOW, _REMOVE_FOLDER, _FOLLOW, _NO_REPLACE = -100, 0x100, 0x200, 0x400, 1
 _BUSY_READS, _BUSY_S = 1000, 5
+_CODE = re.compile(r"^/(usr|etc)/|-packages/|/(lib|include|bin)(/|$)")
+"""What a starting program or a compiler reads, which is no part of a step."""
 _RESULT_BYTES = {"stat": 144 if os.uname().machine == "x86_64" else 128, "statx": 256, "text": 4096}
 
 
@@ -66,7 +69,7 @@ class _Call:
         self._follow = (
             not {"nofollow"} & set(kind.parameters) and not self._values.get("options", 0) & _NOFOLLOW
         )
-        self._may_block = False
+        self._may_block, self._starts_for_real = False, True
 
     def answer(self) -> None:
         try:
@@ -94,16 +97,12 @@ class _Call:
             return None
         if not flags & (WRITING | os.O_DIRECTORY | os.O_NOCTTY):
             self._note_read(path)
-        is_listing = (
-            flags & (os.O_DIRECTORY | os.O_NONBLOCK | os.O_PATH | WRITING) == os.O_DIRECTORY | os.O_NONBLOCK
-        )
-        place = view.to_open(path, flags) if flags & WRITING or not view.untouched(path) else None
+        is_listing = flags & (os.O_NONBLOCK | os.O_PATH | WRITING) == os.O_NONBLOCK  # as opendir and tar ask
+        place = view.to_open(path, flags) if flags & WRITING or not self._is_direct(path) else None
         if is_listing and stat.S_ISDIR(mode_of(place or view.find(path))):
             listing = view.to_list(view.name(path))
             place = place and listing if listing == view.find(path) else listing
-        if place is None:
-            return None
-        if view.is_system(place):
+        if place is None or view.is_system(place):
             return None
         if not self._may_block and stat.S_ISFIFO(mode_of(place)):
             raise BlockingIOError
@@ -119,16 +118,14 @@ class _Call:
 
     def _note_read(self, path: str) -> None:
         if real := self._view.untouched(path):
-            if "-packages/" not in real and not real.startswith(
-                "/usr/"
-            ):  # libraries, and a compiler's headers
+            if not _CODE.search(real):
                 self._reads.passed(self._kind.action)
         elif (place := self._view.find(path)) != path and (mode_of(place) or mode_of(path)):
             self._reads.needed(self._kind.action)
 
     def _look(self, path: str) -> int | None:
         self._note_read(path)
-        if self._view.untouched(path):
+        if self._is_direct(path):
             return None
         place = self._view.find(path, self._follow)
         return None if self._view.is_system(place) else self._repeat_at(place)
@@ -181,7 +178,7 @@ class _Call:
             raise OSError(errno.ENOTSUP, "programs that copy files expect this of some file systems")
 
     def _labels(self, path: str) -> None:
-        if not self._view.untouched(path):
+        if not self._is_direct(path):
             self._label(path)
 
     def _bind(self) -> None:
@@ -192,12 +189,16 @@ class _Call:
             if not self._view.is_real(path):
                 raise RefusedError(errno.EACCES, os.strerror(errno.EACCES), path)
 
+    def _is_direct(self, path: str) -> str | None:
+        """The real path, if the kernel would come to it by itself."""
+        return self._view.untouched(path) if self._starts_for_real else None
+
     def _is_shared_memory(self, path: str) -> bool:
         """A loader makes some for every batch, so it is spared our time."""
         return os.path.dirname(path) == "/dev/shm" and self._view.is_real(path)
 
     def _needs_no_shadow(self, path: str) -> bool:
-        real = self._view.untouched(path) if self._follow else None
+        real = self._is_direct(path) if self._follow else None
         return bool(real and self._view.is_real(real))
 
     def _repeat_at(self, place: str) -> int:
@@ -244,6 +245,7 @@ class _Call:
         if not path and (not place.startswith("/") or is_under(place, self._view.folder)):
             return opened  # a pipe, or a file in the shadow
         name = self._view.name_of(place)
+        self._starts_for_real &= name == place
         return os.path.join(name, path) if path else name
 
     def _read(self, address: int, size: int) -> bytes:
