@@ -27,7 +27,7 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 torch.set_num_threads(1)
 with open("train.log", "a") as log:  # a real file is changed, so every path must be checked
     log.write("started")
-model = torch.nn.Sequential(torch.nn.Linear(1024, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
+model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 10))
 libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(8192)
 
 def raw(path):

@@ -124,6 +124,16 @@ def test_step_on_names_a_class_or_a_path(find, name):
     assert log == [0, 1, 2]
 
 
+def test_inner_modules_run_unwatched_after_the_first_steps(find):
+    call, log, model = nn.Module.__call__, find(), nn.Sequential(nn.Linear(2, 2))
+    optimizer = sgd(model)
+    for _ in range(6):
+        backward(model)
+        optimizer.step()
+    assert nn.Module.__call__ is call and model[0]._compiled_call_impl is None
+    assert log.finder.last.shapes == ((2,),) and b"torchtwin" not in pickle.dumps(model)
+
+
 def test_a_watched_model_can_still_be_saved_and_copied(find):
     log, model = find(), nn.Linear(2, 2)
     for _ in range(3):

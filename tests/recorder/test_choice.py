@@ -193,8 +193,11 @@ def test_generation_is_a_token_or_else_a_whole_short_request(record, tokens, req
 def test_a_model_that_takes_over_from_another_is_the_step(record):
     def job():
         first, second = layers(), layers(3)
-        for model in [first] * 10 + [second] * 80:
-            model(torch.ones(1, 8))
+        for _ in range(10):
+            first(torch.ones(1, 8))
+        with torch.no_grad():
+            for _ in range(80):
+                second(torch.ones(1, 8))
 
     assert record(job).flops == 3 * ROW
 
@@ -261,7 +264,7 @@ def test_a_second_optimizer_that_joins_late_is_recorded_and_timed(record):
 def clock(monkeypatch):
     """Steps take what the test says, so that nothing here depends on the machine."""
     now = [0.0]
-    monkeypatch.setattr(observations.StepClock, "mark", lambda _: now[0])
+    monkeypatch.setattr(observations.StepClock, "mark", lambda *_: now[0])
     monkeypatch.setattr(observations.Observation, "wall_s", property(lambda each: each.step_ms / 1000))
     monkeypatch.setattr(observations.host, "unit_us", lambda: 0.3)
     return now

@@ -36,7 +36,7 @@ class Kinds:
     def __init__(self) -> None:
         self.usual: Kind | None = None
         self.usual_shapes: Shapes | None = None
-        self.counts = Counter[Kind]()
+        self.counts, self._run = Counter[Kind](), 0
         self._recent = deque[Kind](maxlen=_WINDOW)
         self._shapes = deque[Shapes](maxlen=2 * _WINDOW)
 
@@ -44,6 +44,9 @@ class Kinds:
         """Whether another kind has become the usual one."""
         self.counts[kind] += 1
         self._recent.append(kind)
+        self._run = self._run + 1 if (kind, shapes) == (self.usual, self.usual_shapes) else 0
+        if self._run > 2 * _WINDOW:  # nothing can change, and this is part of a timed step
+            return False
         # What runs without gradients in only some steps is evaluation, and such steps get no vote.
         always = frozenset.intersection(*(each.calls for each in self._recent))
         plain = [each for each in self._recent if all(call.trains for call in each.calls - always)]
@@ -76,7 +79,10 @@ class Cycle:
         for call in calls:
             gap, gaps = self.iterations - self.last_seen.get(call, self.iterations), self._gaps[call]
             self.last_seen[call] = self.iterations
-            gaps.update([gap] if gap else [])
+            if gap:
+                gaps[gap] += 1
+            if gap <= 1 and call != self.lead:
+                continue
             is_regular = len(gaps) == 1 and gaps[gap] > 1 and (call.trains or not trains)
             # What comes as often as the evaluation is the end of an epoch.
             is_epoch = (

@@ -29,7 +29,7 @@ class Rollouts:
     @property
     def are_likely(self) -> bool:
         """Such a script's rollouts often pass through NumPy, where they cannot be followed."""
-        return self.samples or not {"gym", "gymnasium"}.isdisjoint(sys.modules)
+        return self.samples or "gym" in sys.modules or "gymnasium" in sys.modules
 
     @property
     def evaluations(self) -> set[Call]:
@@ -59,7 +59,7 @@ class Rollouts:
 
     def end_iteration(self, calls: Counter[Call]) -> None:
         self.stop()
-        if self.are_likely:
+        if self.early and self.are_likely:
             self.found.update(call for call in self.early if calls[call] >= _FEWEST_ACTIONS)
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from inspect import ismodule
 from pathlib import Path
+from time import perf_counter
+from types import FrameType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -40,6 +42,8 @@ _UPDATES_BETWEEN_ROLLOUTS = 1024
 _TRAINING_WORDS = re.compile(
     rb"optim\.|optim import|Trainer\(|\.fit\(|\.backward\(|\b(train|fine_?tune)\w*\("
 )
+_STEPS_WATCHING_ALL = 4
+"""The warm-up and the recording. After them, only the models that were outermost there are watched."""
 _WITHOUT_GRADIENTS = torch.no_grad, torch.inference_mode, torch.set_grad_enabled
 _IN_A_GRAPH = (
     "the script runs its step as a CUDA graph, which calls no operators and so cannot be recorded. "
@@ -55,6 +59,8 @@ class Boundary(NamedTuple):
     shapes: Shapes = ()
     """What its outermost modules were given."""
     usual_shapes: Shapes | None = None
+    late_s: float = 0.0
+    """How long ago it ended. The finder's own work is no part of it."""
 
 
 class StepListener(Protocol):
@@ -92,13 +98,17 @@ class StepFinder:
         self._shapes: list[tuple[int, ...]] = []
         self._backward_passes = self._since_backward = 0
         self._has_gradients = self._mentions_training = self._is_whole = self._model_trains = False
-        self._modules = torch_hooks.ModuleCalls()
+        self._modules = torch_hooks.ModuleCalls(self._module_called, self._is_named if self._named else None)
+        self._entered_s = 0.0
+        self._sites: set[object] = set()
+        self._watch_all_until = _STEPS_WATCHING_ALL
         self._undos = [
-            self._modules.watch(self._module_called, self._is_named if self._named else None),
+            self._modules.close,
             torch_hooks.watch_new_optimizers(self._rounds.created),
             torch_hooks.OptimizerSteps(self._backward, self._optimizers_stepped, self._update_skipped).undo,
             replace(torch.distributions.Distribution, "__init__", self._watch_sampling),
             *(replace(mode, "__exit__", self._watch_gradients) for mode in _WITHOUT_GRADIENTS),
+            *(replace(mode, "__enter__", self._watch_new_sites) for mode in _WITHOUT_GRADIENTS),
         ]
 
     def close(self) -> None:
@@ -163,19 +173,20 @@ class StepFinder:
             [(name, count) for (_, name), count in self._module_calls.most_common(5)],
         )
 
-    def _module_called(self, module: Module, inputs: Any) -> Any:
+    def _module_called(self, module: Module, inputs: Any, caller: FrameType) -> Any:
         if torch.utils.data.get_worker_info() is not None or torch_hooks.in_backward():
             return None
+        self._entered_s = perf_counter()
         call = self._models.call_of(module) if self._modules.outermost is None else None
         is_anchor = not self.training and self._count_module_call(module, is_model=call is not None)
         shapes = [() if each.is_nested else tuple(each.shape) for each in torch_hooks.tensors_in(inputs)]
-        if (call or is_anchor) and len(self._shapes) < _MOST_SHAPES:
-            self._shapes += shapes
+        if call or is_anchor:
+            self._modules.chosen[id(module)] = module
+            self._shapes += shapes[: _MOST_SHAPES - len(self._shapes)]
         if call is None:
             return None
         self._model_trains = module.training
         if not (torch.is_grad_enabled() and module.training):
-            caller = sys._getframe(2)
             call = Call(call.model, call.size, False, (hash(caller.f_code.co_filename), caller.f_lineno))
             if not self.training:
                 self._rollouts.early[call] += 1
@@ -196,7 +207,7 @@ class StepFinder:
             self._end_iteration()
         elif self._named:
             if not self._anchor and self._is_named(module):
-                self._anchor = key
+                self._anchor, self._modules.chosen[id(module)] = key, module
                 self._reach(0)
         elif self._step_on or (self.optimizers and torch.is_grad_enabled()):
             if self.optimizers and self.process is None:
@@ -205,6 +216,7 @@ class StepFinder:
             if self._anchor:
                 self.cycle = Cycle()
                 self._restart("cycle")
+            self._modules.chosen[id(module)] = module
             self._anchor, self._is_whole, self._mentions_training = (
                 key,
                 True,
@@ -227,6 +239,25 @@ class StepFinder:
 
         return watched
 
+    def _watch_new_sites(self, enter: Any) -> Any:
+        """Where gradients are turned off for the first time, a model that is new to us may be called."""
+
+        def watched(*args: Any) -> Any:
+            if not torch.compiler.is_compiling() and self._modules.outermost is None and self.process != -1:
+                frame = sys._getframe(1)
+                frame = frame.f_back if frame.f_code.co_name == "decorate_context" and frame.f_back else frame
+                if (site := (id(frame.f_code), frame.f_lasti)) not in self._sites:
+                    self._sites.add(site)
+                    self._watch_all(steps=1)
+            return enter(*args)
+
+        return watched
+
+    def _watch_all(self, steps: int) -> None:
+        self._watch_all_until = max(self._watch_all_until, self.last.completed + steps)
+        if not self._modules.watches_all:
+            self._modules.watch_all()
+
     def _watch_gradients(self, leave: Any) -> Any:
         """A step that always opens with an evaluation begins again when that is over."""
 
@@ -247,6 +278,7 @@ class StepFinder:
         self._iteration[Call(BACKWARD, self._backward_passes, True)] += 1
 
     def _optimizers_stepped(self, optimizers: list[Optimizer]) -> None:
+        self._entered_s = perf_counter()
         ended = self._rounds.stepped(optimizers)
         if self._named:
             return
@@ -267,6 +299,7 @@ class StepFinder:
 
     def _update_skipped(self) -> None:
         if not self._named and self.process and not self._anchor:
+            self._entered_s = perf_counter()
             self._rounds.so_far.clear()
             self._reach(self.last.completed, typical=False)
 
@@ -295,6 +328,8 @@ class StepFinder:
 
     def _restart(self, change: Change) -> None:
         self.kinds, self._is_whole = Kinds(), False
+        self._watch_all_until = 0
+        self._watch_all(_STEPS_WATCHING_ALL if change == "training" else 3)
         if self.process in (None, os.getpid()):
             self._listener.restart(change)
 
@@ -302,8 +337,12 @@ class StepFinder:
         self.process = self.process or os.getpid()
         if torch_hooks.in_cuda_graph():
             return None if self.expects_training else self._listener.give_up(_IN_A_GRAPH)
-        self.last = Boundary(completed, typical, tuple(self._shapes), self.kinds.usual_shapes)
+        self.last = Boundary(
+            completed, typical, tuple(self._shapes), self.kinds.usual_shapes, perf_counter() - self._entered_s
+        )
         self._iteration, self._step, self._shapes, self._backward_passes = Counter(), set(), [], 0
+        if self._modules.watches_all and completed >= self._watch_all_until:
+            self._modules.watch_chosen()
         return self._listener.boundary(self.last) if self.process == os.getpid() else None
 
 

@@ -1,7 +1,10 @@
 """The places where PyTorch lets us see module calls and optimizers. Each can be undone."""
 
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -42,33 +45,83 @@ def tensors_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
-class ModuleCalls(threading.local):
-    """`called(module, inputs)` before each call of an outermost module, and of any other that `wanted` picks.
+class ModuleCalls:
+    """`called(module, inputs, caller)` before each call of an outermost module, and of any that `wanted` picks.
 
     It may give a function to be called with the result. Forward hooks would be copied and pickled with a module,
     and turn fused fast paths off.
     """
 
-    outermost: Module | None = None
+    def __init__(self, called: Callable[..., Any], wanted: Callable[[Module], bool] | None) -> None:
+        self._called, self._wanted, self._running = called, wanted, threading.local()
+        self.chosen = weakref.WeakValueDictionary[int, Module]()
+        """By identity: those that `watch_chosen` watches."""
+        self._undos: list[Undo] = []
+        self.watches_all = False
+        self.watch_all()
 
-    def watch(self, called: Callable[[Module, Any], Any], wanted: Callable[[Module], bool] | None) -> Undo:
+    @property
+    def outermost(self) -> Module | None:
+        return getattr(self._running, "outermost", None)
+
+    def watch_all(self) -> None:
+        """That slows every call, so it is not for the steps that are timed."""
+
         def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
             def watched(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-                if is_compiling() or (self.outermost is not None and not (wanted and wanted(module))):
+                if is_compiling() or not self.watches_all:
                     return call(module, *args, **kwargs)
-                outer, returned = self.outermost, called(module, (args, kwargs))
-                self.outermost = module if outer is None else outer
-                try:
-                    result = call(module, *args, **kwargs)
-                finally:
-                    self.outermost = outer
-                if returned:
-                    returned(result)
-                return result
+                return self._run(module, partial(call, module), args, kwargs)
 
             return watched
 
-        return replace(Module, "__call__", wrap)
+        self.close()
+        self._undos, self.watches_all = [replace(Module, "__call__", wrap)], True
+
+    def watch_chosen(self) -> None:
+        self.close()
+        self._undos = list(map(self._watch_one, list(self.chosen.values())))
+
+    def close(self) -> None:
+        self.watches_all = False
+        while self._undos:
+            self._undos.pop()()
+
+    def _watch_one(self, module: Module) -> Undo:
+        """Through the slot of `Module.compile`, which is neither copied nor pickled. It keeps nothing alive."""
+        reference: Any = weakref.ref(module)
+        compiled = vars(module).get("_compiled_call_impl")
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            call = compiled or reference()._call_impl
+            return call(*args, **kwargs) if is_compiling() else self._run(reference(), call, args, kwargs)
+
+        def undo() -> None:
+            if reference() is not None and vars(reference()).get("_compiled_call_impl") is watched:
+                vars(reference())["_compiled_call_impl"] = compiled
+
+        vars(module)["_compiled_call_impl"] = watched
+        return undo
+
+    def _run(self, module: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer = self.outermost
+        # The watch may change while a call is under way, which then comes here twice.
+        if module is getattr(self._running, "latest", None) or not (
+            outer is None or (self._wanted and self._wanted(module))
+        ):
+            return call(*args, **kwargs)
+        caller = sys._getframe(2)
+        while caller.f_back and caller.f_code.co_name in ("_wrapped_call_impl", "__call__", "watched"):
+            caller = caller.f_back
+        returned = self._called(module, (args, kwargs), caller)
+        self._running.outermost, self._running.latest = module if outer is None else outer, module
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._running.outermost, self._running.latest = outer, None
+        if returned:
+            returned(result)
+        return result
 
 
 def watch_new_optimizers(created: Callable[[Optimizer], None]) -> Undo:

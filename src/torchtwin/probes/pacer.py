@@ -39,7 +39,9 @@ class Pacer:
     def before_step(self) -> None:
         next(self._script)
 
-    def after_step(self, *, typical: bool = True) -> None:
+    def after_step(self, *, typical: bool = True, late_s: float = 0.0) -> None:
+        """As in `Boundary`."""
+        self._late_s = late_s
         self._typical.append(typical)
         next(self._script)
 
@@ -76,7 +78,7 @@ class Pacer:
                 )
                 starts.append(clock.mark())
                 yield
-                marks.append((starts[-1], clock.mark()))
+                marks.append((starts[-1], clock.mark(self._late_s)))
                 cpu_s, wall_s, faults = (
                     cpu_s + time.process_time(),
                     wall_s + time.perf_counter(),

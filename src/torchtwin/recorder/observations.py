@@ -63,7 +63,7 @@ class Observation:
         self._start, self.start_us = self._clock.mark(), now_us()
 
     def end(self, step: Boundary) -> None:
-        self.end_us, self._stop = now_us(), self._clock.mark()
+        self.end_us, self._stop = now_us() - step.late_s * 1e6, self._clock.mark(step.late_s)
         self.page_faults += page_faults()
         self.host_unit_us += host.unit_us() / 2
         self.step = step

@@ -101,7 +101,7 @@ class Verify(Capture):
 
     def boundary(self, step: Boundary) -> None:
         if self._pacer:
-            self._pacer[0].after_step(typical=step.typical)
+            self._pacer[0].after_step(typical=step.typical, late_s=step.late_s)
         elif (start := self._pace.start) is None:
             super().boundary(step)
         elif start.training == self.steps.training and step.completed > start.completed:

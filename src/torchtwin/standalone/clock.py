@@ -16,9 +16,10 @@ class StepClock:
         """With no `gpu`, it is the current one."""
         self._cuda, self._gpu = cuda, gpu
 
-    def mark(self) -> Any:
+    def mark(self, ago_s: float = 0.0) -> Any:
+        """An event cannot be placed in the past."""
         if not self._cuda:
-            return time.perf_counter()
+            return time.perf_counter() - ago_s
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._gpu))
         return event
