@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import torch
 
 from torchtwin.agent.job import Job
 from torchtwin.agent.script import History, Script
@@ -42,7 +43,11 @@ def native(path):
 def train(paths):
     model(torch.from_numpy(np.stack([np.load(path) for path in paths]))).square().mean().backward()
 
-KINDS = {"train": train, "raw": lambda paths: list(map(raw, paths)), "native": lambda paths: list(map(native, paths))}
+def unpickle(paths):
+    model(torch.stack([torch.load(path + ".pt") for path in paths])).square().mean().backward()
+
+KINDS = {"train": train, "unpickle": unpickle}
+KINDS |= {"raw": lambda paths: list(map(raw, paths)), "native": lambda paths: list(map(native, paths))}
 for line in sys.stdin:
     kind, first = line.split()
     paths = [f"data/{number}.npy" for number in range(int(first), int(first) + 1000)]
@@ -52,6 +57,7 @@ for line in sys.stdin:
 """
 ROUNDS = 60
 CASES = {
+    "a training step on torch.load, the same files again": ("unpickle", False),
     "a training step on np.load, the same files again": ("train", False),
     "a training step on np.load, new files each time": ("train", True),
     "nothing but open and read, the same files again": ("raw", False),
@@ -85,6 +91,8 @@ def main():
                 np.save(folder / f"data/{number}.npy", np.zeros(1024, np.float32))
             else:
                 (folder / f"data/{number}.npy").touch()
+        for number in range(1000):
+            torch.save(torch.zeros(1024), folder / f"data/{number}.npy.pt")
         os.sync()
         for private in (False, True):
             times = []
