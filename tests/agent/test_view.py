@@ -164,6 +164,20 @@ def test_an_allowed_folder_can_be_removed_and_made_again(project):
     assert [path.name for path in (project / "out").iterdir()] == ["a"]
 
 
+def test_a_link_in_an_allowed_folder_is_followed_to_where_it_now_leads(project):
+    source = """
+    import os
+    for target in ("deep", ".."):
+        os.symlink(target, "out/draft"), os.replace("out/draft", "out/now")
+        open("out/now/notes.txt", "w").write(target)
+        print(*sorted(os.listdir("out/now")))
+    os.remove("out/now"), os.mkdir("out/now"), os.stat("out/now"), os.rmdir("out/now")
+    os.symlink("..", "out/now"), open("out/now/notes.txt", "w")
+    """
+    assert in_view(project, source, "out").stdout == "1.pt notes.txt\nlatest notes.txt out\n"
+    assert [(project / name).read_text() for name in ("out/deep/notes.txt", "notes.txt")] == ["deep", "old\n"]
+
+
 def test_an_old_file_is_not_moved_out_of_an_allowed_path_to_be_lost(project):
     source = "import os; open('out/new', 'w'); os.rename('out/new', 'new'); os.rename('out', 'backup')"
     done = in_view(project, source, "out", status=1)

@@ -101,7 +101,8 @@ class Changes(Paths):
         place, shadow, delete = self.place(name), self.shadow(name), rmdir if folder else unlink
         if self.is_real(name):
             self.made.discard(name)
-            return delete(name)
+            delete(name)
+            return self._announce()
         self._check_removable(path, name, folder=folder)
         self._check_writable(path, split(name)[0])
         if mode_of(shadow):
@@ -119,7 +120,9 @@ class Changes(Paths):
             raise _error(errno.ENOENT, source)
         if old == new or (self.is_real(old) and self.is_real(new)):
             (self.made.add if old in self.made else self.made.discard)(new)
-            return rename(old, new) if old != new else None
+            if old != new:
+                rename(old, new)
+            return self._announce()
         if is_under(new, old):
             raise _error(errno.EINVAL, source)
         if mode_of(self.place(new)):
@@ -165,6 +168,7 @@ class Changes(Paths):
         if not self.is_real(new) and mode_of(self.place(new)):
             self.remove(new)
         rename(draft, new if self.is_real(new) else self.to_make(new))
+        self._announce()
         return self.remove(old)
 
     def _check_removable(self, path: str, name: str, *, folder: bool) -> None:
@@ -196,6 +200,10 @@ class Changes(Paths):
                 end = journal.tell()
             size.write(struct.pack("Q", end))
         self._catch_up()
+
+    def _announce(self) -> None:
+        """A real path may now lead elsewhere, so every process must forget what it knew."""
+        self._record({self.folder: INHERIT})
 
     def _log(self, path: str, name: str) -> None:
         """For the line that says what was held back. Temporary files are no news."""

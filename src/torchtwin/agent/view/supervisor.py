@@ -101,7 +101,7 @@ class _Call:
         place = view.to_open(path, flags) if flags & WRITING or not self._is_direct(path) else None
         if is_listing and stat.S_ISDIR(mode_of(place or view.find(path))):
             listing = view.to_list(view.name(path))
-            place = place and listing if listing == view.find(path) else listing
+            place = place if listing == view.find(path) else listing
         if place is None or view.is_system(place):
             return None
         if not self._may_block and stat.S_ISFIFO(mode_of(place)):
@@ -155,15 +155,21 @@ class _Call:
         return 0
 
     def _link(self, source: str, target: str) -> int:
-        if source.startswith("/proc/"):  # a file made with O_TMPFILE gets its name
-            own = source.replace("/proc/self", self._process)
+        own = source.replace("/proc/self", self._process, 1)
+        if (
+            source.startswith("/proc/") and not os.stat(own).st_nlink
+        ):  # a file made with O_TMPFILE gets its name
             seccomp.libc.linkat(
                 _CWD, os.fsencode(own), _CWD, os.fsencode(self._view.to_make(target)), _FOLLOW
             )
             if not mode_of(self._view.find(target)):
                 raise OSError(ctypes.get_errno(), target)
         else:
-            self._view.hard_link(source, target, bool(self._values.get("options", 0) & _FOLLOW))
+            self._view.hard_link(
+                os.readlink(own) if source.startswith("/proc/") else source,
+                target,
+                bool(self._values.get("options", 0) & _FOLLOW),
+            )
         return 0
 
     def _change(self, path: str) -> int | None:
