@@ -30,8 +30,9 @@ from torchtwin.agent.rollouts import Rollouts
 from torchtwin.agent.rounds import PATIENCE, Rounds
 from torchtwin.agent.sources import owner_of
 
-Change = Literal["training", "cycle", "phase"]
-"""Training has begun; a step now has other bounds; or another kind of step has become the usual one."""
+Change = Literal["training", "cycle", "evaluation", "phase"]
+"""Training has begun; a step now has other bounds; it will `resume`, perhaps on one rank alone; or another kind of
+step has become the usual one."""
 
 _MOST_SHAPES = 1024
 _CALLS_OF_A_NEW_ANCHOR = 32
@@ -310,7 +311,7 @@ class StepFinder:
             self._rollouts.end_iteration(calls)
             if self._evaluations != (evaluations := self._rollouts.evaluations):
                 self._evaluations = evaluations
-                self._restart("cycle")
+                self._restart("evaluation")
         if self.cycle.add(() if self._named else calls, self._rollouts.found, trains=self._has_gradients):
             self._restart("cycle")
         if self.cycle.lead and self.cycle.lead not in calls:

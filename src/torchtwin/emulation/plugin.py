@@ -65,6 +65,8 @@ class RealRank(Plugin):
             self._emulation.play_peers()
 
     def restart(self, change: Change) -> None:
+        if change == "evaluation":  # a lap cannot begin again
+            return
         if self._process == os.getpid():
             self._report(all_steps=True)
             self._send("restart", change)

@@ -88,7 +88,7 @@ class StepChooser:
         elif self._session and self._census and has_recorded:
             # Part of a cycle is a last resort.
             lasted = self._lasted(self._session) if change == "phase" else 0
-            if not self._longest or lasted >= self._longest[0] or change == "cycle":
+            if not self._longest or lasted >= self._longest[0] or change != "phase":
                 self._longest = lasted, self._session, self._census
         self._session = self._census = self._watch = None
         self._is_settled, self._seen = False, 0

@@ -102,7 +102,7 @@ class RankObserver(Plugin):
             force_eager()
             self._session = Session(0, 1, lambda: self.steps.optimizers)
         self._session.boundary(step)
-        return not self._session.is_complete
+        return True  # even if the session is complete: all ranks must stop together
 
     def _conclude(self) -> RankReport:
         report = self._own_report()
