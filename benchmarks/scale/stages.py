@@ -13,7 +13,7 @@ def capture(twin, kind, ops):
     from torchtwin import capture
 
     script = Path(__file__).with_name("train.py")
-    return lambda: capture([sys.executable, str(script), kind, ops], twin, force=True)
+    return lambda: capture([sys.executable, str(script), kind, ops], twin, skip=2, force=True)
 
 
 def load(twin, *_):
