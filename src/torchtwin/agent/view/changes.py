@@ -10,9 +10,7 @@ from functools import cached_property
 from os import access, chmod, link, lstat, mkdir, readlink, rename, rmdir, statvfs, symlink, unlink, utime
 from os.path import split
 
-from torchtwin.agent.view.paths import INHERIT, Paths, is_under, mode_of
-
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+from torchtwin.agent.view.paths import INHERIT, WRITING, Paths, is_under, mode_of
 
 _MOST_LISTED = 20_000
 _open = open

@@ -6,13 +6,28 @@ A *name* is an absolute path with no links, as the script sees it. A *place* is 
 import errno
 import mmap
 from contextlib import suppress
-from os import O_DIRECTORY, O_RDONLY, close, fsdecode, getcwd, lstat, readlink, scandir, strerror
+from os import (
+    O_CREAT,
+    O_DIRECTORY,
+    O_RDONLY,
+    O_RDWR,
+    O_TRUNC,
+    O_WRONLY,
+    close,
+    fsdecode,
+    getcwd,
+    lstat,
+    readlink,
+    scandir,
+    strerror,
+)
 from os import open as open_descriptor
 from os.path import join, normpath, split
 from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
 
 DIRECT = 0x7FFF_0000
 """As a `dir_fd`, which an absolute path does not use, it tells the supervisor that the path is a place."""
+WRITING = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC
 INHERIT = "-"
 """In the journal, it takes an entry back."""
 

@@ -19,13 +19,12 @@ from os import lstat
 from typing import Any
 
 from torchtwin.agent.patches import Function, Patches
-from torchtwin.agent.view.paths import DIRECT, Paths, mode_of
+from torchtwin.agent.view.paths import DIRECT, WRITING, Paths, mode_of
 
 _DATA_SET_FILES = 256
 _SUPERVISED = (
     "mkdir rmdir remove unlink rename replace link symlink chmod chown utime truncate listdir scandir"
 )
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # They open files as Python does, with O_CLOEXEC, so the supervisor does not see them read.
 _NATIVE_READERS = (
     ("safetensors._safetensors_rust", "safe_open"),
@@ -78,7 +77,7 @@ def install(view: Paths) -> None:
     def opening_descriptors(original: Function) -> Function:
         readers = [reading(original, follow, dir_fd=DIRECT) for follow in (True, False)]
         return lambda path, flags, *args, **kwargs: (
-            original if flags & _WRITING else readers[bool(flags & os.O_NOFOLLOW)]
+            original if flags & WRITING else readers[bool(flags & os.O_NOFOLLOW)]
         )(path, flags, *args, **kwargs)
 
     def opening(original: Function) -> Function:

@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtwin.agent.view.changes import WRITING
-from torchtwin.agent.view.paths import DIRECT
+from torchtwin.agent.view.paths import DIRECT, WRITING
 
 AT_EMPTY_PATH = 0x1000
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from torchtwin.agent.view import seccomp
-from torchtwin.agent.view.changes import WRITING, Changes, RefusedError
-from torchtwin.agent.view.paths import is_under, mode_of
+from torchtwin.agent.view.changes import Changes, RefusedError
+from torchtwin.agent.view.paths import WRITING, is_under, mode_of
 
 _CWD, _NOFOLLOW, _REMOVE_FOLDER, _FOLLOW, _NO_REPLACE = -100, 0x100, 0x200, 0x400, 1
 _BUSY_READS, _BUSY_S = 1000, 5
