@@ -70,6 +70,6 @@ def allowed_paths(allow_writes: AllowWrites) -> tuple[str, ...]:
     return tuple(str(Path(path).expanduser().absolute()) for path in paths)
 
 
-def shown_path(path: str) -> str:
+def shown_path(path: PathLike) -> str:
     """From the working directory, if it lies there."""
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path
+    return str(Path(path).relative_to(Path.cwd()) if Path(path).is_relative_to(Path.cwd()) else path)

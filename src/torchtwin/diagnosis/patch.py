@@ -10,9 +10,10 @@ from itertools import accumulate, takewhile
 from operator import eq
 from pathlib import Path
 
+from torchtwin.agent.script import shown_path
 from torchtwin.diagnosis.source import edits
 from torchtwin.diagnosis.source.files import SourceFile, split_lines
-from torchtwin.diagnosis.suspects import Suspect, shown_path
+from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import replace_files
 from torchtwin.results.diagnose import Finding

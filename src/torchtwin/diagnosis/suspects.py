@@ -2,8 +2,8 @@
 
 import ast
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from torchtwin.agent.script import shown_path
 from torchtwin.diagnosis.rules import Match, Rule, all_rules
 from torchtwin.diagnosis.source.asynchrony import unguarded_work
 from torchtwin.diagnosis.source.edits import Edit, UnsafeError, require
@@ -84,10 +84,6 @@ def costliest_first(suspects: list[Suspect]) -> list[Suspect]:
     return sorted(
         suspects, key=lambda each: (each.cost_ms is None, -(each.cost_ms or 0), each.file.path, each.line)
     )
-
-
-def shown_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _is_in(accounted: set[ast.AST], match: Match) -> bool:
