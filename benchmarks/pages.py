@@ -21,12 +21,19 @@ from pathlib import Path
 import numpy as np
 
 import torchtwin
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, tensor_spec
-from torchtwin.twin.model import Environment, Rank, Step, Twin
-from torchtwin.twin.program import NONE, Content
-from torchtwin.twin.timings import HostTimes, Kernels
+from torchtwin.ops import Call, tensor_spec
+from torchtwin.twin import (
+    NONE,
+    Content,
+    Environment,
+    HostTimes,
+    Kernels,
+    ProgramBuilder,
+    Rank,
+    Step,
+    Twin,
+    file,
+)
 
 TRACE = "traces/public/astra-sim/megatron-tp8"
 MOST_MB, MOST_SECONDS, OPENINGS = 10, 3, 3

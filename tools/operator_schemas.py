@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import torch
 
-from torchtwin.formats.traces.schemas import TABLE, Schema, parse_schema
+from torchtwin.ops.schemas import TABLE, Schema, parse_schema
 
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 

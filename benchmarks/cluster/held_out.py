@@ -24,7 +24,7 @@ from benchmarks.cluster.runs import SETS, write_clusters
 FITS = {
     "host": ("torchtwin.api.plan.HOST_FACTOR", (2.1, 2.4, 2.7), "single", ("tp", "pp", "micro_batch")),
     "spread": (
-        "torchtwin.estimator.cluster.friction.DEVICE_SPREAD",
+        "torchtwin.estimator.friction.DEVICE_SPREAD",
         (0.0, 0.04),
         "multi",
         ("model", "tp", "pp"),

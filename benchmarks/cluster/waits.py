@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 
 from torchtwin.estimator.cluster import recorded
-from torchtwin.estimator.cluster.activity import Activity
-from torchtwin.estimator.cluster.job import Job, Machine, gpu_of
+
+from torchtwin.estimator import Job, Machine, gpu_of
+from torchtwin.estimator.activity import Activity
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.cluster_files import load_cluster
 

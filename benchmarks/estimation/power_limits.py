@@ -13,11 +13,11 @@ from pathlib import Path
 from statistics import mean
 
 import torch
+from torchtwin.estimator.workload import workload_of
 
 from benchmarks.estimation.fitting.tables import read_rows
 from benchmarks.estimation.gpu.workloads import ADAM, RESNET, Workload, images, text
 from torchtwin.estimator.on_gpu import price_step
-from torchtwin.estimator.workload import workload_of
 from torchtwin.hardware.gpus import catalog
 from torchtwin.recorder.fake.in_process import record_rank
 

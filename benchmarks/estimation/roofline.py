@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from torchtwin.estimator.kernels.lowering import Tf32, kernels_of
-from torchtwin.estimator.kernels.shapes import Fused, Streaming
+from torchtwin.ops import Tf32, kernels_of
+from torchtwin.ops.kernels import AttentionKernel, StreamingKernel
 
 
 def bounds_us(items, gpu, clock_mhz):
@@ -12,9 +12,9 @@ def bounds_us(items, gpu, clock_mhz):
     for shapes in items:
         math_us = memory_us = 0.0
         for shape in shapes:
-            if isinstance(shape, Streaming):
+            if isinstance(shape, StreamingKernel):
                 flops, rate, moved = 0, 1, shape.read + shape.written
-            elif isinstance(shape, Fused):
+            elif isinstance(shape, AttentionKernel):
                 scores = (
                     shape.batch
                     * shape.heads

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtwin.api.capture import capture
-from torchtwin.twin import file
-from torchtwin.twin.lifetimes import lifetimes, main_device
-from torchtwin.twin.operators.work import flops
+from torchtwin.ops import flops
+from torchtwin.twin import file, lifetimes, main_device
 
 SCRIPT = Path(__file__).parent / "scripts/small.py"
 CASES = {

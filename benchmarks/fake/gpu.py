@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torchtwin.api.capture import capture
-from torchtwin.twin import file
-from torchtwin.twin.lifetimes import lifetimes
+from torchtwin.twin import file, lifetimes
 
 ZOO = Path(__file__).parent / "scripts/zoo.py"
 MODELS = ("llama", "bert", "gpt2", "resnet", "resnet-bf16", "lstm", "layers")

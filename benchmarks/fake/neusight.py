@@ -8,9 +8,9 @@ from statistics import mean
 
 import torch
 import transformers
-
-from torchtwin.estimator.on_gpu import Settings, estimate_on_gpu
 from torchtwin.estimator.workload import workload_of
+
+from torchtwin.estimator import Settings, estimate_on_gpu
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.recorder.fake.in_process import record_rank
 

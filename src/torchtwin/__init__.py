@@ -7,11 +7,11 @@ twin never waits for torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchtwin import results
 from torchtwin.errors import ScriptError, TorchtwinError
 from torchtwin.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from torchtwin import results
     from torchtwin.api.calibrate_device import calibrate_device
     from torchtwin.api.calibrate_network import calibrate_network
     from torchtwin.api.capture import capture
@@ -67,6 +67,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'torchtwin' has no attribute {name!r}")
+        if name == "results":
+            return import_module("torchtwin.results")
         return getattr(import_module(f"torchtwin.api.{'record' if name == 'Recording' else name}"), name)
 
     def __dir__() -> list[str]:

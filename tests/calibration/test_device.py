@@ -11,10 +11,10 @@ from torchtwin.api.calibrate_device import calibrate_device
 from torchtwin.api.estimate import estimate
 from torchtwin.calibration import device
 from torchtwin.calibration.device import starting_gpu
-from torchtwin.estimator.fitting.measurements import KernelSet
+from torchtwin.calibration.kernel_fit import KernelSet
 from torchtwin.estimator.kernels.demand import GAP_US
-from torchtwin.estimator.kernels.lowering import Tf32, kernels_of
 from torchtwin.hardware.gpus.files import load_target
+from torchtwin.ops import Tf32, kernels_of
 
 RTX_3090 = SimpleNamespace(
     name="NVIDIA GeForce RTX 3090",

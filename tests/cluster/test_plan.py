@@ -6,14 +6,14 @@ import pytest
 
 from torchtwin.api.plan import plan
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.cluster.job import Machine, gpu_of
+from torchtwin.estimator import Machine, gpu_of
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.planning.pricing import Pricer, shortened
 from torchtwin.planning.search import candidates, price, search
 from torchtwin.reporters.terminal import render
 from torchtwin.strategies.__main__ import main as train
 from torchtwin.strategies.config import read_config
-from torchtwin.twin.lifetimes import lifetimes
+from torchtwin.twin import lifetimes
 
 JOB = {"gpus": 4, "batch": 8, "seq": 1024}
 KEYS = {

@@ -6,16 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from torchtwin.estimator.cluster.job import Machine, gpu_of
+from torchtwin.estimator import Machine, gpu_of
 from torchtwin.hardware.cluster_files import load_cluster
+from torchtwin.ops import WAIT, flops
 from torchtwin.planning.pricing import Pricer, model_flops
 from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.strategies.config import parse_config
 from torchtwin.strategies.layout import Layout
 from torchtwin.strategies.trainer import Trainer
-from torchtwin.twin.calls import WAIT
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.operators.work import flops
+from torchtwin.twin import lifetimes
 from torchtwin.twin.validation import check_program, check_twin
 
 GPT = parse_config({"n_embd": 512, "n_head": 8, "n_layer": 4, "n_positions": 256, "vocab_size": 2048})

@@ -6,21 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchtwin.estimator.cluster.predicted import predicted_twin
+from torchtwin.estimator.workload import workload_of
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator import timeline
-from torchtwin.estimator.cluster import friction
-from torchtwin.estimator.cluster.job import Job, Machine, gpu_of
-from torchtwin.estimator.cluster.predicted import predicted_twin
-from torchtwin.estimator.cluster.summary import summarise
-from torchtwin.estimator.on_gpu import Settings, estimate_on_gpu
-from torchtwin.estimator.workload import workload_of
+from torchtwin.estimator import Job, Machine, Settings, estimate_on_gpu, friction, gpu_of, summarise
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.twin import calls
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Collective, collective_call, tensor_spec
-from torchtwin.twin.model import Group, Rank, Step, Twin
-from torchtwin.twin.program import Content, Op, Operand
+from torchtwin.ops import Call, Collective, calls, collective_call, tensor_spec
+from torchtwin.reporters.reports.timeline import timeline
+from torchtwin.twin import Content, Group, Op, Operand, ProgramBuilder, Rank, Step, Twin
 from torchtwin.twin.validation import check_twin
 
 MATRIX = tensor_spec("float16", (4096, 4096), device="cuda")

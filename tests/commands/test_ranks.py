@@ -10,9 +10,9 @@ import pytest
 
 import torchtwin
 from tests.support import script, torchrun
-from torchtwin.standalone.ranks import first_host
+from torchtwin.replayer.runtime.ranks import first_host
 from torchtwin.twin import file
-from torchtwin.twin.slicing import Part, select
+from torchtwin.twin.passes import Part, select
 
 JOB = """
 import torch, torch.distributed as dist

@@ -16,7 +16,7 @@ from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import SourceFile
 from torchtwin.diagnosis.source.project import Project
 from torchtwin.diagnosis.suspects import find_suspects
-from torchtwin.emulation.fake_device.device import FakeDevice
+from torchtwin.fake_cuda.device import FakeDevice
 
 HEADER = """\
 import math

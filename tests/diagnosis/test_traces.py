@@ -4,12 +4,20 @@ import numpy as np
 import pytest
 
 from torchtwin.api.diagnose import diagnose
-from torchtwin.twin import calls, file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, TensorSpec
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import Op, Operand
-from torchtwin.twin.timings import HostTimes, Kernel, KernelKind, Kernels
+from torchtwin.ops import Call, TensorSpec, calls
+from torchtwin.twin import (
+    HostTimes,
+    Kernel,
+    KernelKind,
+    Kernels,
+    Op,
+    Operand,
+    ProgramBuilder,
+    Rank,
+    Step,
+    Twin,
+    file,
+)
 
 PRODUCT, ITEM = Call("aten::mm"), Call("aten::item")
 

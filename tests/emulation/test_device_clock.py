@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torchtwin.emulation.fake_device.device import FakeDevice
 from torchtwin.emulation.ledger import overlaps
 from torchtwin.emulation.settings import World
 from torchtwin.emulation.world import emulated
+from torchtwin.fake_cuda.device import FakeDevice
 
 
 class Driver:

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from torchtwin.estimator.on_gpu import Settings, estimate_on_gpu
 from torchtwin.estimator.workload import workload_of
+
+from torchtwin.estimator import Settings, estimate_on_gpu
 from torchtwin.hardware.gpus import catalog
 from torchtwin.recorder.fake.in_process import record_rank
 

@@ -12,12 +12,24 @@ from benchmarks.estimation.speed import layer
 from torchtwin.api.estimate import estimate
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.gpus import catalog
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Collective, collective_call, tensor_spec
-from torchtwin.twin.model import Environment, Group, Rank, Step, Twin
-from torchtwin.twin.program import NONE, Content, Op, Operand
-from torchtwin.twin.timings import HostTimes, Kernel, KernelKind, Kernels
+from torchtwin.ops import Call, Collective, collective_call, tensor_spec
+from torchtwin.twin import (
+    NONE,
+    Content,
+    Environment,
+    Group,
+    HostTimes,
+    Kernel,
+    KernelKind,
+    Kernels,
+    Op,
+    Operand,
+    ProgramBuilder,
+    Rank,
+    Step,
+    Twin,
+    file,
+)
 
 BIG = tensor_spec("float16", (8192, 8192), device="cuda")
 

@@ -2,13 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from torchtwin.estimator.kernels.lowering import Tf32, kernels_of
-from torchtwin.estimator.pricing import Prices
-from torchtwin.hardware.gpus import catalog
-from torchtwin.twin.calls import Call, Unknown, tensor_spec
 from torchtwin.twin.operators import families
-from torchtwin.twin.operators.work import flops, moved_bytes
+
+from torchtwin.estimator.kernels.prices import Prices
+from torchtwin.hardware.gpus import catalog
+from torchtwin.ops import Call, Tf32, Unknown, flops, kernels_of, moved_bytes, tensor_spec
 
 boards = st.sampled_from([name for name in catalog.boards() if name != "p4"])
 sizes = st.integers(1, 700).map(lambda size: 8 * size)

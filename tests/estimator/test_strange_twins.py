@@ -10,17 +10,30 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from rich.console import Console
+from torchtwin.twin.operators import families
 
 from torchtwin.api.estimate import estimate
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import Call, Collective, TensorSpec, calls, collective_call
 from torchtwin.reporters.terminal import render
-from torchtwin.twin import calls, file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Collective, TensorSpec, collective_call
-from torchtwin.twin.model import Environment, Group, Rank, Step, Twin
-from torchtwin.twin.operators import families
-from torchtwin.twin.program import NONE, Content, Op, Operand, Phase
-from torchtwin.twin.timings import HostTimes, Kernel, KernelKind, Kernels
+from torchtwin.twin import (
+    NONE,
+    Content,
+    Environment,
+    Group,
+    HostTimes,
+    Kernel,
+    KernelKind,
+    Kernels,
+    Op,
+    Operand,
+    Phase,
+    ProgramBuilder,
+    Rank,
+    Step,
+    Twin,
+    file,
+)
 
 sizes = st.sampled_from([0, 1, 1, 3, 8, 8, 64, 2**15, 2**30, 2**50])
 times = st.sampled_from([0.0, 1e-9, 3.0, 3.0, 1e11])

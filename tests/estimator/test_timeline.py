@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtwin.estimator.timeline import WAKE_US, Action, Schedule, simulate
+from torchtwin.estimator.simulator import WAKE_US, Action, Schedule, simulate
 
 LAUNCH = Action.LAUNCH
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
-
-from torchtwin.estimator.timeline import Action
 from torchtwin.estimator.workload import workload_of
+
+from torchtwin.estimator.simulator import Action
 from torchtwin.recorder.fake.in_process import record_rank
 
 # Each takes values and small whole numbers, both on the GPU.

@@ -14,13 +14,14 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtwin.agent.patches import Patches
-from torchtwin.emulation.fake_device.autocast import POLICIES, is_cast
-from torchtwin.emulation.fake_device.device import FakeDevice, device_of
-from torchtwin.emulation.fake_device.ranks import FakeRank
-from torchtwin.emulation.fake_device.remarks import Unsupported
-from torchtwin.emulation.fake_device.seat import Seat
+from torchtwin.fake_cuda.autocast import POLICIES, is_cast
+from torchtwin.fake_cuda.device import FakeDevice
+from torchtwin.fake_cuda.placement import device_of
+from torchtwin.fake_cuda.ranks import FakeRank
+from torchtwin.fake_cuda.remarks import Unsupported
+from torchtwin.fake_cuda.seat import Seat
 from torchtwin.recorder.fake.in_process import record_rank
-from torchtwin.twin.lifetimes import lifetimes
+from torchtwin.twin import lifetimes
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from tests.formats.made_up import (
     tensor,
 )
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.twin.calls import Collective
-from torchtwin.twin.program import NONE, Phase
+from torchtwin.ops import Collective
+from torchtwin.twin import NONE, Phase
 
 
 def test_an_old_pair_links_by_order_with_compute_and_collectives_together(tmp_path):

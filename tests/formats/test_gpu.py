@@ -7,7 +7,7 @@ from torch import nn
 import torchtwin
 from tests.formats.made_up import names, step_of
 from tests.formats.recording import record, training_step
-from torchtwin.twin.program import NONE
+from torchtwin.twin import NONE
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ from tests.formats.made_up import step_of
 from tests.formats.recording import record, training_step
 from tests.support import replayed_here
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.twin.operators.work import flops, moved_bytes
+from torchtwin.ops import flops, moved_bytes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -4,9 +4,8 @@ import pytest
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.formats import op_list
-from torchtwin.twin import file
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.operators.work import flops
+from torchtwin.ops import flops
+from torchtwin.twin import file, lifetimes
 
 NORM = [{"batch": 512, "dim": 64, "prec": "bf16"}, ["layernorm", "bf16"]]
 LINEAR = [{"batch": 1, "dimM": 256, "dimN": 512, "dimK": 64, "precM": "bf16"}, ["gemm", "tc", "bf16_bf16"]]

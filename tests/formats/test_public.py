@@ -7,8 +7,8 @@ import pytest
 
 from tests.formats.made_up import kernel_count, names, step_of
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.twin.calls import Unknown
-from torchtwin.twin.program import NONE
+from torchtwin.ops import Unknown
+from torchtwin.twin import NONE
 from torchtwin.twin.validation import check_program
 
 

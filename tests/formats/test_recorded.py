@@ -14,11 +14,10 @@ from tests.formats import recording
 from tests.formats.made_up import names, step_of
 from tests.formats.recording import record, training_step
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.formats.traces import schemas
 from torchtwin.formats.traces.names import ENUMS
+from torchtwin.ops import Symbol, Unknown, schemas
+from torchtwin.twin import Phase
 from torchtwin.twin import file as twin_file
-from torchtwin.twin.calls import Symbol, Unknown
-from torchtwin.twin.program import Phase
 
 
 def convolutional():

@@ -8,12 +8,11 @@ import pytest
 import torch
 from torch._C._autograd import DeviceType
 
+from torchtwin.ops import Call, calls
 from torchtwin.probes import profiler
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Entry, Place
-from torchtwin.twin import calls
-from torchtwin.twin.calls import Call
-from torchtwin.twin.program import Phase
+from torchtwin.twin import Phase
 
 MAIN, AUTOGRAD, OTHER = 1, 2, 3
 

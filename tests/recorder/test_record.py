@@ -7,9 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torchtwin
 from tests.support import op_counts, program_of, recorded, replayed_whole, trainer
-from torchtwin.twin import file
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.program import Phase
+from torchtwin.twin import Phase, file, lifetimes
 
 
 def small_training():

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from torchtwin.emulation.fake_device.device import FakeDevice
+from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.probes.memory import PeakMeter, live_tensor_bytes
 from torchtwin.recorder.fake.operators import FakeRecorder
-from torchtwin.standalone.clock import StepClock
+from torchtwin.replayer.runtime.clock import StepClock
 
 EVERYWHERE = pytest.mark.parametrize("fake", [True, pytest.param(False, marks=pytest.mark.gpu)])
 

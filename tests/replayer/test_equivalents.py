@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from torchtwin.standalone.equivalents import TABLE, equivalent, portable
+from torchtwin.ops.schemas import TABLE
+from torchtwin.replayer.runtime.equivalents import equivalent, portable
 
 aten = torch.ops.aten
 

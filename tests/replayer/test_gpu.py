@@ -5,13 +5,10 @@ import torch
 
 from tests.replayer.features import CASES
 from tests.support import recorded, replayed_whole
+from torchtwin.ops import Call, TensorSpec
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.single import prepared
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, TensorSpec
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import Content, Op, Operand
+from torchtwin.twin import Content, Op, Operand, ProgramBuilder, Rank, Step, Twin, file
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
 

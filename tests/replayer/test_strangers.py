@@ -9,14 +9,21 @@ import pytest
 import torch
 
 import torchtwin
+from torchtwin.ops import Call, Symbol, TensorSpec
 from torchtwin.replayer.binding import CannotReplay, bindings
 from torchtwin.replayer.permitted import is_built_in
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Symbol, TensorSpec
-from torchtwin.twin.model import Environment, Rank, Step, Twin
-from torchtwin.twin.program import Content, Op, Operand
-from torchtwin.twin.timings import HostTimes
+from torchtwin.twin import (
+    Content,
+    Environment,
+    HostTimes,
+    Op,
+    Operand,
+    ProgramBuilder,
+    Rank,
+    Step,
+    Twin,
+    file,
+)
 
 SPEC = TensorSpec("float32", (4,))
 

@@ -5,12 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchtwin.ops import Control
 from torchtwin.recorder.arguments import spec_of
 from torchtwin.recorder.summarise import summarise
 from torchtwin.replayer.recipes import recipe_for, recipe_for_control
+from torchtwin.replayer.runtime.workspace import fill
 from torchtwin.replayer.stage import Stage
-from torchtwin.standalone.workspace import fill
-from torchtwin.twin.operators.controls import Control
 
 
 def imitation(tensor, control=None):

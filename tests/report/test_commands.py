@@ -9,11 +9,11 @@ from tests import support
 from tests.report.samples import result_of
 from tests.report.twins import twin_file
 from torchtwin.cli.main import main
-from torchtwin.results.compare import CompareResult, Comparison, Flip, Gate, OnTarget, Place, Ranking, Score
-from torchtwin.results.diagnose import Finding
-from torchtwin.results.emulate import EmulatedCase, EmulateResult
-from torchtwin.results.fix import Applied, FixResult
-from torchtwin.results.verify import Usage
+from torchtwin.results import CompareResult, EmulateResult, FixResult
+from torchtwin.results.compare import Comparison, Flip, Gate, OnTarget, Place, Ranking, Score
+from torchtwin.results.diagnose import Applied, Finding
+from torchtwin.results.emulate import EmulatedCase
+from torchtwin.results.replay import Usage
 
 STEP = ["Roofline", "Memory over time"]
 LOOP = """import torch

@@ -6,7 +6,7 @@ import torchtwin
 from benchmarks.pages import NEXT_PAINT, TRACE, large_twin
 from tests.report.twins import LAYERS, twin_file
 from torchtwin.cli.main import main
-from torchtwin.reporters.html import timeline
+from torchtwin.reporters.reports import timeline
 from torchtwin.twin import file
 
 GUTTER, ROW = 92, 19

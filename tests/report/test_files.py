@@ -6,13 +6,13 @@ import sys
 
 import numpy as np
 import pytest
+from torchtwin.results.exhibit import exhibit_of
 
 import torchtwin
 from tests.report.twins import twin_file
 from torchtwin.cli.main import main
-from torchtwin.reporters.html.plotting import Axis, Chart, Point, Series, plot
-from torchtwin.reporters.html.tracks import Track
-from torchtwin.results.exhibit import exhibit_of
+from torchtwin.reporters.charts import Axis, Chart, Point, Series, plot
+from torchtwin.reporters.reports.tracks import Track
 
 
 @pytest.fixture

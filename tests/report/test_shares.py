@@ -8,14 +8,10 @@ import torchtwin
 from benchmarks.pages import unrepeating_twin
 from tests.report.twins import twin_file
 from torchtwin.cli.main import main
-from torchtwin.overview.shares import shares_of
-from torchtwin.reporters.html.tracks import tracks_of
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import NONE, Op
-from torchtwin.twin.timings import Kernel, KernelKind, Kernels
+from torchtwin.ops import Call
+from torchtwin.reporters.reports.tracks import tracks_of
+from torchtwin.twin import NONE, Kernel, KernelKind, Kernels, Op, ProgramBuilder, Rank, Step, Twin, file
+from torchtwin.twin.breakdown import shares_of
 
 
 def saved(path, step):

@@ -2,12 +2,8 @@
 
 import numpy as np
 
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, tensor_spec
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import Content, Op, Operand
-from torchtwin.twin.timings import HostTimes
+from torchtwin.ops import Call, tensor_spec
+from torchtwin.twin import Content, HostTimes, Op, Operand, ProgramBuilder, Rank, Step, Twin, file
 
 LAYERS = [("aten::mm", "Net.first", 40), ("aten::add", "Net.first", 10), ("aten::mm", "Net.second", 50)]
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 from pytest import approx
 
+from torchtwin.ops import Collective
 from torchtwin.scoring import formulas
 from torchtwin.scoring.code import read_code, source_files
 from torchtwin.scoring.work import sent_bytes
 from torchtwin.strategies.groups import Group
 from torchtwin.strategies.layout import Layout
 from torchtwin.strategies.weights import Weight, make_unit
-from torchtwin.twin.calls import Collective
 
 
 def test_a_step_takes_as_long_as_its_slowest_rank():

@@ -3,8 +3,10 @@ import io
 
 from pytest import approx
 
-from torchtwin.reporters.scorecard_files import csv_text, markdown_text
-from torchtwin.results.compare import CompareResult, Score
+from torchtwin.reporters.markdown import markdown_text
+from torchtwin.reporters.spreadsheet import csv_text
+from torchtwin.results import CompareResult
+from torchtwin.results.compare import Score
 from torchtwin.scoring.ranking import compare_scores
 
 

@@ -11,7 +11,7 @@ from torchtwin.scoring.work import work_of
 from torchtwin.strategies.config import ModelConfig
 from torchtwin.strategies.layout import Layout
 from torchtwin.strategies.trainer import Trainer
-from torchtwin.twin.program import Phase
+from torchtwin.twin import Phase
 
 MODEL = ModelConfig(layers=4, hidden=64, heads=2, kv_heads=2, head_size=32, feed_forward=64, vocabulary=128)
 

@@ -5,13 +5,24 @@ from dataclasses import replace
 import numpy as np
 
 from tests.twin.samples import SPEC, every_field, layered, operand, program_of, twin_of
-from torchtwin.twin import limits
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Collective, TensorSpec, collective_call
-from torchtwin.twin.columns import Repeat
-from torchtwin.twin.model import Group, Rank, Step, Twin
-from torchtwin.twin.program import NONE, Op, Operand
-from torchtwin.twin.timings import HostTimes, Kernel, KernelKind, Kernels, UnseenWork
+from torchtwin.ops import Call, Collective, TensorSpec, collective_call
+from torchtwin.twin import (
+    NONE,
+    Group,
+    HostTimes,
+    Kernel,
+    KernelKind,
+    Kernels,
+    Op,
+    Operand,
+    ProgramBuilder,
+    Rank,
+    Repeat,
+    Step,
+    Twin,
+    UnseenWork,
+    limits,
+)
 
 NEGATE = Call("aten::neg", "", (SPEC,), (SPEC,))
 

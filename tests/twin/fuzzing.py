@@ -16,13 +16,13 @@ from pathlib import Path
 
 import msgspec
 import zstandard
+from torchtwin.twin.operators import families
 
 from tests.twin.samples import FIXTURES, program_of, twin_of
 from torchtwin import TorchtwinError
 from torchtwin.cli.main import main
+from torchtwin.ops import Call, TensorSpec, Unknown
 from torchtwin.twin import file
-from torchtwin.twin.calls import Call, TensorSpec, Unknown
-from torchtwin.twin.operators import families
 
 INTEGERS = [0, 1, 2, 3, -1, -2, 65, 60_000, 2**20, 2**31, 2**40, 2**62 - 1024, 2**64 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 5e-324, 1e-5, 2.0, 9e9, 9e12, -9e12, 1e300, math.inf, -math.inf, math.nan]

@@ -5,13 +5,30 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtwin.twin import calls
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Collective, Complex, Symbol, TensorSpec, Unknown, collective_call
-from torchtwin.twin.model import Environment, Group, Rank, Step, Twin
-from torchtwin.twin.program import HANDED_ON, KEPT, Content, Op, Operand, Phase
-from torchtwin.twin.summaries import FloatSummary, IntegerSummary, MaskSummary, SegmentSummary
-from torchtwin.twin.timings import HostTimes, Kernel, KernelKind, Kernels, UnseenWork
+from torchtwin.ops import Call, Collective, Complex, Symbol, TensorSpec, Unknown, calls, collective_call
+from torchtwin.twin import (
+    HANDED_ON,
+    KEPT,
+    Content,
+    Environment,
+    FloatSummary,
+    Group,
+    HostTimes,
+    IntegerSummary,
+    Kernel,
+    KernelKind,
+    Kernels,
+    MaskSummary,
+    Op,
+    Operand,
+    Phase,
+    ProgramBuilder,
+    Rank,
+    SegmentSummary,
+    Step,
+    Twin,
+    UnseenWork,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPEC = TensorSpec("float32", (4, 4))

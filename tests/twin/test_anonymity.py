@@ -11,10 +11,9 @@ import torchtwin
 from tests.support import recorded, replayed_here
 from tests.twin.fuzzing import document_of, packed
 from tests.twin.samples import FIXTURES, program_of, twin_of
+from torchtwin.ops import Call, TensorSpec, Unknown
 from torchtwin.twin import file
-from torchtwin.twin.anonymity import anonymize
-from torchtwin.twin.calls import Call, TensorSpec, Unknown
-from torchtwin.twin.slicing import Part, select
+from torchtwin.twin.passes import Part, anonymize, select
 
 SECRET = "Quokka"
 PUBLIC_KEYS = {"origin", "type", "kind", "role", "dtype", "device", "layout", "reduction", "writer"}

@@ -9,13 +9,9 @@ from hypothesis import strategies as st
 
 from tests.twin.samples import SPEC, layered, operand, twin_of
 from torchtwin import TorchtwinError
-from torchtwin.twin import file
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.calls import Call, Complex, Symbol, Unknown
+from torchtwin.ops import Call, Complex, Symbol, Unknown
+from torchtwin.twin import KEPT, Environment, Group, Op, ProgramBuilder, Rank, Step, Twin, file, lifetimes
 from torchtwin.twin.folding import fold
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.model import Environment, Group, Rank, Step, Twin
-from torchtwin.twin.program import KEPT, Op
 
 
 def round_trip(twin):

@@ -6,11 +6,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
-
-from torchtwin.twin.calls import Call, Symbol, Unknown, tensor_spec
 from torchtwin.twin.operators import families
-from torchtwin.twin.operators.families import Family, family
-from torchtwin.twin.operators.work import flops, is_view, moved_bytes
+
+from torchtwin.ops import Call, Family, Symbol, Unknown, family, flops, is_view, moved_bytes, tensor_spec
 
 aten = torch.ops.aten
 

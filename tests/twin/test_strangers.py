@@ -16,12 +16,8 @@ from tests.twin import fuzzing
 from tests.twin.extremes import EXTREMES, NEGATE
 from tests.twin.samples import FIXTURES, SPEC, every_field, layered, program_of, twin_of
 from torchtwin import TorchtwinError
-from torchtwin.twin import file, limits
-from torchtwin.twin.calls import Call, Collective, TensorSpec
-from torchtwin.twin.columns import Repeat
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import Scope
+from torchtwin.ops import Call, Collective, TensorSpec
+from torchtwin.twin import Rank, Repeat, Scope, Step, Twin, file, lifetimes, limits
 
 SOUND = (FIXTURES / "v1-every-field.twin").read_bytes()
 HEADER = SOUND[:12]

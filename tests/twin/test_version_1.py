@@ -13,9 +13,8 @@ import torchtwin
 from tests.twin.fuzzing import document_of, packed
 from tests.twin.samples import FIXTURES, every_field
 from torchtwin import TorchtwinError
-from torchtwin.twin import file
+from torchtwin.twin import Program, file
 from torchtwin.twin.document import Document
-from torchtwin.twin.program import Program
 
 TWINS = sorted(FIXTURES.glob("v1-*.twin"))
 EVERY_FIELD = FIXTURES / "v1-every-field.twin"

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from torchtwin import units
 from torchtwin.api.collectives import collectives
 from torchtwin.api.targets import targets
 from torchtwin.calibration.nccl_logs import read_log
@@ -23,7 +24,6 @@ from torchtwin.scoring.cells import Agenda, Machine
 from torchtwin.scoring.runs import parts_of
 from torchtwin.scoring.suite import read_suite
 from torchtwin.strategies.config import read_config
-from torchtwin.typed import units
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONFIG = {"model_type": "qwen3", "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -1,7 +1,8 @@
 import pytest
 
+from torchtwin import units
 from torchtwin.errors import TorchtwinError
-from torchtwin.typed import tables, units
+from torchtwin.files import toml as tables
 
 TEXT = 'count = 8\n\n[link]  # a comment\nlatency = "5 µs"\n'
 

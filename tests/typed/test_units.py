@@ -1,6 +1,6 @@
 import pytest
 
-from torchtwin.typed import units
+from torchtwin import units
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ from benchmarks.estimation.fitting.runs import Run, read_curves, read_runs, run_
 from benchmarks.estimation.fitting.tables import Timings, read_tables
 from benchmarks.estimation.fitting.traces import trace_sets
 from torchtwin import progress
+from torchtwin.calibration.kernel_fit import KernelSet, Measurements, fit_tuning
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.fitting.measurements import KernelSet, Measurements
-from torchtwin.estimator.fitting.solver import fit_tuning
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.catalog import Fitted
 from torchtwin.hardware.gpus.target import ClockCurve, Gpu

@@ -7,18 +7,16 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from torchtwin.estimator.modelled import lower
+from torchtwin.estimator.workload import Workload, workload_of
 
 from benchmarks.estimation.fitting.tables import read_rows
-from torchtwin.estimator.kernels.shapes import Shape
-from torchtwin.estimator.kernels.table import KernelTable
-from torchtwin.estimator.modelled import lower
-from torchtwin.estimator.pricing import Prices
-from torchtwin.estimator.workload import Workload, workload_of
+from torchtwin.estimator.kernels.prices import KernelTable, Prices
 from torchtwin.formats import op_list
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.target import ClockCurve, Gpu
-from torchtwin.twin.columns import Floats, Ints
-from torchtwin.twin.model import Twin
+from torchtwin.ops.kernels import KernelShape
+from torchtwin.twin import Floats, Ints, Twin
 
 _SET_WEIGHT = 6.0
 _CURVE_POINTS = 16
@@ -44,7 +42,7 @@ class RunSet:
 
     board: str
     source: str
-    kernels: Sequence[Sequence[Shape]]
+    kernels: Sequence[Sequence[KernelShape]]
     clock_mhz: Floats
     item: Ints
     """A row for each run: what each of its ops launches, padded with an item that has no kernels."""
@@ -92,7 +90,7 @@ def read_runs(folder: Path) -> list[Run]:
 
 def run_set(runs: Sequence[Run], gpu: Gpu) -> RunSet:
     """The runs of one board."""
-    kernels: list[list[Shape]] = [[]]
+    kernels: list[list[KernelShape]] = [[]]
     item = np.zeros((len(runs), max(len(run.workload.item) for run in runs)), np.int64)
     launches = np.zeros(item.shape)
     for row, run in enumerate(runs):

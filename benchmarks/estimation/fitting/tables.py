@@ -10,19 +10,27 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtwin.estimator.fitting.measurements import KernelSet, Regime
+from torchtwin.calibration.kernel_fit import KernelSet, Regime
 from torchtwin.estimator.kernels.demand import GAP_US
-from torchtwin.estimator.kernels.lowering import Tf32, attention_kernel, kernels_of, product_kernel
-from torchtwin.estimator.kernels.shapes import Access, Shape, Streaming
 from torchtwin.hardware.gpus.catalog import board_name, boards
 from torchtwin.hardware.gpus.spec import Spec
-from torchtwin.twin.calls import Argument, Call, TensorSpec, tensor_spec
-from torchtwin.twin.operators.attention import Attention
-from torchtwin.twin.operators.products import Product
+from torchtwin.ops import (
+    Argument,
+    Attention,
+    Call,
+    Gemm,
+    TensorSpec,
+    Tf32,
+    gemm_kernel,
+    kernels_of,
+    tensor_spec,
+)
+from torchtwin.ops.attention import attention_kernel
+from torchtwin.ops.kernels import Access, KernelShape, StreamingKernel
 
 Row = dict[str, str]
 
-Lowering = Callable[[Row, Spec], list[Shape]]
+Lowering = Callable[[Row, Spec], list[KernelShape]]
 
 LARGE_US = 100
 """The power of shorter kernels is mostly noise, and they are little of any step's time."""
@@ -91,19 +99,19 @@ def read_tables(folder: Path) -> list[Timings]:
     return [*_aiconfigurator(folder), *_neusight(folder), *_vidur(folder)]
 
 
-def gemm_kernels(row: Row, spec: Spec) -> list[Shape]:
+def gemm_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     m, n, k = (int(row[key]) for key in "mnk")
     if row["dtype"] == "bfloat16":
-        return [product_kernel(Product(1, m, n, k, "bfloat16"), spec)]
+        return [gemm_kernel(Gemm(1, m, n, k, "bfloat16"), spec)]
     # vLLM's fp8 layer first finds the scale of its input and converts it.
     scale, convert = (
-        Streaming(Access.REDUCTION, m * k, 2 * m * k, 0),
-        Streaming(Access.STRIDED, m * k, 2 * m * k, m * k),
+        StreamingKernel(Access.REDUCTION, m * k, 2 * m * k, 0),
+        StreamingKernel(Access.STRIDED, m * k, 2 * m * k, m * k),
     )
-    return [scale, convert, product_kernel(Product(1, m, n, k, "float8_e4m3fn"), spec)]
+    return [scale, convert, gemm_kernel(Gemm(1, m, n, k, "float8_e4m3fn"), spec)]
 
 
-def attention_kernels(row: Row, spec: Spec) -> list[Shape]:
+def attention_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     keys = ("batch_size", "isl", "step", "num_heads", "num_key_value_heads", "head_dim")
     batch, queries, earlier, heads, kv_heads, size = (int(row[key]) for key in keys)
     shape = Attention(batch, heads, kv_heads, queries, queries + earlier, size, size, "bfloat16", causal=True)
@@ -111,7 +119,7 @@ def attention_kernels(row: Row, spec: Spec) -> list[Shape]:
     kernel = attention_kernel(shape, "native", moved, spec)
     # vLLM writes the new keys and values to its cache in the same call.
     cached = 2 * batch * queries * kv_heads * size
-    return [Streaming(Access.CONTIGUOUS, cached, 2 * cached, 2 * cached), kernel]
+    return [StreamingKernel(Access.CONTIGUOUS, cached, 2 * cached, 2 * cached), kernel]
 
 
 def _aiconfigurator(folder: Path) -> Iterator[Timings]:
@@ -142,7 +150,7 @@ def _neusight(folder: Path) -> Iterator[Timings]:
         )
 
 
-def _neusight_kernels(row: Row, spec: Spec) -> list[Shape]:
+def _neusight_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     def tensor(*sizes: str) -> TensorSpec:
         return tensor_spec("float32", (int(float(row[size])) for size in sizes))
 
@@ -150,7 +158,7 @@ def _neusight_kernels(row: Row, spec: Spec) -> list[Shape]:
     args: tuple[Argument, ...]
     if op in ("linear", "bmm"):
         batch, m, n, k = (int(float(row[key] or 1)) for key in ("batch", "m", "n", "k"))
-        return [product_kernel(Product(batch, m, n, k, "float32"), spec)]
+        return [gemm_kernel(Gemm(batch, m, n, k, "float32"), spec)]
     if op == "conv":
         source = tensor("batch", "c_in", "input_size", "input_size")
         weight = tensor("c_out", "c_in", "kernel_size", "kernel_size")
@@ -178,21 +186,21 @@ def _vidur(folder: Path) -> Iterator[Timings]:
         yield _table(_VIDUR_BOARDS[gpu], "Vidur", group, _vidur_kernels, 2.0, "burst", 0.0)
 
 
-def _vidur_kernels(row: Row, spec: Spec) -> list[Shape]:
+def _vidur_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     keys = ("num_tokens", "num_tensor_parallel_workers", "n_head", "n_kv_head", "n_embd", "n_expanded_embd")
     tokens, split, heads, kv_heads, width, inner = (int(row[key]) for key in keys)
     count = tokens * width
     if row["part"] == "add":
-        return [Streaming(Access.CONTIGUOUS, count, 4 * count, 2 * count)]
+        return [StreamingKernel(Access.CONTIGUOUS, count, 4 * count, 2 * count)]
     if row["part"] == "emb":
-        return [Streaming(Access.GATHER, count, 2 * count, 2 * count)]
+        return [StreamingKernel(Access.GATHER, count, 2 * count, 2 * count)]
     n, k = {
         "attn_pre_proj": ((heads + 2 * kv_heads) * (width // heads) // split, width),
         "attn_post_proj": (width, width // split),
         "mlp_up_proj": (inner * (2 if row["use_gated_mlp"] == "True" else 1) // split, width),
         "mlp_down_proj": (width, inner // split),
     }[row["part"]]
-    return [product_kernel(Product(1, tokens, n, k, "float16"), spec)]
+    return [gemm_kernel(Gemm(1, tokens, n, k, "float16"), spec)]
 
 
 def _grouped(rows: Iterator[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:

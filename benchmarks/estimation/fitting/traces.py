@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-
-from torchtwin.estimator.fitting.measurements import KernelSet
 from torchtwin.estimator.modelled import lower
 from torchtwin.estimator.workload import workload_of
+
+from torchtwin.calibration.kernel_fit import KernelSet
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.catalog import Fitted
-from torchtwin.twin.operators.families import Family
-from torchtwin.twin.program import NONE
+from torchtwin.ops import Family
+from torchtwin.twin import NONE
 
 # The H100 traces are left out, to be predicted. So are those whose kernels share the GPU with communication.
 _TRACES = (

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from torchtwin.estimator.workload import workload_of
 
 from benchmarks.estimation.fitting.corpus import Corpus
 from benchmarks.estimation.fitting.runs import Run
-from torchtwin.estimator.fitting.measurements import KernelSet
+from torchtwin.calibration.kernel_fit import KernelSet
 from torchtwin.estimator.on_gpu import price_step
-from torchtwin.estimator.workload import workload_of
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.catalog import Fitted
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.twin.model import Step, Twin
-from torchtwin.twin.timings import NO_KERNELS, KernelKind
+from torchtwin.twin import NO_KERNELS, KernelKind, Step, Twin
 
 _RUN_CHIPS = ("ga100", "ga10x")
 

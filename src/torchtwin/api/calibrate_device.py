@@ -9,8 +9,8 @@ from torchtwin.files import PathLike, atomic_file, check_output
 from torchtwin.hardware.gpus.files import target_text
 from torchtwin.hardware.gpus.target import Gpu, Target
 from torchtwin.replayer.machine import choose_device
-from torchtwin.results.calibrate_device import CalibrateDeviceResult
-from torchtwin.typed.units import parse_count
+from torchtwin.results import CalibrateDeviceResult
+from torchtwin.units import parse_count
 
 _MOST_THREADS = 4096
 

@@ -24,8 +24,9 @@ from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.network import Network
 from torchtwin.hardware.operation_names import parse_operation
-from torchtwin.results.calibrate_network import CalibrateNetworkResult, FittedLink, FittedSweep
-from torchtwin.typed.units import parse_number, parse_ranks, within
+from torchtwin.results import CalibrateNetworkResult
+from torchtwin.results.hardware import FittedLink, FittedSweep
+from torchtwin.units import parse_number, parse_ranks, within
 
 Backend = Literal["nccl", "gloo"]
 

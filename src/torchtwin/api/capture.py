@@ -6,16 +6,15 @@ from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
+from torchtwin.api.summary import summary_fields
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike, check_output
-from torchtwin.overview.exhibits import with_recording
-from torchtwin.overview.totals import overview
 from torchtwin.recorder.command import capture_command
 from torchtwin.recorder.fake.command import capture_on_fake_device
 from torchtwin.recorder.protocol import CaptureSettings
-from torchtwin.results.show import CaptureResult
-from torchtwin.twin import file
-from torchtwin.twin.model import Twin
+from torchtwin.results import CaptureResult
+from torchtwin.results.step_view import StepView
+from torchtwin.twin import Twin, file
 
 
 @protects_inputs
@@ -60,5 +59,7 @@ def saved(
 ) -> CaptureResult:
     twin = replace(twin, notes=(*twin.notes, explanation)) if is_notable else twin
     file.save(twin, output, force=force)
-    result = CaptureResult(**overview(twin), output=str(output), step_rule=rule, step_choice=explanation)
-    return with_recording(result, twin)
+    result = CaptureResult(
+        **summary_fields(twin), output=str(output), step_rule=rule, step_choice=explanation
+    )
+    return result.showing(StepView(twin))

@@ -11,8 +11,9 @@ from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.hardware.clusters import Layout
 from torchtwin.hardware.network import Network
 from torchtwin.hardware.operation_names import parse_operation
-from torchtwin.results.collectives import CollectiveRow, CollectivesResult
-from torchtwin.typed.units import UnitError, parse_bytes, parse_count, parse_ranks, split_list
+from torchtwin.results import CollectivesResult
+from torchtwin.results.hardware import CollectiveRow
+from torchtwin.units import UnitError, parse_bytes, parse_count, parse_ranks, split_list
 
 _LARGEST_SIZE = 2**50
 _USUAL_SIZES = tuple(4**power for power in range(5, 17))

@@ -9,11 +9,12 @@ from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import ScriptError
-from torchtwin.estimator.cluster.job import gpu_of
+from torchtwin.estimator import gpu_of
 from torchtwin.files import PathLike, check_output
 from torchtwin.files.ledger import note_command
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.results.compare import CompareResult, format_of
+from torchtwin.results import CompareResult
+from torchtwin.results.compare import format_of
 from torchtwin.scoring.cells import Agenda, Machine
 from torchtwin.scoring.runner import DEFAULT_LINKS, Runner
 from torchtwin.scoring.scorecard import scorecard

@@ -11,10 +11,9 @@ from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, atomic_file, atomic_folder, atomic_siblings, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
-from torchtwin.results.convert import ConvertResult
-from torchtwin.twin import anonymity, file
-from torchtwin.twin.model import Twin
-from torchtwin.twin.slicing import Part, PhaseName, select
+from torchtwin.results import ConvertResult
+from torchtwin.twin import Twin, file, passes
+from torchtwin.twin.passes import Part, PhaseName, select
 
 Format = Literal["twin", "chakra", "perfetto"]
 
@@ -62,7 +61,7 @@ def convert(
     twin = select(twin if rank is None else replace(twin, ranks=(twin.rank(rank),)), Part(only, ops, phase))
     warnings += twin.notes
     if anonymize:
-        twin = anonymity.anonymize(twin)
+        twin = passes.anonymize(twin)
         warnings = list(dict.fromkeys([*warnings, *twin.notes]))
     files = [path]
     if to == "twin":

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from torchtwin.api.verify import verify
 from torchtwin.errors import TorchtwinError
-from torchtwin.results.verify import VerifyResult
+from torchtwin.results import VerifyResult
 
 
 def demo(*, seconds: float = 8.0) -> VerifyResult:

@@ -13,7 +13,7 @@ from torchtwin.diagnosis.patch import with_diff
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.files.ledger import note_input
-from torchtwin.results.diagnose import DiagnoseResult
+from torchtwin.results import DiagnoseResult
 
 Paths = PathLike | Sequence[PathLike]
 

@@ -13,7 +13,7 @@ from torchtwin.api.arguments import listed
 from torchtwin.checkup.running import Checkup
 from torchtwin.checkup.trials import Trial, trials
 from torchtwin.errors import TorchtwinError
-from torchtwin.results.doctor import DoctorResult
+from torchtwin.results import DoctorResult
 
 
 def doctor(checks: str | Sequence[str] = (), *, timeout: float = 120.0) -> DoctorResult:

@@ -16,8 +16,9 @@ from torchtwin.files import PathLike
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster, parse_link_bandwidth
 from torchtwin.hardware.clusters import Cluster, Side
-from torchtwin.results.emulate import CollectiveTime, EmulatedCase, EmulateResult
-from torchtwin.typed.units import MOST_RANKS
+from torchtwin.results import EmulateResult
+from torchtwin.results.emulate import CollectiveTime, EmulatedCase
+from torchtwin.units import MOST_RANKS
 
 _MOST_REAL_RANKS = 64
 _LONGEST_TIMEOUT_S = 86_400

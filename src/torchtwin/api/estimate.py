@@ -9,21 +9,18 @@ from typing import overload
 from msgspec.structs import replace
 
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.estimate_cluster import on_cluster
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.cpu import estimate_on_cpu
-from torchtwin.estimator.modelled import UnsuitableTargetError
-from torchtwin.estimator.on_gpu import Settings, estimate_on_gpu
-from torchtwin.estimator.workload import workload_of
+from torchtwin.errors import Notice, TorchtwinError
+from torchtwin.estimator import Settings, UnsuitableTargetError, estimate_on_cpu, estimate_on_gpu, for_cuda
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.gpus.target import Gpu, Target
-from torchtwin.overview.exhibits import with_estimate
-from torchtwin.results.estimate import EstimateResult, TargetRow
-from torchtwin.results.estimate_cluster import ClusterEstimateResult
-from torchtwin.twin.model import Twin
+from torchtwin.results import ClusterEstimateResult, EstimateResult
+from torchtwin.results.estimate import TargetRow
+from torchtwin.twin import Twin
 
 Targets = PathLike | Sequence[PathLike]
 
@@ -97,8 +94,6 @@ def estimate(
     at_least(1, batch=batch)
     names = _names(target)
     if cluster is not None:
-        from torchtwin.api.estimate_cluster import on_cluster
-
         unwanted = {
             "sweep": sweep or None,
             "within": within,
@@ -127,12 +122,12 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
     step = twin.rank(rank).typical_step
     if not len(step.program) and not len(step.kernels):
         raise TorchtwinError("the input holds no operators and no kernels, so there is nothing to estimate.")
-    workload = cache(lambda: workload_of(twin, step))
+    ported = cache(lambda: for_cuda(twin, step))
 
     def estimate_on(device: Target, first: bool) -> EstimateResult:
         if isinstance(device, Gpu):
             own = settings if first else dataclasses.replace(settings, within_percent=None)
-            return estimate_on_gpu(twin, workload(), device, own)
+            return estimate_on_gpu(ported(), device, own)
         if settings != Settings(host_us=settings.host_us):
             raise UnsuitableTargetError(f"{device.name} is a CPU, which has no clock or power limit to set.")
         return estimate_on_cpu(twin, step, device, settings.host_us)
@@ -149,10 +144,13 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
             result.cost_per_1000_steps = device.price_per_hour * result.devices * result.step_ms / 3600
     if not results:
         raise refusals[0]
-    warnings = [*twin.notes, *results[0].warnings, *_caveats(twin, results[0], rank)]
-    warnings += [f"Left out of the comparison: {refusal}" for refusal in refusals]
-    first = replace(results[0], targets=[_row(result) for result in results], warnings=warnings)
-    return with_estimate(first, twin, rank, targets, settings.host_us)
+    first = results[0]
+    first.targets = [_row(result) for result in results]
+    first.warnings = [*twin.notes, *first.warnings, *_caveats(twin, first, rank)]
+    first.warnings += [Notice(each.code, f"Left out of the comparison: {each}") for each in refusals]
+    if view := first.context.view:
+        first.showing(dataclasses.replace(view, alike={0: [twin.rank(rank).rank]}))
+    return first
 
 
 def _names(given: Targets | None) -> list[str]:

@@ -5,21 +5,16 @@ from collections.abc import Mapping
 
 from torchtwin.api.arguments import listed
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.cluster.job import Job, Machine, Simulated, gpu_of
-from torchtwin.estimator.cluster.predicted import predicted_twin
-from torchtwin.estimator.cluster.summary import summarise
-from torchtwin.estimator.on_gpu import Settings
+from torchtwin.estimator import Job, Machine, Settings, Simulation, gpu_of, summarise
 from torchtwin.files import PathLike, atomic_file, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.hardware.gpus import catalog
-from torchtwin.overview.exhibits import with_simulation
-from torchtwin.results.estimate_cluster import ClusterEstimateResult
-from torchtwin.twin.model import Twin
+from torchtwin.results import ClusterEstimateResult
+from torchtwin.twin import Twin
 
 _MOST_OPS_DRAWN = 400_000
 _MOST_SLOWDOWN = 1000
-_LARGEST_BATCH = 10**12
 
 
 def on_cluster(
@@ -33,8 +28,6 @@ def on_cluster(
     force: bool,
     salvage: bool,
 ) -> ClusterEstimateResult:
-    if batch is not None and not 1 <= batch <= _LARGEST_BATCH:
-        raise TorchtwinError(f"--batch is the samples in a step, from 1 to {_LARGEST_BATCH:,}.")
     if timeline is not None:
         check_output(timeline, force=force, keep=[*listed(inputs), cluster, *listed(target)])
     described, twin = load_cluster(cluster), read_inputs(inputs, salvage=salvage)
@@ -51,24 +44,20 @@ def on_cluster(
     if timeline is not None:
         result.warnings += write_timeline(simulated, timeline, force)
         result.timeline = os.fspath(timeline)
-    return with_simulation(result, lambda: simulated)
+    return result.showing(simulated.view())
 
 
-def write_timeline(simulated: Simulated, path: PathLike, force: bool) -> list[str]:
+def write_timeline(simulated: Simulation, path: PathLike, force: bool) -> list[str]:
     """Returns what to warn of."""
     from torchtwin.formats.perfetto import write_perfetto
 
-    count = len(simulated.scripts)
-    room = max(_MOST_OPS_DRAWN // max(len(script.action) for script in simulated.scripts), 2)
-    drawn = sorted(
-        {round(step * (count - 1) / (room - 1)) for step in range(room)} if count > room else range(count)
-    )
+    drawn, count = simulated.as_twin(_MOST_OPS_DRAWN), len(simulated.ranks)
     with atomic_file(path, force=force) as stream:
-        write_perfetto(predicted_twin(simulated, drawn), stream)
-    if len(drawn) == count:
+        write_perfetto(drawn, stream)
+    if len(drawn.ranks) == count:
         return []
     return [
-        f"To keep the timeline small enough to open, it shows {len(drawn)} of the {count} ranks that differ."
+        f"To keep the timeline small enough to open, it shows {len(drawn.ranks)} of the {count} ranks that differ."
     ]
 
 

@@ -12,7 +12,8 @@ from torchtwin.diagnosis.survey import Survey, survey
 from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
-from torchtwin.results.fix import Applied, FixResult, Rejected
+from torchtwin.results import FixResult
+from torchtwin.results.diagnose import Applied, Rejected
 
 
 @protects_inputs

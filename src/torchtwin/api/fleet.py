@@ -12,15 +12,14 @@ from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, check_output
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.results.fleet import FleetResult, FleetShare, PickedJob, UnreadableFile, Weighting
+from torchtwin.results import FleetResult
+from torchtwin.results.fleet import FleetShare, PickedJob, UnreadableFile, Weighting
 from torchtwin.selection.discovery import find_inputs
 from torchtwin.selection.jobs import Job, group_into_jobs, job_weights
 from torchtwin.selection.picking import Pick, mix_error, operator_mixes, pick_jobs
 from torchtwin.selection.suite import write_suite
 from torchtwin.selection.survey import default_cache, survey
-from torchtwin.twin import anonymity
-from torchtwin.twin.columns import Floats
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Floats, Twin, passes
 
 _ROWS = 50
 
@@ -106,7 +105,7 @@ def _suite_jobs(
         job = jobs[pick.job]
         twin = read_inputs([file.path for file in job.members[0][0].files], salvage=salvage)
         yield (
-            (f"job {number}", pick.weight, anonymity.anonymize(twin))
+            (f"job {number}", pick.weight, passes.anonymize(twin))
             if anonymize
             else (job.name, pick.weight, twin)
         )

@@ -11,10 +11,9 @@ from torchtwin.replayer.cohort import step_index
 from torchtwin.replayer.handout_files import Handout, write_handout
 from torchtwin.replayer.isolation import Task, one_step_of, perform_apart
 from torchtwin.replayer.options import ReplayOptions
-from torchtwin.results.generate import GenerateResult
-from torchtwin.twin.lifetimes import main_device
-from torchtwin.twin.retyping import parse_swaps
-from torchtwin.twin.slicing import Part, PhaseName
+from torchtwin.results import GenerateResult
+from torchtwin.twin import main_device
+from torchtwin.twin.passes import Part, PhaseName, parse_swaps
 
 
 @protects_inputs

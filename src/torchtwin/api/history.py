@@ -3,16 +3,12 @@
 from typing import TypeVar
 
 from torchtwin.agent.script import History
-from torchtwin.results.compare import CompareResult
-from torchtwin.results.diagnose import DiagnoseResult
-from torchtwin.results.emulate import EmulateResult
-from torchtwin.results.fix import FixResult
-from torchtwin.results.show import CaptureResult
-from torchtwin.results.verify import VerifyResult
-
-R = TypeVar(
-    "R", bound=CaptureResult | CompareResult | DiagnoseResult | EmulateResult | FixResult | VerifyResult
+from torchtwin.results import (
+    CaptureResult,
 )
+from torchtwin.results.base import ScriptResult
+
+R = TypeVar("R", bound=CaptureResult | ScriptResult)
 
 
 def with_history(result: R, history: History) -> R:

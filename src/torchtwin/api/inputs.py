@@ -9,7 +9,7 @@ from inspect import signature
 from typing import ParamSpec, TypeVar
 
 from torchtwin.files.ledger import note_command, using_ledger
-from torchtwin.results.base import Result
+from torchtwin.results import Result
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Result)
@@ -28,7 +28,7 @@ def protects_inputs(function: Callable[P, R]) -> Callable[P, R]:
                         shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
                     )
             result = function(*args, **kwargs)
-        vars(result)["ledger"] = ledger
+        result.context.ledger = ledger
         return result
 
     return protected

@@ -3,20 +3,17 @@
 import math
 import os
 import shlex
-from functools import cache
 from typing import Any
 
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.estimate_cluster import write_timeline
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.arithmetic import peak_flops
-from torchtwin.estimator.cluster.job import Machine, gpu_of
-from torchtwin.estimator.kernels.lowering import MissingPrecisionError
-from torchtwin.estimator.on_gpu import Settings, check_settings
+from torchtwin.estimator import Machine, Settings, check_settings, gpu_of
 from torchtwin.files import PathLike, check_output
+from torchtwin.hardware.arithmetic import peak_flops
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.overview.exhibits import with_simulation
+from torchtwin.ops.kernels import MissingPrecisionError
 from torchtwin.planning.pricing import HOST_FACTOR, Pricer, beyond_limits, model_flops, shortened
 from torchtwin.planning.search import (
     SHARDS,
@@ -29,7 +26,8 @@ from torchtwin.planning.search import (
     price,
     search,
 )
-from torchtwin.results.plan import PlannedLayout, PlanResult
+from torchtwin.results import PlanResult
+from torchtwin.results.plan import PlannedLayout
 from torchtwin.strategies.config import ModelConfig, read_config
 from torchtwin.strategies.layout import (
     Attention,
@@ -40,7 +38,7 @@ from torchtwin.strategies.layout import (
     clashes,
     dtype_name,
 )
-from torchtwin.typed.units import MOST_RANKS
+from torchtwin.units import MOST_RANKS
 
 _DEGREES = ("tp", "pp", "dp", "micro_batch")
 _MOST = {"--gpus": MOST_RANKS, "--batch": 1 << 30, "--seq": 1 << 30, "--top": 1 << 20}
@@ -133,15 +131,15 @@ def plan(
     if not found.priced:
         return result
     drawn = shortened(first := found.priced[0].layout)[-1]
-    best = cache(lambda: pricer.simulate(drawn))
+    best = pricer.simulate(drawn)
     if timeline is not None:
         if drawn != first:
             result.warnings.append(
                 f"The timeline shows a step of {drawn.micro_batches} micro-batches, not all."
             )
-        result.warnings += write_timeline(best(), timeline, force)
+        result.warnings += write_timeline(best, timeline, force)
         result.timeline = os.fspath(timeline)
-    return with_simulation(result, best)
+    return result.showing(best.view())
 
 
 def _within_limits(model: ModelConfig, layouts: list[Layout]) -> list[Layout]:

@@ -8,7 +8,7 @@ from torchtwin.api.capture import saved
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, check_output
 from torchtwin.recorder.block import BlockCapture
-from torchtwin.results.show import CaptureResult
+from torchtwin.results import CaptureResult
 
 
 class Recording:

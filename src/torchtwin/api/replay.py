@@ -11,14 +11,12 @@ from torchtwin.files import PathLike
 from torchtwin.files.ledger import note_input
 from torchtwin.formats.inputs import Inputs
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.overview.exhibits import with_recording
 from torchtwin.replayer.isolation import Task, one_step_of, perform_apart
 from torchtwin.replayer.options import ReplayOptions
-from torchtwin.results.replay import ReplayResult
-from torchtwin.results.suite import SuiteResult
+from torchtwin.results import ReplayResult, SuiteResult
+from torchtwin.results.step_view import StepView
 from torchtwin.selection.suite import is_suite
-from torchtwin.twin.retyping import parse_swaps
-from torchtwin.twin.slicing import Part, PhaseName
+from torchtwin.twin.passes import Part, PhaseName, parse_swaps
 
 
 @protects_inputs
@@ -78,7 +76,7 @@ def replay(
         else:
             result = perform_apart(one_step_of(twin, chosen, step), Task("alone", options), ReplayResult)
         result.warnings[:0] = twin.notes
-        return with_recording(result, twin, rank, step)
+        return result.showing(StepView(twin, rank, step))
 
     paths: list[PathLike] = listed(inputs)
     if len(paths) == 1 and is_suite(paths[0]):

@@ -5,11 +5,11 @@ import os
 from torchtwin import progress
 from torchtwin.api.arguments import listed
 from torchtwin.api.inputs import protects_inputs
+from torchtwin.api.summary import summary_fields
 from torchtwin.files import PathLike, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
-from torchtwin.overview.exhibits import with_recording
-from torchtwin.overview.totals import overview
-from torchtwin.results.show import ReportResult
+from torchtwin.results import ReportResult
+from torchtwin.results.step_view import StepView
 
 
 @protects_inputs
@@ -20,7 +20,9 @@ def report(
     paths = listed(inputs)
     check_output(output, force=force, keep=paths)
     twin = read_inputs(paths, salvage=salvage)
-    result = with_recording(ReportResult(**overview(twin, rank), output=os.fspath(output)), twin, rank)
+    result = ReportResult(**summary_fields(twin, rank), output=os.fspath(output)).showing(
+        StepView(twin, rank)
+    )
     progress.report("Drawing the page")
     result.save_html(output, force=force)
     return result

@@ -1,12 +1,12 @@
 """`show`: what is in a twin or a trace, and what changed between two."""
 
+from torchtwin.api.changes import changes_between
 from torchtwin.api.inputs import protects_inputs
+from torchtwin.api.summary import summary_fields
 from torchtwin.errors import TorchtwinError
 from torchtwin.formats.inputs import Inputs, read_inputs
-from torchtwin.overview.changes import changes_between
-from torchtwin.overview.exhibits import with_recording
-from torchtwin.overview.totals import overview
-from torchtwin.results.show import ShowResult
+from torchtwin.results import ShowResult
+from torchtwin.results.step_view import StepView
 
 
 @protects_inputs
@@ -32,6 +32,6 @@ def show(
             raise TorchtwinError(f"{flag} cannot be {limit:g}. Give a percentage of 0 or more.")
     twin = read_inputs(inputs, salvage=salvage)
     if against is None:
-        return with_recording(ShowResult(**overview(twin, rank)), twin, rank)
+        return ShowResult(**summary_fields(twin, rank)).showing(StepView(twin, rank))
     other = read_inputs(against, salvage=salvage)
-    return with_recording(changes_between(twin, other, rank, max_slowdown, max_memory_growth), twin, rank)
+    return changes_between(twin, other, rank, max_slowdown, max_memory_growth).showing(StepView(twin, rank))

@@ -1,9 +1,8 @@
 """Reading the part of a command's inputs that was asked for."""
 
 from torchtwin.formats.inputs import Inputs, read_inputs
-from torchtwin.twin.anonymity import anonymize
-from torchtwin.twin.model import Twin
-from torchtwin.twin.slicing import Part, select
+from torchtwin.twin import Twin
+from torchtwin.twin.passes import Part, anonymize, select
 
 
 def load_part(inputs: Inputs, part: Part, *, salvage: bool, anonymous: bool = False) -> Twin:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
-from torchtwin.results.replay import ReplayResult
-from torchtwin.results.suite import JobScore, SuiteResult
+from torchtwin.results import ReplayResult, SuiteResult
+from torchtwin.results.fleet import JobScore
 from torchtwin.selection.suite import LEAST_REPLAYABLE_SHARE, read_suite
 
 

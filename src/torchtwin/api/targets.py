@@ -9,7 +9,8 @@ from torchtwin.files import PathLike
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.results.targets import TargetFacts, TargetsResult
+from torchtwin.results import TargetsResult
+from torchtwin.results.hardware import TargetFacts
 
 
 @protects_inputs

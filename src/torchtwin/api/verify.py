@@ -17,15 +17,15 @@ from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
-from torchtwin.overview.exhibits import with_recording
 from torchtwin.recorder.protocol import PaceSettings
 from torchtwin.recorder.verified import paced_script
 from torchtwin.replayer.cohort import check_together
 from torchtwin.replayer.isolation import Task, Workers
 from torchtwin.replayer.options import ReplayOptions
-from torchtwin.results.verify import Covered, Usage, VerifyResult
-from torchtwin.twin.lifetimes import main_device
-from torchtwin.twin.model import Twin
+from torchtwin.results import VerifyResult
+from torchtwin.results.replay import Covered, Usage
+from torchtwin.results.step_view import StepView
+from torchtwin.twin import Twin, main_device
 
 _FEWEST_ROUNDS = 4
 _ROUND_MS = {"cpu": 100, "cuda": 1000}
@@ -122,7 +122,7 @@ def verify(
         step_choice=outcome.explanation,
         warnings=warnings,
     )
-    return with_history(with_recording(result, recorded), given.history)
+    return with_history(result.showing(StepView(recorded)), given.history)
 
 
 Rounds = list[list[Round]]

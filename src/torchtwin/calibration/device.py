@@ -16,16 +16,14 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.target import Cpu, Gpu
 from torchtwin.hardware.meters import Meter
+from torchtwin.ops import Family, family
 from torchtwin.recorder.environment import describe_environment
 from torchtwin.replayer.microbenchmarks import time_op
 from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.runtime.pages import FreshPages, steady_allocator
+from torchtwin.replayer.runtime.switches import switched
 from torchtwin.replayer.single import replay_step
-from torchtwin.standalone.pages import FreshPages, steady_allocator
-from torchtwin.standalone.switches import switched
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.model import Environment, Step
-from torchtwin.twin.operators.families import Family, family
-from torchtwin.twin.program import Op
+from torchtwin.twin import Environment, Op, ProgramBuilder, Step
 
 _LONGEST_US = 12_000  # The next size of a probe would take several times as long.
 _LONGEST_QUICK_US = 150

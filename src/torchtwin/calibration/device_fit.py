@@ -8,15 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import nnls
 
+from torchtwin.calibration.kernel_fit import KernelSet, Regime, fit_tuning
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.cpu import PAGE_FAULT, call_time_us, cost_keys, cost_terms
-from torchtwin.estimator.fitting.measurements import KernelSet, Regime
-from torchtwin.estimator.fitting.solver import fit_tuning
+from torchtwin.estimator.host import LAUNCH_SHARE
 from torchtwin.estimator.kernels.demand import GAP_US
-from torchtwin.estimator.kernels.lowering import Tf32, kernels_of
-from torchtwin.estimator.workload import LAUNCH_SHARE
+from torchtwin.estimator.on_cpu import PAGE_FAULT, call_time_us, cost_keys, cost_terms
 from torchtwin.hardware.gpus.target import CPU_TERMS, Cpu, Evidence, Gpu
-from torchtwin.twin.calls import Call
+from torchtwin.ops import Call, Cuda, kernels_of
 
 _WEIGHT = 20.0  # Measurements of the very device count for far more than what was known before.
 _LAUNCHES_HIDDEN = 3  # A kernel shorter than this many launches may be showing the host.
@@ -84,7 +82,7 @@ def _least_squares(timings: list[Timing]) -> tuple[float, ...]:
 
 
 def _kernel_set(gpu: Gpu, timings: Sequence[Timing], regime: Regime) -> KernelSet:
-    lowered = [(kernels_of(timing.call, gpu.spec, Tf32()), timing) for timing in timings]
+    lowered = [(kernels_of(timing.call, Cuda(gpu.spec.flops_per_cycle)), timing) for timing in timings]
     kept = [(kernels, timing.time_us, timing.power_w) for kernels, timing in lowered if kernels]
     if not kept:
         raise TorchtwinError(

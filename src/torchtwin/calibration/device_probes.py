@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from torchtwin.ops import Atom, Call, TensorSpec, map_atoms
 from torchtwin.recorder.arguments import describe, signature_of
-from torchtwin.twin.calls import Atom, Call, TensorSpec, map_atoms
-from torchtwin.twin.program import Content, Op, Operand
+from torchtwin.twin import Content, Op, Operand
 
 Maker = Callable[..., torch.Tensor]
 Probe = tuple[Any, ...]

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from torchtwin.calibration.samples import Sample
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.text import read_text
 from torchtwin.hardware.algorithms import bus_factor
 from torchtwin.hardware.clusters import Layout, Operation
 from torchtwin.hardware.operation_names import operation_named
-from torchtwin.typed.text import read_text
-from torchtwin.typed.units import MOST_RANKS
+from torchtwin.units import MOST_RANKS
 
 # nccl-tests prints a time of ten seconds or more as 1.2e+07.
 _NUMBER = r"\d{1,9}(?:\.\d{0,9})?(?:e[+-]?\d\d?)?"

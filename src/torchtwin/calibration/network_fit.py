@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from torchtwin.calibration.samples import Sample
 from torchtwin.hardware.algorithms import bus_factor, routes
 from torchtwin.hardware.clusters import Cluster, Correction, Curve, Layout, Library, Link, Operation
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 _NVLINK_AT_LEAST = 100e9
 _TYPICAL_NVLINK = 360e9

@@ -7,22 +7,31 @@ import gc
 import signal
 import sys
 import traceback
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
+from inspect import signature
 from typing import TYPE_CHECKING
 
+import torchtwin
 from torchtwin import __version__, progress
-from torchtwin.cli import failures, streams
-from torchtwin.cli.console import ProgressLine, print_message, print_result
-from torchtwin.cli.parsing import parse
+from torchtwin.cli import failures
+from torchtwin.cli.console import (
+    ProgressLine,
+    ReaderGoneError,
+    output_to_stderr,
+    prepare_streams,
+    print_message,
+    print_result,
+    write_message,
+    write_output,
+)
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import check_output
 from torchtwin.files.ledger import using_ledger
 from torchtwin.reporters.wording import printable
 
 if TYPE_CHECKING:
-    from torchtwin.results.base import Result
+    from torchtwin.results import Result
 
 DONE, THRESHOLD_MISSED, FAILED, OUR_BUG, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 70, 130, 141
 
@@ -33,7 +42,7 @@ def run() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     gc.set_threshold(50_000)  # Imports and reading make many objects, and few cycles.
-    streams.prepare()
+    prepare_streams()
     status = main(sys.argv[1:])
     gc.freeze()  # The last collection would walk all of a large trace, only to exit.
     sys.exit(status)
@@ -48,14 +57,14 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print_message("stopped", "interrupted before the command had finished.")
         return INTERRUPTED
-    except streams.ReaderGoneError:
+    except ReaderGoneError:
         return PIPE_CLOSED
     except BaseException as error:  # Python's own status for it would be 1.
         traceback.clear_frames(error.__traceback__)  # gives back the memory that may have run out
         if message := failures.explain(error):
             print_message("error", message)
             return FAILED
-        streams.write_message(printable(traceback.format_exc()))
+        write_message(printable(traceback.format_exc()))
         print_message(
             "internal error",
             f"this is a bug in torchtwin {__version__}. Please report it, with the command, the lines above "
@@ -65,44 +74,33 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _carry_out(arguments: Sequence[str]) -> int:
-    options = parse(arguments)
-    if isinstance(options, str):
-        streams.write_output(options)
+    from torchtwin.cli.parsing import parse
+
+    if isinstance(parsed := parse(arguments), str):
+        write_output(parsed)
         return DONE
-    with using_ledger():
-        page = _take_page_option(options)
-        result = _run_command(options)
+    command, options = parsed
+    as_json, page, force = options.pop("json", False), options.pop("html", None), options.get("force", False)
+    function, progress_line = getattr(torchtwin, "_".join(command.words)), ProgressLine()
+    if "force" not in signature(function).parameters:
+        options.pop("force", None)
+    with using_ledger(), progress.listening(progress_line), output_to_stderr() if as_json else nullcontext():
+        if page is not None:  # Commands know nothing of it, and it must be refused before their long work.
+            values = (value if isinstance(value, list | tuple) else [value] for value in options.values())
+            check_output(
+                page, force=force, keep=[word for value in values for word in value if isinstance(word, str)]
+            )
+        try:
+            result: Result = function(**options)
+        finally:
+            progress_line.clear()
     if not result.is_printed_elsewhere:
-        _deliver(result, page, options)
-    return THRESHOLD_MISSED if result.threshold_missed else DONE
-
-
-def _take_page_option(options: Namespace) -> str | None:
-    """Commands know nothing of `--html`. Its file is checked here, before their long work."""
-    page: str | None = vars(options).pop("html", None)
-    if page is not None:
-        values = [value if isinstance(value, list) else [value] for value in vars(options).values()]
-        words = [word for value in values for word in value if isinstance(word, str)]
-        check_output(page, force=options.force, keep=words)
-    return page
-
-
-def _run_command(options: Namespace) -> "Result":
-    progress_line = ProgressLine()
-    try:
-        with progress.listening(progress_line), streams.output_to_stderr() if options.json else nullcontext():
-            result: Result = options.run(options)
-            return result
-    finally:
-        progress_line.clear()
-
-
-def _deliver(result: "Result", page: str | None, options: Namespace) -> None:
-    """A closed pipe does not lose the page, and a page that cannot be written does not lose the result."""
-    try:
+        # A closed pipe does not lose the page, and a page that cannot be written does not lose the result.
+        try:
+            if page is not None:
+                result.save_html(page, force=force)
+        finally:
+            print_result(result, as_json=as_json)
         if page is not None:
-            result.save_html(page, force=options.force)
-    finally:
-        print_result(result, as_json=options.json)
-    if page is not None:
-        print_message("page", page)
+            print_message("page", page)
+    return THRESHOLD_MISSED if result.threshold_missed else DONE

@@ -1,129 +1,126 @@
-"""Arguments, and kinds of value, that several commands share."""
+"""What commands are declared with: kinds of value, and the options that several share."""
 
-from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
+import click
+
+from torchtwin import units
 from torchtwin.errors import TorchtwinError
-from torchtwin.typed import units
-
-T = TypeVar("T")
 
 
-def parsed_by(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """A `type=` whose refusal comes out with the name of its flag."""
+class Command(click.Command):
+    """It calls the public function of its name. Options that are not given keep that function's defaults."""
 
-    def convert(text: str) -> T:
+    def __init__(self, name: str, about: str, example: str, *params: click.Parameter) -> None:
+        epilog = f"\b\nExample:\n  torchtwin {name} {example}".rstrip()
+        shared = [
+            flag("--json", "print one JSON object and nothing else"),
+            flag("-h --help", "show this help"),
+        ]
+        super().__init__(name, help=about, epilog=epilog, params=[*params, *shared], add_help_option=False)
+        self.words, self.summary = name.split(), about.partition("\n")[0]
+        self.example = f"torchtwin {name} {example}".rstrip()
+
+
+def option(
+    names: str, metavar: str, help: str, parse: Callable[[str], object] = str, **more: Any
+) -> click.Option:
+    """`names` are its flags, and then its argument's name if that differs."""
+    return click.Option(names.split(), metavar=metavar, help=help, type=_Parsed(parse), **more)
+
+
+def flag(names: str, help: str, **more: Any) -> click.Option:
+    return click.Option(names.split(), is_flag=True, default=None, help=help, **more)
+
+
+def count(names: str, help: str, least: int = 1, **more: Any) -> click.Option:
+    return option(names, "N", help, partial(units.parse_count, least=least), **more)
+
+
+def number(names: str, unit: str, help: str) -> click.Option:
+    """0 or more, in `unit` or in another of its kind."""
+    return option(
+        names,
+        {"%": "PERCENT", "x": "FACTOR"}.get(unit, unit.upper()),
+        help,
+        partial(units.parse_number, unit=unit),
+    )
+
+
+def choice(names: str, choices: str, help: str) -> click.Option:
+    return click.Option(names.split(), type=click.Choice(choices.split(), case_sensitive=False), help=help)
+
+
+def pairs(
+    names: str,
+    metavar: str,
+    help: str,
+    key: Callable[[str], object] = str,
+    value: Callable[[str], object] = str,
+) -> click.Option:
+    """A repeated KEY=VALUE, which arrives as a mapping."""
+
+    def pair(text: str) -> tuple[object, object]:
+        before, _, after = text.rpartition("=")
+        if not before:
+            raise TorchtwinError(f"{text!r} is not of the form {metavar}.")
+        return key(before), value(after)
+
+    return option(names, metavar, help, pair, multiple=True, callback=lambda _, __, given: dict(given))
+
+
+def list_of(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
+    return lambda text: list(map(parse, units.split_list(text)))
+
+
+def words(name: str, metavar: str, *, required: bool = False) -> click.Argument:
+    return click.Argument([name], metavar=metavar, nargs=-1, required=required)
+
+
+def output(metavar: str, help: str, **more: Any) -> click.Option:
+    return option("-o --output", metavar, help, **{"required": True, **more})
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "value"
+
+    def __init__(self, parse: Callable[[str], object]) -> None:
+        self._parse = parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> object:
         try:
-            return parse(text)
+            return self._parse(value)
         except TorchtwinError as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return convert
+            self.fail(str(error), param, ctx)
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    return parsed_by(lambda text: units.parse_count(text, least))
-
-
-def figure(unit: str) -> Callable[[str], float]:
-    """A number of 0 or more, in `unit` or in another of its kind."""
-    return parsed_by(lambda text: units.parse_number(text, unit))
-
-
-def list_of(convert: Callable[[str], T]) -> Callable[[str], list[T]]:
-    return parsed_by(lambda text: [convert(item) for item in units.split_list(text)])
-
-
-ranks = parsed_by(units.parse_ranks)
-
-
-def add_inputs(parser: ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="twins, traces, or folders of them")
-    parser.add_argument("--salvage", action="store_true", help="read what is whole of a damaged trace")
-
-
-def add_output(parser: ArgumentParser, metavar: str, help: str, *, required: bool = True) -> None:
-    parser.add_argument("-o", "--output", required=required, metavar=metavar, help=help)
-    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
-
-
-def add_user_command(parser: ArgumentParser) -> None:
-    """The words after `--`, which arrive as `options.command`."""
-    parser.set_defaults(takes_command=True)
-    parser.usage = "%(prog)s [options] -- COMMAND"
-
-
-def add_allow_writes_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--allow-writes",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="let the script's writes under PATH reach the real files; may be repeated",
-    )
-
-
-def add_step_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--skip", type=at_least(0), metavar="N", help="take the step after N others, whatever follows it"
-    )
-    parser.add_argument(
+FORCE = flag("--force", "replace outputs that exist")
+PAGE = (option("--html", "FILE", "also write the result as one offline page"), FORCE)
+SALVAGE = flag("--salvage", "read what is whole of a damaged trace")
+INPUTS = (words("inputs", "INPUT...", required=True), SALVAGE)
+ANONYMIZE = flag("--anonymize", "remove names, paths and telling constants")
+CLUSTER = option("--cluster", "FILE", "a cluster file, or a preset's name", required=True)
+USER_COMMAND = words("command", "-- COMMAND")
+ALLOW_WRITES = option(
+    "--allow-writes", "PATH", "let the script's writes under PATH reach the real files", multiple=True
+)
+SCRIPT = (
+    USER_COMMAND,
+    count("--skip", "take the step after N others, whatever follows it", least=0),
+    option(
         "--step-on",
-        metavar="MODULE",
-        help="begin a step at each call of this module (a class name or a dotted path), "
-        "or 'optimizer' to wait for optimizer steps",
-    )
-
-
-def add_part_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--only", metavar="LABEL", help="keep one label or module (a name, class or glob)")
-    parser.add_argument("--ops", metavar="GLOB", help="keep the operators that match, such as 'aten::*mm'")
-    parser.add_argument(
-        "--phase",
-        type=str.lower,
-        choices=["forward", "backward", "optimizer", "loading"],
-        help="keep one phase",
-    )
-
-
-def add_without_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--without", metavar="GLOB", help="leave out the operators that match")
-
-
-def add_rank_option(parser: ArgumentParser, help: str) -> None:
-    parser.add_argument("--rank", type=at_least(0), metavar="N", help=help)
-
-
-def add_anonymize_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--anonymize", action="store_true", help="remove names, paths and telling constants")
-
-
-def add_import_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="load custom operators from a module, a .py file or a shared library",
-    )
-
-
-def add_dtype_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--dtype",
-        dest="dtypes",
-        action="append",
-        default=[],
-        type=_dtype_swap,
-        metavar="OLD=NEW",
-        help="swap a type that is slow or missing here, such as float16=float32",
-    )
-
-
-def _dtype_swap(text: str) -> tuple[str, str]:
-    old, equals, new = text.partition("=")
-    if not equals:
-        raise ArgumentTypeError(f"{text!r} is not of the form OLD=NEW, such as float16=float32")
-    return old, new
+        "MODULE",
+        "begin a step at each call of this module (a class name or a dotted path), or 'optimizer'",
+    ),
+    ALLOW_WRITES,
+)
+PART = (
+    option("--only", "LABEL", "keep one label or module (a name, class or glob)"),
+    option("--ops", "GLOB", "keep the operators that match, such as 'aten::*mm'"),
+    choice("--phase", "forward backward optimizer loading", "keep one phase"),
+)
+AGAINST = option(
+    "--against", "INPUT", "the earlier or other run; repeat it for a run in several files", multiple=True
+)

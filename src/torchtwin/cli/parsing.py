@@ -1,127 +1,111 @@
-"""From the words of a command line to one command's options."""
+"""From the words of a command line to one command's options, or to what was probably meant."""
 
-import shutil
-import textwrap
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Sequence
-from typing import NoReturn
+import difflib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from torchtwin import __version__
-from torchtwin.cli import menu
+import click
+
+from torchtwin.cli.commands import COMMANDS, GROUPS
+from torchtwin.cli.commands.improving import DIAGNOSE
+from torchtwin.cli.options import USER_COMMAND, Command
 from torchtwin.errors import TorchtwinError
+from torchtwin.version import __version__
 
-_WITHOUT_HTML_OPTION = (
-    "doctor",
-    "capture",
-    "report",
-    "convert",
-    "generate",
-    "targets",
-    "collectives",
-    "calibrate",
-)
-_HELP = ("-h", "--help")
-
-
-class Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TorchtwinError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+_HELP = {"-h", "--help"}
+_OTHER_WORDS = {
+    "capture": ("record", "trace", "profile"),
+    "show": ("info", "inspect", "summary", "diff"),
+    "report": ("html", "view"),
+    "convert": ("import", "export", "anonymize"),
+    "replay": ("run", "bench", "benchmark"),
+    "estimate": ("predict", "simulate"),
+    "targets": ("gpus", "devices"),
+    "diagnose": ("lint", "analyze"),
+    "fix": ("optimize",),
+    "doctor": ("check",),
+}
 
 
-def parse(arguments: Sequence[str]) -> Namespace | str:
-    """The options, with the command's own function as `run`; or a text, where help was asked for."""
+def parse(arguments: Sequence[str]) -> tuple[Command, dict[str, Any]] | str:
+    """A command and the options that were given; or a text, where help was asked for."""
     words = [*arguments[1:], "--help"] if list(arguments[:1]) == ["help"] else list(arguments)
-    first = _take_name(words)
-    if first in ("--version", "version"):
-        return f"torchtwin {__version__}\n"
-    if first is None or first in _HELP:
-        return menu.overview()
-    if first not in menu.COMMANDS:
-        meant = menu.suggestion([first, *words])
-        hint = f"Did you mean `{meant}`?" if meant else f"The commands are {', '.join(menu.COMMANDS)}."
-        raise TorchtwinError(f"there is no command {first!r}. {hint}")
-    path = [first]
-    if kinds := menu.subcommands(first):
-        second = _take_name(words)
-        if second in _HELP:
-            summary = menu.module_of(first).__doc__
-            return f"usage: torchtwin {first} WHAT [options]\n\n{summary}\n\n{menu.entries(path, kinds)}\n"
-        if second not in kinds:
-            choices = " or ".join(f"`torchtwin {first} {kind}`" for kind in kinds)
-            raise TorchtwinError(f"say what to {first}: {choices}.")
-        path.append(second)
-    return _options(parser_for(*path), words)
-
-
-def parser_for(*path: str) -> Parser:
-    module, has_page = menu.module_of(*path), path[0] not in _WITHOUT_HTML_OPTION
-    parser = Parser(
-        prog=" ".join(("torchtwin", *path)),
-        description=_wrapped(module.__doc__ or ""),
-        epilog=f"example:\n  {module.EXAMPLE}",
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-        add_help=False,
-        conflict_handler="resolve" if has_page else "error",
-    )
-    module.add_arguments(parser)
-    if has_page:
-        parser.add_argument("--html", metavar="FILE", help="also write the result as one offline page")
-        parser.add_argument("--force", action="store_true", help="replace outputs that exist")
-    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    parser.add_argument(*_HELP, action="store_true", help="show this help")
-    parser.set_defaults(run=module.run)
-    return parser
-
-
-def _take_name(words: list[str]) -> str | None:
-    """Takes out the next word. `--json` may come before it."""
-    return next((words.pop(at) for at, word in enumerate(words) if word != "--json"), None)
-
-
-def _options(parser: Parser, words: list[str]) -> Namespace | str:
     split = words.index("--") if "--" in words else len(words)
-    if set(_HELP) & set(words[:split]):
-        return parser.format_help()
-    if not parser.get_default("takes_command"):
-        split = len(words)  # there, `--` only ends the options
-    options, extra = parser.parse_known_args(words[:split])
-    options.command = words[split + 1 :]
-    _refuse_unknown_flag(parser, extra)
-    if parser.get_default("takes_command") and not (
-        options.command or parser.get_default("command_is_optional")
-    ):
-        example = " ".join(extra) or "python train.py"
-        raise TorchtwinError(f"put your command after `--`, as in: {parser.prog} ... -- {example}")
-    if extra and getattr(options, "against", None):
-        parser.error(
-            f"which run is {extra[0]} of? Put the inputs first, and --against before each other file"
+    own, rest = sorted(words[:split], key=lambda word: word == "--json"), words[split:]
+    if own[:1] in (["--version"], ["version"]):
+        return f"torchtwin {__version__}\n"
+    if not own or own[0] in {*_HELP, "--json"}:
+        return _overview(GROUPS)
+    command = next((each for each in COMMANDS if each.words == own[: len(each.words)]), None)
+    if command is None:
+        kinds = [each for each in COMMANDS if each.words[0] == own[0]]
+        if kinds and _HELP & set(own):
+            return _overview({"Commands": kinds})
+        raise _no_such_command(own, kinds)
+    if _HELP & set(own):
+        return (
+            command.get_help(
+                click.Context(command, info_name=f"torchtwin {command.name}", max_content_width=110)
+            )
+            + "\n"
         )
-    if extra and not hasattr(options, "inputs"):
-        parser.error(f"{parser.prog.partition(' ')[2]} does not take {' '.join(extra)}")
-    if extra:
-        options.inputs = [*options.inputs, *extra]
-    return options
+    return command, _options(command, own[len(command.words) :], rest)
 
 
-def _refuse_unknown_flag(parser: Parser, extra: list[str]) -> None:
-    # A flag after a stray word is likely that word's own, as in `python train.py --batch 8`.
-    if not extra or (parser.get_default("takes_command") and not extra[0].startswith("-")):
-        return
-    if flag := next((word.partition("=")[0] for word in extra if word.startswith("-")), None):
-        known = [name for action in parser._actions for name in action.option_strings]
-        meant = menu.nearest("--" + flag.lower().lstrip("-"), known)
-        problem = f"{parser.prog.partition(' ')[2]} does not take {flag}"
-        if meant:
-            raise TorchtwinError(f"{problem}. Did you mean {meant}?")
-        parser.error(problem)
+def _options(command: Command, own: list[str], rest: list[str]) -> dict[str, Any]:
+    """`rest` is `--` and what follows it. For a command that runs no script, that only ends the options."""
+    needs_script = USER_COMMAND in command.params
+    runs_script = needs_script or command is DIAGNOSE
+    try:
+        # A flag after a stray word is likely that word's own, as in `python train.py --batch 8`.
+        options = command.make_context(
+            command.name, [*own, *([] if runs_script else rest)], allow_interspersed_args=not needs_script
+        ).params
+    except click.UsageError as error:
+        raise TorchtwinError(f"{error.format_message()} See `torchtwin {command.name} --help`.") from None
+    if needs_script and (options["command"] or not rest[1:]):
+        example = " ".join(options["command"]) or "python train.py"
+        raise TorchtwinError(f"put your command after `--`, as in: torchtwin {command.name} ... -- {example}")
+    against = max((at for at, word in enumerate(own) if word == "--against"), default=len(own))
+    for stray in set(own[against + 2 : against + 3]) & set(options.get("inputs", ())[1:]):
+        raise TorchtwinError(
+            f"which run is {stray} of? Put the inputs first, and --against before each other file."
+        )
+    options["command"] = rest[1:] if runs_script else None
+    return {name: value for name, value in options.items() if value not in (None, (), [], {})}
 
 
-def _wrapped(description: str) -> str:
-    """Indented lines are commands, and stay whole."""
-    width = min(shutil.get_terminal_size().columns, 110) - 2
-    parts = []
-    for paragraph in description.strip().split("\n\n"):
-        prose, indent, commands = paragraph.partition("\n  ")
-        parts.append(textwrap.fill(prose, max(width, 20), break_on_hyphens=False) + indent + commands)
-    return "\n\n".join(parts)
+def _overview(groups: Mapping[str, Sequence[Command]]) -> str:
+    lines = [
+        "usage: torchtwin COMMAND [options]",
+        "",
+        "Record one step of a PyTorch job as a twin, and put the twin to work.",
+    ]
+    for title, commands in groups.items():
+        lines += [
+            "",
+            f"{title}:",
+            *(f"  {each.name:<19}{each.summary}\n{'':21}$ {each.example}" for each in commands),
+        ]
+    lines += ["", "`torchtwin COMMAND --help` lists a command's options. Each takes --json."]
+    return "\n".join([*lines, "`torchtwin --version` prints the version.", ""])
+
+
+def _no_such_command(words: list[str], kinds: list[Command]) -> TorchtwinError:
+    if kinds:
+        return TorchtwinError(
+            f"say what to {words[0]}: {' or '.join(f'`torchtwin {each.name}`' for each in kinds)}."
+        )
+    first, names = words[0].lower(), list(dict.fromkeys(each.words[0] for each in COMMANDS))
+    meanings = {word: name for name in names for word in (name, *_OTHER_WORDS.get(name, ()))}
+    close = [
+        word for word in meanings if len(first) > 2 and word.startswith(first)
+    ] or difflib.get_close_matches(first, meanings, 1, 0.7)
+    meant = meanings[close[0]] if close else None
+    if Path(first).name.startswith(("python", "torchrun")):
+        meant = f"capture -o job.twin -- {' '.join(words)}"
+    elif first.endswith((".twin", ".json", ".gz", ".et")):
+        meant = f"show {words[0]}"
+    hint = f"Did you mean `torchtwin {meant}`?" if meant else f"The commands are {', '.join(names)}."
+    return TorchtwinError(f"there is no command {words[0]!r}. {hint}")

@@ -12,8 +12,9 @@ from torchtwin.diagnosis.source.files import read_sources
 from torchtwin.diagnosis.source.project import Project
 from torchtwin.diagnosis.suspects import costliest_first, find_suspects
 from torchtwin.errors import TorchtwinError
-from torchtwin.garbage import without_collector
-from torchtwin.results.diagnose import DiagnoseResult, Finding
+from torchtwin.formats.garbage import without_collector
+from torchtwin.results import DiagnoseResult
+from torchtwin.results.diagnose import Finding
 
 _LARGEST_PROJECT = 200
 """Files that are read together. More are read a folder at a time, to bound the memory."""

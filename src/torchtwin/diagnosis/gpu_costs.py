@@ -13,19 +13,16 @@ from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.diagnosis.traces.quotes import closest
 from torchtwin.diagnosis.traffic import direction_of
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator.on_gpu import price_step
-from torchtwin.estimator.timeline import WAKE_US, Action, simulate
-from torchtwin.estimator.workload import workload_of
+from torchtwin.estimator import for_cuda, price
+from torchtwin.estimator.simulator import WAKE_US, Action, simulate_alone
 from torchtwin.files import PathLike
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.results.diagnose import GpuView
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Mask, Twin
 
 DEFAULT_TARGET = "a100-sxm4-80gb"
-
-Mask = np.typing.NDArray[np.bool_]
 
 
 def gpu_named(name: PathLike) -> Gpu:
@@ -44,14 +41,15 @@ class _Timeline:
 
     def __init__(self, twin: Twin, gpu: Gpu, loading_ms: float) -> None:
         step = twin.ranks[0].typical_step
-        priced, _, _ = price_step(twin, workload_of(twin, step), gpu, gpu.tuning.host_us)
-        self.program, costs, item = step.program, priced.at(gpu.spec.clock_mhz).costs, priced.item
-        directions = np.array(list(map(direction_of, self.program.calls)), int)[
-            self.program.table.column("call")
-        ]
+        priced = price(for_cuda(twin, step), gpu, gpu.tuning.host_us)
+        self.program, directions = step.program, step.program.of_each_op(direction_of)
         self.uploads, self.downloads = directions > 0, directions < 0
-        self.device_us = costs.time_us[item] * priced.scale + costs.launches[item] * priced.gap_us
-        self._schedule, self._host_us, action = priced.schedule, priced.host_us, priced.schedule.action
+        self.device_us = priced.device_us(priced.prices.at(gpu.spec.clock_mhz))
+        self._schedule, self._host_us, action = (
+            priced.schedule,
+            priced.schedule.host_us,
+            priced.schedule.action,
+        )
         self.waits = action >= Action.HOST_WAITS_FOR_EVENT
         # Most of what a wait costs is that the next batch cannot be prepared meanwhile.
         first = int(np.argmax(action != Action.NONE))
@@ -60,9 +58,9 @@ class _Timeline:
 
     def step_us(self, freed: Mask, removed: Mask) -> float:
         action = np.where(freed & self.waits, Action.LAUNCH, self._schedule.action)
-        schedule = replace(self._schedule, action=action)
-        return simulate(
-            schedule, self._host_us * ~removed + self._loading_us, self.device_us * ~removed
+        host_us, device_us = self._host_us * ~removed + self._loading_us, self.device_us * ~removed
+        return simulate_alone(
+            replace(self._schedule, action=action, host_us=host_us, device_us=device_us)
         ).step_us
 
 

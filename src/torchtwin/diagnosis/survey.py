@@ -20,8 +20,7 @@ from torchtwin.diagnosis.trial import NeverTrainedError, Trial, cause_of
 from torchtwin.errors import ScriptError
 from torchtwin.files import PathLike
 from torchtwin.results.diagnose import Breakdown, GpuView
-from torchtwin.twin import file
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin, file
 
 _WATCHED_STEPS = 3
 _TIMING_S = 1.5

@@ -1,8 +1,6 @@
 """What a call moves between the host and the GPU."""
 
-from torchtwin.estimator.kernels.lowering_streams import crosses_host_link
-from torchtwin.twin.calls import Call
-from torchtwin.twin.operators.arguments import stem
+from torchtwin.ops import Call, crosses_host_link
 
 
 def on_device(call: Call) -> bool:
@@ -11,7 +9,7 @@ def on_device(call: Call) -> bool:
 
 def direction_of(call: Call) -> int:
     """1 for an upload, also of an index; -1 for a download; or else 0."""
-    tensors, name = call.input_tensors, stem(call)
+    tensors, name = call.input_tensors, call.stem
     if tensors and crosses_host_link(call):
         return 1 if tensors[-1 if name == "copy" else 0].device == "cpu" else -1
     if not tensors or tensors[0].device == "cpu":

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchtwin.emulation.requests import Part, Request
 from torchtwin.emulation.work import JoinedWork
-from torchtwin.twin.calls import CollectiveKind
+from torchtwin.ops import CollectiveKind
 
 Tensors = list[Tensor]
 

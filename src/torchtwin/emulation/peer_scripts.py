@@ -6,12 +6,8 @@ import numpy as np
 from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.calls import WAIT, CollectiveKind, TensorSpec
-from torchtwin.twin.columns import Floats
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.operators.work import flops, moved_bytes
-from torchtwin.twin.program import NONE
-from torchtwin.twin.timings import KernelKind
+from torchtwin.ops import WAIT, CollectiveKind, TensorSpec, flops, moved_bytes
+from torchtwin.twin import NONE, Floats, KernelKind, Mask, Rank, Step, Twin
 
 # What takes as long as moving a byte, between a CPU's and a GPU's. It only shares time out among untimed ops.
 _FLOPS_A_BYTE = 30
@@ -96,7 +92,7 @@ def _script(rank: Rank, source: str) -> tuple[Action, ...]:
     return (*actions, Action(compute_until(-1), "end", relative=step.host is None and not len(step.kernels)))
 
 
-def _compute_clocks(step: Step, communicating: "np.typing.NDArray[np.bool_]") -> Floats:
+def _compute_clocks(step: Step, communicating: "Mask") -> Floats:
     """Seconds of compute up to each op and to the end, on the host and on the device. The slower one counts."""
     columns = []
     if step.host is not None:

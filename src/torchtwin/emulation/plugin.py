@@ -14,10 +14,10 @@ from torchtwin.agent.plan import Plan
 from torchtwin.agent.plugin import Plugin
 from torchtwin.agent.steps import Boundary, Change
 from torchtwin.agent.torch_hooks import gpu_in_use
-from torchtwin.emulation.fake_device.failures import needs_a_gpu
 from torchtwin.emulation.launchers import start_only
 from torchtwin.emulation.settings import RANK_VARIABLE, Run
 from torchtwin.emulation.world import Emulation, Lap
+from torchtwin.fake_cuda.failures import needs_a_gpu
 
 _FEWEST_STEPS = 3
 

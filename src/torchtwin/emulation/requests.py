@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchtwin.twin.calls import CollectiveKind
+from torchtwin.ops import CollectiveKind
 
 Buffer = Tensor | Sequence[Tensor]
 """Where it has a piece for each member: a list of them, or one tensor that holds them in order."""

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torchtwin.agent.patches import Function, Patches
-from torchtwin.twin.calls import TensorSpec, tensor_spec
+from torchtwin.ops import TensorSpec, tensor_spec
 
 _MODULE = "torch.distributed.pipelining.stage"
 

@@ -29,7 +29,7 @@ from torchtwin.emulation.torch_private import FileStore, PrefixStore, Store
 from torchtwin.emulation.work import EmulatedWork
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.network import Network
-from torchtwin.twin.calls import TensorSpec
+from torchtwin.ops import TensorSpec
 
 
 @contextmanager

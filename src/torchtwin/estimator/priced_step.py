@@ -1,18 +1,40 @@
-"""A workload on one GPU: its time and power at a clock, and the clock that a power limit leaves it."""
+"""A step on one GPU: what each op launches, where, and what it costs the host and the device."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from torchtwin.estimator.kernels.demand import GAP_US, SLOWEST_SHARE
-from torchtwin.estimator.pricing import Costs, Prices
-from torchtwin.estimator.timeline import Schedule, Timeline, simulate
-from torchtwin.twin.columns import Floats, Ints
-from torchtwin.twin.operators.families import Family
+from torchtwin.errors import TorchtwinError
+from torchtwin.estimator.kernels.prices import Costs, Prices
+from torchtwin.estimator.recorded import communication_us
+from torchtwin.estimator.simulator import Action, Schedule
+from torchtwin.hardware.arithmetic import Precision, flops_by_precision
+from torchtwin.hardware.gpus.target import Gpu
+from torchtwin.ops import (
+    MULTIPLYING_FAMILIES,
+    Attention,
+    Call,
+    Cuda,
+    Family,
+    Replaced,
+    Tf32,
+    family,
+    geometry,
+    kernels_of,
+)
+from torchtwin.ops.kernels import KernelShape, MissingPrecisionError, StreamingKernel
+from torchtwin.ops.math_attention import math_calls
+from torchtwin.twin import NONE, Floats, Ints, Mask, Step
 
-_SETTLED_W = 0.002
-_MOST_TRIES = 30
+
+class UnsuitableTargetError(TorchtwinError):
+    """The step cannot run on this target, though it may on another."""
+
+    code = "unsuitable-target"
 
 
 class Label(NamedTuple):
@@ -23,77 +45,114 @@ class Label(NamedTuple):
     modelled: bool = True
 
 
-class Outcome(NamedTuple):
-    clock_mhz: float
-    step_us: float
-    power_w: float
-    costs: Costs
-    timeline: Timeline
-
-    @property
-    def energy_j(self) -> float:
-        return self.power_w * self.step_us * 1e-6
-
-
 @dataclass(frozen=True, eq=False)
 class PricedStep:
-    """Arrays have an entry for each op of `schedule`."""
+    """Arrays have an entry for each op, and for each traced kernel that no operator explains."""
 
-    prices: Prices
-    labels: list[Label]
+    step: Step
+    """As the passes for this GPU have left it."""
+    gpu: Gpu
+    device: str
+    """The device whose tensors would be on the GPU."""
+    tf32: Tf32
+    on_gpu: Mask
+    """For each op of the program alone, whether it computes on the GPU."""
+    op: Ints
+    """Its place in the program, or NONE."""
     item: Ints
+    """What it launches, as an index into `kernels`; or NONE. The program's calls come first."""
     scale: Floats
     """What the model's time for its item is multiplied by, to agree with a measurement."""
     schedule: Schedule
-    host_us: Floats
-    gap_us: float = GAP_US
-    measured: bool = False
+    """Without the device's times, which depend on the clock."""
+    gap_us: float
+    kernels: Sequence[Sequence[KernelShape]] = ()
+    labels: Sequence[Label] = ()
+    scaled_from: str | None = None
+    """The GPU whose measured times it was scaled from."""
+    notes: Sequence[str] = ()
+    """What the passes changed."""
+    warnings: list[str] = field(default_factory=list)
 
+    @cached_property
+    def prices(self) -> Prices:
+        return Prices.of(self.kernels, self.gpu)
+
+    @cached_property
     def weights(self) -> Floats:
-        """How many times over each item runs."""
-        return np.bincount(self.item % self.prices.table.items, self.scale, self.prices.table.items).astype(
-            float
+        """How many times over each item runs. The last is for NONE."""
+        items = len(self.kernels) + 1
+        return np.bincount(self.item % items, self.scale, items).astype(float)
+
+    def device_us(self, costs: Costs) -> Floats:
+        return costs.time_us[self.item] * self.scale + costs.launches[self.item] * self.gap_us
+
+    def spread(self, column: np.ndarray, missing: float = 0) -> np.ndarray:
+        """From an entry for each op of the program."""
+        return np.append(column, missing)[self.op]
+
+    @cached_property
+    def call(self) -> Ints:
+        return self.spread(self.step.program.table.column("call"), NONE)
+
+    @cached_property
+    def transfers(self) -> Ints:
+        return np.flatnonzero(self.schedule.action >= Action.TRANSFER)
+
+    @cached_property
+    def recorded_us(self) -> Floats:
+        """The traced time of its communication kernels."""
+        return self.spread(communication_us(self.step))
+
+    @cached_property
+    def unexplained_us(self) -> Floats:
+        """Traced communication that belongs to no collective, such as that inside a CUDA graph."""
+        return np.where(self.schedule.action >= Action.TRANSFER, 0.0, self.recorded_us)
+
+    def flops(self) -> Counter[Precision]:
+        calls, counts = (
+            self.step.program.calls,
+            np.bincount(self.step.program.table.column("call")[self.on_gpu]).tolist(),
         )
+        runs = ((call.runs_as[0], count) for call, count in zip(calls, counts, strict=False) if count)
+        return flops_by_precision(runs, self.gpu.spec, self.tf32)
 
-    def at(self, clock_mhz: float) -> Outcome:
-        costs, weights = self.prices.at(clock_mhz), self.weights()
-        device_us = costs.time_us[self.item] * self.scale + costs.launches[self.item] * self.gap_us
-        timeline = simulate(self.schedule, self.host_us, device_us)
-        step_us = timeline.step_us
-        if not self.measured and self.schedule.stream.any():
-            # Streams that run side by side still share one memory and one set of SMs.
-            step_us = max(step_us, *(float(unit @ weights) for unit in self.prices.usage(clock_mhz)))
-        dynamic_w = float(costs.dynamic_uj @ weights) / step_us if step_us else 0.0
-        return Outcome(
-            clock_mhz, step_us, float(self.prices.gpu.curve.idle_at(clock_mhz)) + dynamic_w, costs, timeline
+    def lowered(self, gpu: Gpu, item: Ints, as_recorded: bool = False) -> "PricedStep":
+        """With the kernels of these items on a GPU. `as_recorded` keeps each attention's own backend."""
+        calls, cuda = self.step.program.calls, Cuda(gpu.spec.flops_per_cycle, self.tf32)
+        kernels: list[Sequence[KernelShape]] = [()] * len(calls)
+        labels = [Label("", Family.OTHER)] * len(calls)
+        for number in np.flatnonzero(np.bincount(item[item != NONE])).tolist():
+            call = calls[number]
+            backend = call.backend if type(call) is Replaced and not as_recorded else None
+            try:
+                kernels[number], labels[number] = _lower(
+                    call, cuda._replace(backend=backend) if backend else cuda
+                )
+            except MissingPrecisionError as error:
+                raise UnsuitableTargetError(
+                    f"{gpu.name} has no {error.precision} arithmetic, and {call.runs_as[0].name} multiplies in "
+                    f"{error.dtype}. It has {', '.join(cuda.rates)}. Choose another target, or "
+                    "record the step in a dtype that this one has."
+                ) from None
+        return replace(self, gpu=gpu, item=item, kernels=kernels, labels=labels)
+
+
+def unfused_attention(call: Call) -> Attention | None:
+    """Its shape, if it falls back to PyTorch's math backend."""
+    shape = geometry(call.by[0]) if type(call) is Replaced and call.backend == "math" else None
+    return shape if isinstance(shape, Attention) else None
+
+
+def _lower(call: Call, cuda: Cuda) -> tuple[Sequence[KernelShape], Label]:
+    calls = call.runs_as
+    name, kind, is_known = calls[0].name.replace("_for_cpu", ""), family(calls[0]), calls[0].arguments_known
+    if cuda.backend and (shape := unfused_attention(call)):
+        calls, name = (
+            tuple(math_calls(shape)),
+            "aten::_scaled_dot_product_attention_math" + "_backward" * shape.backward,
         )
-
-    def settle(self, clock_mhz: float | None = None, limit_w: float | None = None) -> Outcome:
-        """At the highest clock up to `clock_mhz` at which the mean power stays within the limit.
-
-        A GPU's controller is far slower than its kernels, so one clock serves the whole step.
-        """
-        gpu = self.prices.gpu
-        allowed_w = (limit_w or gpu.spec.power_limit_w) * gpu.tuning.sustained_share
-        high = self.at(clock_mhz or gpu.spec.clock_mhz)
-        if high.power_w <= allowed_w:
-            return high
-        low = self.at(high.clock_mhz * 0.6)
-        if low.power_w > allowed_w:
-            high, low = low, self.at(gpu.spec.clock_mhz * SLOWEST_SHARE)
-        if low.power_w > allowed_w:
-            return self._stretched(low, allowed_w)
-        for _ in range(_MOST_TRIES):
-            if allowed_w - low.power_w < _SETTLED_W * allowed_w:
-                break
-            # Aim just under the limit, and never at either end, which would not narrow the range.
-            share = (allowed_w * (1 - _SETTLED_W / 2) - low.power_w) / (high.power_w - low.power_w)
-            middle = self.at(low.clock_mhz + min(max(share, 0.1), 0.9) * (high.clock_mhz - low.clock_mhz))
-            low, high = (middle, high) if middle.power_w <= allowed_w else (low, middle)
-        return low
-
-    def _stretched(self, slowest: Outcome, allowed_w: float) -> Outcome:
-        """Below any clock, all that is left is to stand idle for part of the time."""
-        idle_w = float(self.prices.gpu.curve.idle_at(slowest.clock_mhz))
-        stretch = (slowest.power_w - idle_w) / max(allowed_w - idle_w, 1e-3)
-        return slowest._replace(step_us=slowest.step_us * stretch, power_w=max(allowed_w, idle_w))
+    kernels = [kernel for each in calls for kernel in kernels_of(each, cuda)]
+    if kind in MULTIPLYING_FAMILIES:
+        is_known = any(type(each) is not StreamingKernel or each.instructions > 4 for each in kernels)
+    return kernels, Label(name, kind, is_known and kind is not Family.OTHER)

@@ -1,73 +1,212 @@
-"""What each distinct piece of work costs on one GPU, at any clock. The order of ops plays no part."""
+"""From a twin's step to what it costs on a GPU."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from torchtwin.estimator.kernels.demand import Demand
-from torchtwin.estimator.kernels.shapes import Shape
-from torchtwin.estimator.kernels.table import KernelTable
+from torchtwin.errors import TorchtwinError
+from torchtwin.estimator import host
+from torchtwin.estimator.kernels.demand import GAP_US
+from torchtwin.estimator.priced_step import PricedStep, unfused_attention
+from torchtwin.estimator.scaling import scaled_step
+from torchtwin.estimator.simulator import Action, Schedule
+from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.twin.columns import Floats
+from torchtwin.ops import (
+    IDLE_FAMILIES,
+    RECORD_EVENT,
+    STREAM_WAIT_EVENT,
+    SYNCHRONIZE_DEVICE,
+    SYNCHRONIZE_EVENT,
+    SYNCHRONIZE_STREAM,
+    WAIT,
+    Call,
+    Family,
+    makes_host_wait,
+)
+from torchtwin.ops.sdpa import CUDNN_FIRST, USUAL_ORDER, Backend
+from torchtwin.twin import NONE, Floats, Ints, Mask, Phase, Program, Rank, Step, Twin, passes
+from torchtwin.twin.passes.rewriting import working_family
+
+_ACTIONS = {
+    RECORD_EVENT.name: Action.RECORD_EVENT,
+    STREAM_WAIT_EVENT.name: Action.STREAM_WAITS_FOR_EVENT,
+    SYNCHRONIZE_EVENT.name: Action.HOST_WAITS_FOR_EVENT,
+    SYNCHRONIZE_STREAM.name: Action.HOST_WAITS_FOR_STREAM,
+    SYNCHRONIZE_DEVICE.name: Action.HOST_WAITS_FOR_DEVICE,
+}
+_BEFORE_AMPERE: tuple[Backend, ...] = ("efficient", "math")
+_ORDERS = {
+    **dict.fromkeys(("gh100", "gb100"), CUDNN_FIRST),
+    **dict.fromkeys(("gp100", "gp104", "gv100", "tu10x"), _BEFORE_AMPERE),
+}
+_LAUNCHES_NOTHING = IDLE_FAMILIES | {Family.COMMUNICATION}
 
 
-class Costs(NamedTuple):
-    """One entry for each item, and a last one of zero for the index NONE."""
-
-    time_us: Floats
-    dynamic_uj: Floats
-    """The energy above idle."""
-    launches: Floats
-
-
-class Usage(NamedTuple):
-    """For each item, how long each unit would need at its peak rate. Over its time, that is utilisation."""
-
-    tensor_us: Floats
-    vector_us: Floats
-    cache_us: Floats
-    memory_us: Floats
+def for_cuda(twin: Twin, step: Step) -> Twin:
+    """One step as any GPU would run it, as a twin of its own whose notes say what was changed."""
+    alone = replace(twin, ranks=(Rank(0, (step,)),), notes=())
+    if twin.origin == "op_list":
+        return passes.restore_unlisted(alone)
+    if len(step.kernels):
+        return alone
+    return passes.fuse_compiled(passes.port_to_cuda(alone) if _device(step.program) == "cpu" else alone)
 
 
-@dataclass(frozen=True, eq=False)
-class Prices:
-    gpu: Gpu
-    table: KernelTable
-    demand: Demand
-    highest_mhz: Floats
-    """For each kernel, the clock above which it would pass the board's peak power."""
+def price(twin: Twin, gpu: Gpu, host_us: float | None = None, networked: bool = False) -> PricedStep:
+    """`twin` is what `for_cuda` gave. `host_us` replaces the target's figure and the twin's own host times.
 
-    @classmethod
-    def of(cls, items: Sequence[Sequence[Shape]], gpu: Gpu) -> "Prices":
-        """`items` holds the kernels of each piece of work, as `kernels_of` gives them for a call."""
-        return cls.from_table(KernelTable.of([*items, ()]), gpu)
-
-    @classmethod
-    def from_table(cls, table: KernelTable, gpu: Gpu) -> "Prices":
-        demand = table.demand(gpu)
-        return cls(
-            gpu, table, demand, demand.clock_within(gpu, gpu.spec.power_limit_w * gpu.tuning.peak_share)
+    Collectives do nothing unless it is `networked`.
+    """
+    program = twin.ranks[0].steps[0].program
+    transfers = program.of_each_op(_transfer_action) if networked else np.zeros(len(program), np.int64)
+    priced = _issued(twin, gpu, host_us, transfers >= Action.TRANSFER)
+    pace = host.host_pace_us(priced.step, priced.schedule.action) if networked and host_us is None else None
+    # A rank that only communicates needs no shapes.
+    needs_shapes = bool(priced.on_gpu.any()) or not (transfers >= Action.TRANSFER).any()
+    priced = _with_kernels(twin, priced, host_us, needs_shapes)
+    if any(unfused_attention(call) for call, _ in priced.step.program.counted_calls()):
+        priced.warnings.append(
+            f"On {gpu.name}, PyTorch would run some attention on its math backend, which is slow and stores the "
+            "scores. It is priced so. The usual cause is enable_gqa=True with a mask: repeat the heads instead."
         )
+    return _with_transfers(priced, transfers, pace) if networked else priced
 
-    def at(self, clock_mhz: float | Floats) -> Costs:
-        """`clock_mhz` is one clock, or one for each kernel."""
-        clocks, totals = np.minimum(self.highest_mhz, clock_mhz), self.table.totals
-        time = self.demand.time_us(self.gpu, clocks)
-        # A kernel that slows itself also lowers the voltage, and with it the idle power.
-        idle_saved = (self.gpu.curve.idle_at(clock_mhz) - self.gpu.curve.idle_at(clocks)) * time
-        energy = np.maximum(self.demand.dynamic_uj(self.gpu, clocks, time) - idle_saved, 0)
-        return Costs(totals(time), totals(energy), totals(self.demand.launches))
 
-    def usage(self, clock_mhz: float) -> Usage:
-        spec, demand, totals = self.gpu.spec, self.demand, self.table.totals
-        cycles_per_us = np.minimum(self.highest_mhz, clock_mhz) * spec.sms
-        # The cache's own peak is about twice what a streaming kernel gets from it.
-        cache_bytes_per_cycle = 2 * max(self.gpu.tuning.cache_bytes_per_cycle, 32)
-        return Usage(
-            totals(demand.tensor_flops / (spec.flops_per_cycle.get("fp16", 256) * cycles_per_us)),
-            totals(demand.vector_flops / (spec.flops_per_cycle["fp32"] * cycles_per_us)),
-            totals(demand.cache_bytes / (cache_bytes_per_cycle * cycles_per_us)),
-            totals(demand.memory_bytes / (spec.memory_gb_per_s * 1e3)),
+def _issued(twin: Twin, gpu: Gpu, host_us: float | None, transfers: Mask) -> PricedStep:
+    """All but its kernels."""
+    device = _device(twin.ranks[0].steps[0].program)
+    on_cpu = device == "cpu" and not len(twin.ranks[0].steps[0].kernels)
+    step = _with_attention_of(twin, gpu, on_cpu).ranks[0].steps[0]
+    program, table = step.program, step.program.table
+    if on_cpu:
+        # Loading would stay on the host, and so would an optimizer's step counters.
+        phase = table.column("phase")
+        stays = (phase == Phase.LOADING) | ((phase == Phase.OPTIMIZER) & program.of_each_op(_is_scalar))
+    else:
+        stays = program.of_each_op(lambda call: _device_of(call) == "cpu")
+    action = program.of_each_op(_action).astype(np.int64)
+    works = program.of_each_op(lambda call: working_family(call) not in _LAUNCHES_NOTHING)
+    on_gpu, is_op_list = works & ~stays, twin.origin == "op_list"
+    action = np.where(stays, Action.NONE, np.maximum(action, on_gpu))
+    # Starting a collective takes the host one plain operator's time, however much Python surrounds its kernels.
+    starting = min(gpu.tuning.host_us / host_us, 1.0) if host_us else 1.0
+    launches, work_us = (
+        host.launch_counts(program, on_gpu) + starting * transfers,
+        host.host_work_us(step, works & stays),
+    )
+    if transfers.any() and not on_gpu.any() and not len(step.kernels):
+        host_us = host_us or 0.0  # It is a benchmark of the network alone.
+    if host_us is None:
+        times = host.with_recorded_gaps(
+            step, launches, work_us, action > Action.LAUNCH, gpu.tuning.host_us, on_cpu
         )
+    else:
+        times = launches * host_us + work_us
+    # An op that records an event or waits for one has it as its only operand.
+    event = np.append(table.column("tensor"), NONE)[table.bounds[:-1]]
+    return PricedStep(
+        step=step,
+        gpu=gpu,
+        device=device,
+        tf32=twin.tf32(step),
+        on_gpu=on_gpu,
+        op=np.arange(len(table)),
+        item=np.where(on_gpu, table.column("call"), NONE),
+        scale=np.ones(len(table)),
+        schedule=Schedule(
+            action, table.column("stream"), event, times, np.zeros(len(table)), drains=is_op_list
+        ),
+        gap_us=gpu.tuning.op_list_gap_us if is_op_list else GAP_US,
+        notes=twin.notes,
+    )
+
+
+def _with_attention_of(twin: Twin, gpu: Gpu, on_cpu: bool) -> Twin:
+    """A trace may be of an older PyTorch, and a twin that no PyTorch made names the kernels that it means."""
+    order, environment = _ORDERS.get(gpu.spec.chip, USUAL_ORDER), twin.environment
+    if not on_cpu and (twin.origin not in ("capture", "fake") or environment.torch_version is None):
+        return twin
+    board = catalog.board_called(environment.device_name) if twin.origin == "capture" and not on_cpu else None
+    if board and _ORDERS.get(catalog.boards()[board].chip, USUAL_ORDER) == order:
+        return twin
+    return passes.choose_attention(twin, order)
+
+
+def _with_kernels(twin: Twin, priced: PricedStep, host_us: float | None, needs_shapes: bool) -> PricedStep:
+    step, gpu, recorded_on = priced.step, priced.gpu, twin.environment.device_name
+    shapeless = not any(call.input_tensors for call in step.program.calls)
+    if not len(step.kernels):
+        if shapeless and needs_shapes:
+            raise TorchtwinError(
+                "the input has neither tensor shapes nor kernel times, so there is nothing to estimate from. "
+                "Record it with `torchtwin capture`, or profile with record_shapes=True."
+            )
+        return priced.lowered(gpu, priced.item)
+    if source := catalog.board_called(recorded_on):
+        # A trace's step was slowed by the profiler, and that of one rank among several includes its waits.
+        is_plain = twin.origin == "capture" and twin.world_size == 1 and host_us is None
+        return scaled_step(priced, catalog.gpu(source), source, step.step_ms if is_plain else None)
+    cause = (
+        f"The kernels were timed on {recorded_on or 'a GPU that is not named'}, which is not a known target"
+    )
+    if shapeless:
+        priced.warnings.append(
+            f"{cause}, and there are no shapes. Their times are kept as if they had run on {gpu.name}."
+        )
+        return scaled_step(priced, gpu, recorded_on or "unknown")
+    priced.warnings.append(f"{cause}. Only the operators' shapes were used.")
+    return priced.lowered(gpu, priced.item)
+
+
+def _with_transfers(priced: PricedStep, transfers: Ints, pace: Floats | None) -> PricedStep:
+    old, table, own = priced.schedule, priced.step.program.table, priced.spread(transfers)
+    handle = priced.spread(np.append(table.column("tensor"), NONE)[table.bounds[1:] - 1], NONE)
+    action = np.where(own, own, old.action)
+    if (unexplained := (priced.recorded_us > 0) & (action < Action.TRANSFER)).any():
+        action[unexplained & (action == Action.NONE)] = Action.LAUNCH
+        priced.warnings.append(
+            "Some communication kernels belong to no collective that the trace describes. They keep their "
+            "recorded times, whatever the network."
+        )
+    event, host_us = (
+        np.where(own >= Action.TRANSFER, handle, old.event),
+        old.host_us if pace is None else priced.spread(pace),
+    )
+    return replace(priced, schedule=replace(old, action=action, event=event, host_us=host_us), gap_us=GAP_US)
+
+
+def _device(program: Program) -> str:
+    return next((name for name in map(_device_of, program.calls) if name not in ("cpu", "meta", "")), "cpu")
+
+
+def _device_of(call: Call) -> str:
+    """Empty where the call does not say."""
+    found = (call.symbol("device") or "") if call.name.endswith(("copy", "::to")) else ""
+    if found not in ("", "cpu"):
+        return found
+    for spec in call.output_tensors + call.input_tensors:
+        found = spec.device
+        if found != "cpu":
+            break
+    return found
+
+
+def _is_scalar(call: Call) -> bool:
+    return not any(
+        spec.shape for each in call.runs_as or (call,) for spec in each.input_tensors + each.output_tensors
+    )
+
+
+def _action(call: Call) -> Action:
+    for made in call.runs_as[:1]:
+        return Action.HOST_WAITS_FOR_STREAM if makes_host_wait(made) else _ACTIONS.get(made.name, Action.NONE)
+    return Action.NONE
+
+
+def _transfer_action(call: Call) -> Action:
+    if (collective := call.collective) is None:
+        return Action.STREAM_WAITS_FOR_EVENT if call.name == WAIT.name else Action.NONE
+    if collective.kind == "barrier":
+        return Action.HOST_WAITS_FOR_TRANSFER
+    return Action.STREAM_WAITS_FOR_TRANSFER if collective.blocking else Action.TRANSFER

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import OutputError
 
 PathLike = str | os.PathLike[str]
 
@@ -99,8 +99,8 @@ def named_by(words: Iterable[PathLike]) -> Iterator[str]:
         before = word
 
 
-def also_used(path: PathLike) -> TorchtwinError:
-    return TorchtwinError(f"the command also uses {path}, so it cannot write there. Give another name.")
+def also_used(path: PathLike) -> OutputError:
+    return OutputError(f"the command also uses {path}, so it cannot write there. Give another name.")
 
 
 def _identity(path: PathLike) -> tuple[int, int] | None:

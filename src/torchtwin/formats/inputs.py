@@ -10,6 +10,7 @@ from torchtwin import progress
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats import execution_trace, profiler_trace
+from torchtwin.formats.garbage import without_collector
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.limits import MAX_FILES, MAX_FOLDER_DEPTH, blamed_on
 from torchtwin.formats.pairing import Input, identify, pair, profiler_cycles, ranks_from_names
@@ -17,8 +18,7 @@ from torchtwin.formats.registry import EXECUTION_TRACE, PROFILER_TRACE, format_o
 from torchtwin.formats.traces.assembly import assemble
 from torchtwin.formats.traces.events import Trace
 from torchtwin.formats.traces.linking import link
-from torchtwin.garbage import without_collector
-from torchtwin.twin.model import Twin, join_ranks
+from torchtwin.twin import Twin, join_ranks
 from torchtwin.twin.redaction import redacted
 
 Inputs = PathLike | Sequence[PathLike]

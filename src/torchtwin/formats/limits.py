@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import msgspec
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.limits import MAX_DIMENSIONS, MAX_RANKS, MAX_SCOPE_DEPTH, MAX_UNPACKED_BYTES
+from torchtwin.ops.calls import MAX_DIMENSIONS
+from torchtwin.twin.limits import MAX_RANKS, MAX_SCOPE_DEPTH, MAX_UNPACKED_BYTES
 
 MAX_TRACE_BYTES = 64 << 30
 """Unpacked. JSON traces are read a piece at a time."""

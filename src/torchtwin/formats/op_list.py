@@ -10,16 +10,26 @@ import msgspec
 import numpy as np
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.calls import Argument, Call, Symbol, TensorSpec
-from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, OpTable, bounds_of
-from torchtwin.twin.dtypes import item_bytes
+from torchtwin.files.text import shown
+from torchtwin.ops import Argument, Call, Symbol, TensorSpec, item_bytes
+from torchtwin.twin import (
+    NONE,
+    OP_COLUMNS,
+    OPERAND_COLUMNS,
+    Content,
+    Environment,
+    Interned,
+    OpTable,
+    Phase,
+    Program,
+    Rank,
+    Step,
+    Twin,
+    bounds_of,
+)
 from torchtwin.twin.limits import MAX_TENSOR_BYTES
-from torchtwin.twin.model import Environment, Rank, Step, Twin
-from torchtwin.twin.program import NONE, Content, Phase, Program
 from torchtwin.twin.validation import check_twin
-from torchtwin.typed.text import shown
-from torchtwin.typed.units import parse_count
+from torchtwin.units import parse_count
 
 Query = dict[str, Any]
 

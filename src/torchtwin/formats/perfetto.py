@@ -10,9 +10,7 @@ import numpy as np
 
 from torchtwin import progress
 from torchtwin.formats.protobuf_messages import declare, text_for_protobuf
-from torchtwin.twin.columns import Floats
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import NONE, Phase, Program
+from torchtwin.twin import NONE, Floats, Phase, Program, Rank, Step, Twin
 from torchtwin.twin.redaction import redacted
 
 # The part of Perfetto's schema that we use, with its field numbers.

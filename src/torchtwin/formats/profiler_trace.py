@@ -25,9 +25,7 @@ from torchtwin.formats.traces.loose_json import text, whole, wholes
 from torchtwin.formats.traces.names import MODULE_PREFIX, Role, dtype_named, runtime_role
 from torchtwin.formats.traces.nesting import Frame, attach_sources, nest, user_source
 from torchtwin.formats.traces.profiler_arguments import ProfilerSignature
-from torchtwin.twin.model import Environment
-from torchtwin.twin.program import NONE
-from torchtwin.twin.timings import KernelKind
+from torchtwin.twin import NONE, Environment, KernelKind
 
 _ABSENT = Raw(b"")
 _IGNORED = Role.IGNORED

@@ -9,8 +9,8 @@ from torchtwin.formats import chakra, execution_trace, op_list, profiler_trace
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.limits import MAX_BINARY_BYTES, MAX_OP_LIST_BYTES
 from torchtwin.formats.traces.events import Trace
+from torchtwin.twin import Twin
 from torchtwin.twin import file as twin_file
-from torchtwin.twin.model import Twin
 
 
 class Format(NamedTuple):

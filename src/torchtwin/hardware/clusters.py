@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.calls import CollectiveKind
+from torchtwin.ops import CollectiveKind
 
 Operation = Literal[CollectiveKind, "send_recv"]
 """A twin's kinds of collective, and nccl-tests' ring in which every rank sends to the next."""

@@ -4,8 +4,8 @@ import re
 from typing import get_args
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.files.text import suggestion
 from torchtwin.hardware.clusters import Operation
-from torchtwin.typed.text import suggestion
 
 _BY_LETTERS: dict[str, Operation] = {name.replace("_", ""): name for name in get_args(Operation)}
 

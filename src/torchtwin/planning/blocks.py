@@ -7,10 +7,21 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.calls import Call
-from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Ints, OpTable, Repeat, bounds_of
-from torchtwin.twin.program import NONE, Content, Phase, Program, Scope
+from torchtwin.ops import Call
+from torchtwin.twin import (
+    NONE,
+    OP_COLUMNS,
+    OPERAND_COLUMNS,
+    Content,
+    Interned,
+    Ints,
+    OpTable,
+    Phase,
+    Program,
+    Repeat,
+    Scope,
+    bounds_of,
+)
 
 # A buffer's number is that of its name, plus these for each level of depth and for each micro-batch.
 _DEPTH, _MICRO_BATCH = 1 << 20, 1 << 40

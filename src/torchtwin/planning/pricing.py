@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from torchtwin.estimator.cluster.job import Job, Machine, Simulated
-from torchtwin.estimator.cluster.rank_work import ports_of
+from torchtwin.estimator import Job, Machine, Simulation
 from torchtwin.estimator.memory import memory_on_gpu
+from torchtwin.estimator.traffic import ports_of
 from torchtwin.hardware.network import Network
 from torchtwin.planning.blocks import Library, join
 from torchtwin.planning.stages import Stages
@@ -16,9 +16,7 @@ from torchtwin.planning.template import PIECES, Template
 from torchtwin.results.estimate import Memory
 from torchtwin.strategies.config import ModelConfig
 from torchtwin.strategies.layout import Layout
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.model import Group, Rank, Step, Twin
-from torchtwin.twin.program import Program
+from torchtwin.twin import Group, Program, Rank, Step, Twin, lifetimes
 
 HOST_FACTOR = 2.43
 """A training framework's host time for each kernel, as a multiple of the target's own figure, which is for
@@ -51,7 +49,7 @@ class Pricer:
         stages = self._stages(layout)
         return self._twin(layout, [stages.program(stage) for stage in range(layout.pp)])
 
-    def simulate(self, layout: Layout) -> Simulated:
+    def simulate(self, layout: Layout) -> Simulation:
         return Job(self.twin(layout), self.machine).simulate()
 
     def cost(self, layout: Layout) -> Cost:

@@ -6,19 +6,11 @@ It follows `strategies/weights.py` and `strategies/optimizer.py`, and a test com
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from torchtwin.ops import WAIT, Call, Collective, CollectiveKind, TensorSpec, collective_call, tensor_spec
 from torchtwin.planning.blocks import Buffer, Line
 from torchtwin.planning.template import Unit
 from torchtwin.strategies.layout import Layout
-from torchtwin.twin.calls import (
-    WAIT,
-    Call,
-    Collective,
-    CollectiveKind,
-    TensorSpec,
-    collective_call,
-    tensor_spec,
-)
-from torchtwin.twin.program import Phase
+from torchtwin.twin import Phase
 
 DATA_GROUP, WORLD_GROUP, TIED_GROUP, FIRST_LANE = 1, 2, 3, 4
 

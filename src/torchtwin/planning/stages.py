@@ -5,14 +5,14 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from torchtwin.ops import SYNCHRONIZE_DEVICE, SYNCHRONIZE_STREAM
 from torchtwin.planning.blocks import Block, Buffer, Library, Line, join
 from torchtwin.planning.replicas import FIRST_LANE, WORLD_GROUP, Replicas, flat, operation, transfer, wait
 from torchtwin.planning.template import HIDDEN, HIDDEN_GRADIENT, PIECES, TENSOR_GROUP, Template
 from torchtwin.strategies.config import ModelConfig
 from torchtwin.strategies.layout import Layout
 from torchtwin.strategies.schedule import SENDS_IN_FLIGHT, Action, actions
-from torchtwin.twin.calls import SYNCHRONIZE_DEVICE, SYNCHRONIZE_STREAM
-from torchtwin.twin.program import Program
+from torchtwin.twin import Program
 
 _MOST_ACTIONS_A_MICRO_BATCH = 8
 

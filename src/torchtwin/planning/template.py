@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from torchtwin.ops import Family, TensorSpec, family, flops
 from torchtwin.planning.blocks import Buffer, Line
-from torchtwin.planning.fusing import fuse
-from torchtwin.twin.calls import TensorSpec
-from torchtwin.twin.lifetimes import lifetimes
-from torchtwin.twin.operators.families import Family, family
-from torchtwin.twin.operators.work import flops
-from torchtwin.twin.program import NONE, Op, Operand, Phase, Program
+from torchtwin.twin import NONE, Op, Operand, Phase, Program, Step, lifetimes
+from torchtwin.twin.passes import fuse
+from torchtwin.twin.passes.fusion import POINTWISE_FAMILIES
+from torchtwin.twin.passes.rewriting import Editor, working_family
 
 PIECES = ("embedding", "layer", "head")
 UNITS_LABEL = "units"
@@ -51,10 +51,10 @@ class Template:
 
 def template_of(program: Program, unit_counts: Sequence[int]) -> Template:
     """`unit_counts` says how many units each piece has."""
-    traced = _Traced(program, unit_counts)
+    traced = _Traced(_fused(program, _Traced(program, unit_counts)), unit_counts)
     lines: dict[Pass, list[Line]] = {each: [] for each in _PASSES.values()}
     useful = dict.fromkeys(PIECES, 0)
-    for position, (op, (piece, forward), recomputed) in enumerate(traced.kept):
+    for position, (_, op, (piece, forward), recomputed) in enumerate(traced.kept):
         call = op.call
         if call.collective is not None:
             call = replace(call, collective=replace(call.collective, group=TENSOR_GROUP))
@@ -64,11 +64,32 @@ def template_of(program: Program, unit_counts: Sequence[int]) -> Template:
         phase = Phase.FORWARD if forward or recomputed else Phase.BACKWARD
         lines[piece, forward].append(Line(call, tuple(buffers), phase))
         useful[piece] += 0 if recomputed else flops(call)
-    lines["layer", True], lines["layer", False] = fuse(lines["layer", True], lines["layer", False])
     return Template(lines, traced.units, useful)
 
 
+def _fused(program: Program, traced: "_Traced") -> Program:
+    """What Megatron fuses by hand: mask and softmax, bias and activation, bias, dropout and residual."""
+    editor, layer = Editor(Step(program)), [each for each in traced.kept if each.within[0] == "layer"]
+    masks = [
+        each.at
+        for each, following in pairwise(layer)
+        if each.op.call.base_name == "masked_fill_" and family(following.op.call) is Family.SOFTMAX
+    ]
+    editor.absorb(masks)
+
+    def run_of(each: _Kept) -> tuple[Pass, bool] | None:
+        on_gpu = all(spec.device != "cpu" for spec in each.op.call.output_tensors)
+        return (
+            (each.within, each.recomputed) if on_gpu and family(each.op.call) in POINTWISE_FAMILIES else None
+        )
+
+    groups = groupby((each for each in layer if each.at not in masks), run_of)
+    runs = [run for key, group in groups if key and len(run := [each.at for each in group]) > 1]
+    return fuse(editor.step(), runs, [1] * len(runs)).program
+
+
 class _Kept(NamedTuple):
+    at: int
     op: Op
     within: Pass
     recomputed: bool
@@ -86,8 +107,10 @@ class _Traced:
             within = next((_PASSES[label] for label in labels if label in _PASSES), None)
             if UNITS_LABEL in labels and op.call.base_name == "zero_":
                 touches.append(op)
-            elif within and (at in births or family(op.call) not in (Family.VIEW, Family.BOOKKEEPING)):
-                self.kept.append(_Kept(op, within, "recompute" in labels))
+            elif within and (
+                at in births or working_family(op.call) not in (Family.VIEW, Family.BOOKKEEPING)
+            ):
+                self.kept.append(_Kept(at, op, within, "recompute" in labels))
                 places.append(at)
         self.units, self._roles = _units(touches, unit_counts)
 
@@ -102,7 +125,7 @@ class _Traced:
         self._pass_ends = {kept.within: position for position, kept in enumerate(self.kept)}
         self._users: defaultdict[int, set[str]] = defaultdict(set)
         self._last_writes: dict[tuple[int, str], int] = {}
-        for position, (op, (piece, _), _) in enumerate(self.kept):
+        for position, (_, op, (piece, _), _) in enumerate(self.kept):
             for operand in op.inputs + op.outputs:
                 self._users[operand.storage].add(piece)
             self._last_writes |= {(operand.storage, piece): position for operand in op.outputs}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.profiler import record_function
 
-from torchtwin.emulation.fake_device.seat import Seat
+from torchtwin.fake_cuda.seat import Seat
 from torchtwin.planning.template import UNITS_LABEL, Template, template_of
 from torchtwin.recorder.fake.in_process import fake_job
 from torchtwin.strategies.config import ModelConfig

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from torchtwin.probes.profiler import Profiler
-from torchtwin.standalone import host
+from torchtwin.replayer.runtime import host
 
 USUAL_EVENT_COST = 1.8
 """What a profiler event costs among real work, against its cost in a tight loop."""

@@ -10,8 +10,8 @@ from torchtwin.agent.link import Link
 from torchtwin.agent.pacing import Request, Round
 from torchtwin.hardware.meters import Meter
 from torchtwin.probes.memory import PeakMeter
-from torchtwin.standalone.clock import StepClock
-from torchtwin.standalone.pages import page_faults
+from torchtwin.replayer.runtime.clock import StepClock
+from torchtwin.replayer.runtime.pages import page_faults
 
 
 class Pacer:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from torchtwin.twin.operators.sdpa import CUDNN_FIRST, USUAL_ORDER, Backend, BackendSetting
+from torchtwin.ops.sdpa import CUDNN_FIRST, USUAL_ORDER, Backend, BackendSetting
 
 _C: Any = torch._C
 _NAMES: dict[int, Backend] = {

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from torchtwin.emulation.fake_device.placement import believed_device
-from torchtwin.twin.calls import Argument, Complex, Symbol, TensorSpec, Unknown, tensor_spec
+from torchtwin.fake_cuda.placement import believed_device
+from torchtwin.ops import Argument, Complex, Symbol, TensorSpec, Unknown, tensor_spec
 
 _SYMBOL_KINDS: dict[type, Any] = {
     torch.dtype: "dtype",

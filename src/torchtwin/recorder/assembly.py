@@ -3,12 +3,23 @@
 import numpy as np
 from msgspec.structs import replace
 
+from torchtwin.ops import Call
 from torchtwin.recorder.profiled import Measurement
 from torchtwin.recorder.tape import Entry, Storage, Tape, View
-from torchtwin.twin.builder import Interned, ProgramBuilder
-from torchtwin.twin.calls import Call
-from torchtwin.twin.columns import Floats
-from torchtwin.twin.program import HANDED_ON, KEPT, NONE, Content, Op, Operand, Phase, Program, Scope
+from torchtwin.twin import (
+    HANDED_ON,
+    KEPT,
+    NONE,
+    Content,
+    Floats,
+    Interned,
+    Op,
+    Operand,
+    Phase,
+    Program,
+    ProgramBuilder,
+    Scope,
+)
 
 
 class Assembly:

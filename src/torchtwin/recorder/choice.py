@@ -9,7 +9,7 @@ from msgspec import structs
 from torchtwin.agent.census import Census
 from torchtwin.agent.steps import Boundary, Change, StepFinder
 from torchtwin.recorder.session import Session
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin
 
 _WATCH_S, _FEWEST_WATCHED, _MOST_WATCHED = 30, 8, 100
 """In the seconds of `Session.nominal_s`, and in iterations."""

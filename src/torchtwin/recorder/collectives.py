@@ -13,12 +13,11 @@ from torch.utils._pytree import tree_leaves
 from torchtwin.agent.operator_level import WAIT_TENSOR
 from torchtwin.agent.patches import Undo, replace
 from torchtwin.formats.traces.collectives import kind_named
+from torchtwin.ops import WAIT, Collective, CollectiveKind, collective_call
 from torchtwin.recorder.arguments import signature_of, spec_of
 from torchtwin.recorder.tape import Entry, Storage, View
 from torchtwin.recorder.writer import TapeWriter
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.calls import WAIT, Collective, CollectiveKind, collective_call
-from torchtwin.twin.model import Group
+from torchtwin.twin import Group, Interned
 
 
 @dataclass(eq=False)

@@ -14,8 +14,7 @@ from torchtwin.agent.link import Message
 from torchtwin.agent.script import Script
 from torchtwin.errors import ScriptError
 from torchtwin.recorder.protocol import CaptureSettings, Outcome, Start, Status
-from torchtwin.twin import file
-from torchtwin.twin.model import Twin, join_ranks
+from torchtwin.twin import Twin, file, join_ranks
 
 _GRACE_S, _GRACE_STEPS = 3, 8
 """For ranks on other machines, which may need a few steps more."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from torchtwin.standalone.switches import read_switches
-from torchtwin.twin.model import Environment
+from torchtwin.replayer.runtime.switches import read_switches
+from torchtwin.twin import Environment
 
 
 def describe_environment(

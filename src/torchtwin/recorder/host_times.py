@@ -9,8 +9,7 @@ import numpy as np
 from torchtwin.probes.overheads import EVENT_COST_RANGE, USUAL_EVENT_COST, Overheads
 from torchtwin.recorder.profiled import Measurement
 from torchtwin.recorder.tape import Entry
-from torchtwin.twin.columns import Floats
-from torchtwin.twin.timings import HostTimes
+from torchtwin.twin import Floats, HostTimes
 
 _LONG_OP_US = 200
 """Beside an op this long, the recorder's own effect on its time is small."""

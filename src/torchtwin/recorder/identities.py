@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from torchtwin.ops import TensorSpec
 from torchtwin.recorder.tape import Storage, View
-from torchtwin.twin.calls import TensorSpec
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ import torch
 
 from torchtwin.agent.steps import Boundary
 from torchtwin.probes.profiler import Events, now_us
-from torchtwin.standalone import host
-from torchtwin.standalone.clock import StepClock
-from torchtwin.standalone.pages import page_faults
+from torchtwin.replayer.runtime import host
+from torchtwin.replayer.runtime.clock import StepClock
+from torchtwin.replayer.runtime.pages import page_faults
 
 
 class Duty(Enum):

@@ -11,15 +11,13 @@ from torchtwin.agent.dispatch import OperatorMode
 from torchtwin.agent.operator_level import NOT_WORK
 from torchtwin.agent.patches import Undo, replace
 from torchtwin.agent.torch_hooks import in_backward
+from torchtwin.ops import SYNCHRONIZE_STREAM, Call, Symbol, TensorSpec, Unknown, controls, is_view, map_atoms
+from torchtwin.ops.sdpa import BackendSetting
 from torchtwin.probes.sdpa import backend_setting
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.writer import TapeWriter
-from torchtwin.twin.calls import SYNCHRONIZE_STREAM, Call, Symbol, TensorSpec, Unknown, map_atoms
-from torchtwin.twin.operators.controls import controls
-from torchtwin.twin.operators.sdpa import BackendSetting
-from torchtwin.twin.operators.work import is_view
 
 _CTC_LENGTHS = {torch.ops.aten._ctc_loss.Tensor: 2, torch.ops.aten._ctc_loss_backward.Tensor: 3}
 

@@ -16,8 +16,7 @@ from torchtwin.agent.models import class_name
 from torchtwin.agent.sources import owner_of
 from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.recorder.tape import Place
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.program import Phase, Scope, Source
+from torchtwin.twin import Interned, Phase, Scope, Source
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
 _COMPILED = Scope("compiled", "torch.compile")

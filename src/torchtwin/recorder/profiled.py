@@ -8,14 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtwin.agent.operator_level import WAIT_TENSOR
+from torchtwin.ops import calls
 from torchtwin.probes.alignment import align, is_operator, match_key, operators_among
 from torchtwin.probes.profiler import Events, HostEvent
 from torchtwin.recorder.tape import Entry
-from torchtwin.twin import calls
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.columns import Floats, Ints
-from torchtwin.twin.program import NONE
-from torchtwin.twin.timings import Kernel, KernelKind, Kernels, UnseenWork
+from torchtwin.twin import NONE, Floats, Interned, Ints, Kernel, KernelKind, Kernels, UnseenWork
 
 _SHORTEST_UNSEEN_US = 100
 """A missed operator that is quicker than this is just host time."""

@@ -12,13 +12,13 @@ import torch
 from torchtwin.agent.plugin import rank_and_world
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import gpu_in_use
+from torchtwin.ops import flops
 from torchtwin.probes import profiler
 from torchtwin.recorder.observations import Duty, Observation, measuring_schedule
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.tape import Tape
 from torchtwin.recorder.twin_maker import Findings, make_twin
-from torchtwin.twin.model import Twin
-from torchtwin.twin.operators.work import flops
+from torchtwin.twin import Twin
 
 Optimizers = Callable[[], Iterable[torch.optim.Optimizer]]
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from torchtwin.agent.patches import Undo, replace
+from torchtwin.ops import calls
 from torchtwin.recorder.tape import View
 from torchtwin.recorder.writer import TapeWriter
-from torchtwin.twin import calls
 
 _C: Any = torch._C
 _OUR_SCRIPTS = ("torchtwin.strategies", "torchtwin.examples")

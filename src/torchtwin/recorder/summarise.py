@@ -5,9 +5,9 @@ import math
 import torch
 
 from torchtwin.agent.torch_hooks import in_cuda_graph
-from torchtwin.standalone.layouts import in_memory_order, without_broadcasts
-from torchtwin.twin.operators.controls import ControlKind
-from torchtwin.twin.summaries import FloatSummary, IntegerSummary, MaskSummary, SegmentSummary, Summary
+from torchtwin.ops import ControlKind
+from torchtwin.replayer.runtime.layouts import in_memory_order, without_broadcasts
+from torchtwin.twin import FloatSummary, IntegerSummary, MaskSummary, SegmentSummary, Summary
 
 _SAMPLE = 1 << 14
 _MOST_INTEGERS = 1 << 22

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchtwin.twin.calls import Call
-from torchtwin.twin.program import Phase, Role, Scope, Source
-from torchtwin.twin.summaries import Summary
+from torchtwin.ops import Call
+from torchtwin.twin import Phase, Role, Scope, Source, Summary
 
 
 @dataclass(eq=False, slots=True)

@@ -13,8 +13,7 @@ from torchtwin.recorder.host_times import Slowdown, host_times
 from torchtwin.recorder.observations import Duty, Observation
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Tape
-from torchtwin.twin.model import Group, Rank, Step, Twin
-from torchtwin.twin.timings import NO_KERNELS
+from torchtwin.twin import NO_KERNELS, Group, Rank, Step, Twin
 
 _GOOD_MATCH = 0.9
 

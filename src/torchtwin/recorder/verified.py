@@ -13,7 +13,7 @@ from torchtwin.agent.pacing import PacedJob, Request
 from torchtwin.agent.script import Script
 from torchtwin.recorder.command import Captured, Gathering, capture_command, timed_afresh
 from torchtwin.recorder.protocol import CaptureSettings, PaceSettings
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin
 
 _COUNTING_MS = 2500
 _MOST_COUNTED_STEPS = 41

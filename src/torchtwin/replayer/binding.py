@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchtwin.ops import Argument, Call, Complex, Handle, Symbol, TensorSpec, Unknown
 from torchtwin.replayer.permitted import refusal
+from torchtwin.replayer.runtime.operators import find
 from torchtwin.replayer.script import CAN_PIN, DEVICE
-from torchtwin.standalone.operators import find
-from torchtwin.twin.calls import Argument, Call, Complex, Handle, Symbol, TensorSpec, Unknown
 
 _SYMBOL_TYPES = {
     "dtype": torch.dtype,

@@ -17,9 +17,8 @@ from torchtwin.replayer.script import (
     source_of,
     variables_in,
 )
-from torchtwin.twin.columns import Ints
-from torchtwin.twin.lifetimes import Lifetimes
-from torchtwin.twin.program import Phase, Program
+from torchtwin.twin import Ints, Phase, Program
+from torchtwin.twin.liveness import Lifetimes
 
 _STATEMENTS_IN_A_FUNCTION = (30, 400)
 _STATEMENTS_TO_COMPILE = 4000

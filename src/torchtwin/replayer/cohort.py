@@ -4,8 +4,8 @@ from collections import defaultdict
 from itertools import zip_longest
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.calls import Collective
-from torchtwin.twin.model import Group, Rank, Twin
+from torchtwin.ops import Collective
+from torchtwin.twin import Group, Rank, Twin
 
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 

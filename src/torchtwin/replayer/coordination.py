@@ -5,13 +5,12 @@ They are not run in the rehearsal, which therefore needs no peers and can be don
 
 from typing import Any
 
+from torchtwin.ops import Collective, calls
 from torchtwin.replayer.binding import CannotReplay
 from torchtwin.replayer.script import WORKSPACE, Expression, Statement, Variable
 from torchtwin.replayer.stage import Stage
 from torchtwin.replayer.tensors import Tensors
-from torchtwin.twin import calls
-from torchtwin.twin.calls import Collective
-from torchtwin.twin.program import Op
+from torchtwin.twin import Op
 
 _EVENT_CALLS = (calls.RECORD_EVENT, calls.STREAM_WAIT_EVENT, calls.SYNCHRONIZE_EVENT)
 _STREAM_CALLS = {call.name for call in (*_EVENT_CALLS, calls.SYNCHRONIZE_STREAM, calls.SYNCHRONIZE_DEVICE)}

@@ -7,12 +7,10 @@ import numpy as np
 from torchtwin.probes.alignment import align, operators_among
 from torchtwin.probes.overheads import USUAL_EVENT_COST, event_units
 from torchtwin.probes.profiler import Events
+from torchtwin.replayer.runtime import host
 from torchtwin.replayer.script import Script
 from torchtwin.results.replay import OperatorTime, OpNote
-from torchtwin.standalone import host
-from torchtwin.twin.model import Step
-from torchtwin.twin.program import NONE, Program
-from torchtwin.twin.timings import KernelKind
+from torchtwin.twin import NONE, KernelKind, Program, Step
 
 _UNSEEN = "the profiler saw it, but no recorded operator stands for it"
 

@@ -6,11 +6,10 @@ from torchtwin.replayer import coverage
 from torchtwin.replayer.cohort import check_together, group_table, step_index
 from torchtwin.replayer.handout_files import RUNTIME_PACKAGE, Handout
 from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.runtime.switches import SWITCHES
 from torchtwin.replayer.script import Expression, Name, source_of
 from torchtwin.replayer.single import prepared
-from torchtwin.standalone.switches import SWITCHES
-from torchtwin.twin.lifetimes import main_device
-from torchtwin.twin.model import Step, Twin
+from torchtwin.twin import Step, Twin, main_device
 
 _HEADER = f'''"""One step of a recorded PyTorch job, on made-up values. See README.md.
 
@@ -26,7 +25,7 @@ import torch
 
 from {RUNTIME_PACKAGE} import values
 from {RUNTIME_PACKAGE}.command import Program, main
-from {RUNTIME_PACKAGE}.equivalents import equivalent, portable
+from {RUNTIME_PACKAGE}.equivalents import equivalent
 from {RUNTIME_PACKAGE}.layouts import alias
 from {RUNTIME_PACKAGE}.operators import operator
 from {RUNTIME_PACKAGE}.workspace import placeholder'''

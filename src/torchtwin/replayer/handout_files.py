@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtwin import standalone
 from torchtwin.redaction.text import redact
-from torchtwin.results.generate import GenerateResult
+from torchtwin.replayer import runtime
+from torchtwin.results import GenerateResult
 from torchtwin.results.replay import OpNote
 
 RUNTIME_PACKAGE = "twin_runtime"
@@ -29,9 +29,9 @@ class Handout(NamedTuple):
 def write_handout(handout: Handout, result: GenerateResult, folder: Path) -> None:
     (folder / "benchmark.py").write_text(handout.source, encoding="utf-8")
     (folder / "README.md").write_text(_readme(result, handout.torch_version), encoding="utf-8")
-    runtime = Path(standalone.__file__).parent
+    source = Path(runtime.__file__).parent
     shutil.copytree(
-        runtime,
+        source,
         folder / RUNTIME_PACKAGE,
         ignore=shutil.ignore_patterns("__pycache__"),
         copy_function=shutil.copyfile,

@@ -3,10 +3,9 @@
 import numpy as np
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.standalone import host
-from torchtwin.twin.calls import Call, TensorSpec
-from torchtwin.twin.columns import Ints
-from torchtwin.twin.model import Environment, Step
+from torchtwin.ops import Call, TensorSpec
+from torchtwin.replayer.runtime import host
+from torchtwin.twin import Environment, Ints, Step
 
 _SMALLEST_PIECE_UNITS = 16
 _MOST_UNITS = 3e9

@@ -20,8 +20,7 @@ from torchtwin.replayer import crashes
 from torchtwin.replayer.cohort import step_index
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.permitted import is_custom
-from torchtwin.twin import file
-from torchtwin.twin.model import Rank, Twin
+from torchtwin.twin import Rank, Twin, file
 
 T = TypeVar("T")
 

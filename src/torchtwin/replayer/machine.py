@@ -10,12 +10,11 @@ from pathlib import Path
 import torch
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import flops
 from torchtwin.replayer.memory import check_memory, free_host_bytes, memory_needed
-from torchtwin.standalone.switches import Setting
-from torchtwin.twin.lifetimes import Lifetimes
-from torchtwin.twin.model import Environment
-from torchtwin.twin.operators.work import flops
-from torchtwin.twin.program import Program
+from torchtwin.replayer.runtime.switches import Setting
+from torchtwin.twin import Environment, Program
+from torchtwin.twin.liveness import Lifetimes
 
 _TOO_MUCH_TO_EMULATE_FLOPS = 20e9
 

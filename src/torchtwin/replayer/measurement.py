@@ -16,8 +16,8 @@ from torchtwin.probes.memory import PeakMeter, live_tensor_bytes
 from torchtwin.probes.pacer import gpu_meter
 from torchtwin.replayer import coverage
 from torchtwin.replayer.replica import Replica
-from torchtwin.results.replay import ReplayResult
-from torchtwin.standalone.timing import Benchmark
+from torchtwin.replayer.runtime.timing import Benchmark
+from torchtwin.results import ReplayResult
 
 _SLOW_STEP_S = 10
 

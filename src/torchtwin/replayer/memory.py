@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.lifetimes import Lifetimes
-from torchtwin.twin.program import NONE
+from torchtwin.twin import NONE
+from torchtwin.twin.liveness import Lifetimes
 
 _GIB = 2**30
 _CONTROL_GROUPS = (

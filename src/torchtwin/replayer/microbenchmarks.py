@@ -6,14 +6,12 @@ import numpy as np
 
 from torchtwin import progress
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import flops, is_view, moved_bytes
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.replica import Replica
+from torchtwin.replayer.runtime.clock import StepClock
 from torchtwin.results.replay import Microbenchmark
-from torchtwin.standalone.clock import StepClock
-from torchtwin.twin.builder import ProgramBuilder
-from torchtwin.twin.model import Environment, Step
-from torchtwin.twin.operators.work import flops, is_view, moved_bytes
-from torchtwin.twin.program import Op
+from torchtwin.twin import Environment, Op, ProgramBuilder, Step
 
 _BUDGET_MS = 30
 _SHORTEST_BATCH_MS = 0.5

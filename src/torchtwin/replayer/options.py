@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.slicing import matches_globs
+from torchtwin.twin.passes.slicing import matches_globs
 
 _MOST_THREADS = 4096
 

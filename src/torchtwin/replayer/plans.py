@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
+from torchtwin.ops import Call, Control, TensorSpec, controls, is_view, operator_of
 from torchtwin.replayer import crashes
 from torchtwin.replayer.binding import CannotReplay, bindings, plain_arguments
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.permitted import is_built_in
+from torchtwin.replayer.runtime.equivalents import is_home
 from torchtwin.replayer.stage import Stage
-from torchtwin.standalone.equivalents import TABLE, is_home
-from torchtwin.twin.calls import Call, TensorSpec
-from torchtwin.twin.operators.controls import Control, controls
-from torchtwin.twin.operators.work import is_view
 
 
 @dataclass
@@ -62,7 +60,7 @@ def describe(call: Call) -> str:
 def _ways(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Way]:
     if options.leaves_out(call.name):
         raise CannotReplay("--without names it")
-    equivalent = TABLE.get(call.name) if call.arguments_known else None
+    equivalent = operator_of(call).equivalent if call.arguments_known and not call.is_in_place else None
     if options.torch_only and not equivalent and not is_built_in(call.name):
         raise CannotReplay("it is not one of PyTorch's own operators")
     is_native = not equivalent or is_home(equivalent.home, stage.device.type)
@@ -74,10 +72,16 @@ def _ways(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Way]:
             raise
         found = []
     for operator, args, kwargs in found:
-        finder = "portable" if equivalent and equivalent.home else "operator"
-        function = stage.function(finder, call.name, operator._schema.overload_name)
+        if equivalent and equivalent.home:
+            function = stage.function(
+                "equivalent", call.name, operator._schema.overload_name, equivalent.function, equivalent.home
+            )
+        else:
+            function = stage.function("operator", call.name, operator._schema.overload_name)
         yield Way(function, args, kwargs, tuple(operator.tags), None if is_native else note)
     if equivalent and (is_native or not found):
-        finder = "portable" if equivalent.home == "fbgemm" and not is_native else "equivalent"
+        home = "fbgemm" if equivalent.home == "fbgemm" and not is_native else None
         args, kwargs = found[0][1:] if found else (plain_arguments(call), {})
-        yield Way(stage.function(finder, call.name, ""), args, kwargs, (), note)
+        yield Way(
+            stage.function("equivalent", call.name, "", equivalent.function, home), args, kwargs, (), note
+        )

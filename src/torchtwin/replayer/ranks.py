@@ -17,12 +17,12 @@ from torchtwin.replayer.isolation import Task, perform_apart
 from torchtwin.replayer.machine import choose_device, usable_cores
 from torchtwin.replayer.memory import check_memory, free_host_bytes, memory_needed
 from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.runtime.network import Network
+from torchtwin.replayer.runtime.ranks import join, launched_as
 from torchtwin.replayer.single import replay_step
-from torchtwin.results.replay import RankTime, ReplayResult
-from torchtwin.standalone.network import Network
-from torchtwin.standalone.ranks import join, launched_as
-from torchtwin.twin.lifetimes import lifetimes, main_device
-from torchtwin.twin.model import Rank, Twin
+from torchtwin.results import ReplayResult
+from torchtwin.results.replay import RankTime
+from torchtwin.twin import Rank, Twin, lifetimes, main_device
 
 Connect = Callable[[str], Any]
 _FEWER_RANKS = "Replay one rank with --rank, emulate the others with --cluster, or run it under torchrun."

@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
+from torchtwin.ops import Control, TensorSpec, is_floating
 from torchtwin.replayer.script import Expression
-from torchtwin.twin.calls import TensorSpec
-from torchtwin.twin.dtypes import is_floating
-from torchtwin.twin.operators.controls import Control
-from torchtwin.twin.summaries import FloatSummary, IntegerSummary, MaskSummary, SegmentSummary, Summary
+from torchtwin.twin import FloatSummary, IntegerSummary, MaskSummary, SegmentSummary, Summary
 
 _LARGEST = 2**62
 

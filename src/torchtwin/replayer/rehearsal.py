@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchtwin import progress
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import Call, TensorSpec, flops
 from torchtwin.replayer import crashes
 from torchtwin.replayer.binding import CannotReplay, Slot, first_line
 from torchtwin.replayer.coordination import Coordination
@@ -24,10 +25,8 @@ from torchtwin.replayer.plans import Plan, Way, describe, plan_call
 from torchtwin.replayer.script import Expression, Script, Statement, Targets, Variable
 from torchtwin.replayer.stage import Stage
 from torchtwin.replayer.tensors import Tensors
-from torchtwin.twin.calls import Call, TensorSpec
-from torchtwin.twin.lifetimes import Lifetimes, main_device
-from torchtwin.twin.operators.work import flops
-from torchtwin.twin.program import Op, Operand, Program
+from torchtwin.twin import Op, Operand, Program, main_device
+from torchtwin.twin.liveness import Lifetimes
 
 _SLOW_OP_S = 0.05
 _SHAPE_CONTROLS = ("mask", "distinct", "runs", "bins", "lengths")

@@ -14,14 +14,12 @@ from torchtwin.replayer.host_work import host_units
 from torchtwin.replayer.machine import check_room
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.rehearsal import rehearse
+from torchtwin.replayer.runtime import host, operators
+from torchtwin.replayer.runtime.timing import Benchmark
+from torchtwin.replayer.runtime.workspace import Workspace
 from torchtwin.replayer.stage import RUNTIME
-from torchtwin.standalone import host, operators
-from torchtwin.standalone.timing import Benchmark
-from torchtwin.standalone.workspace import Workspace
-from torchtwin.twin.lifetimes import lifetimes, main_device
-from torchtwin.twin.model import Environment, Step
-from torchtwin.twin.operators.table_lookups import with_plain_lookups
-from torchtwin.twin.retyping import retype
+from torchtwin.twin import Environment, Step, lifetimes, main_device
+from torchtwin.twin.passes import recast, with_plain_lookups
 
 _FILE_NAME = "<replay>"
 _MOST_PAGE_FAULTS = 1 << 24
@@ -31,7 +29,7 @@ class Replica:
     def __init__(
         self, step: Step, environment: Environment, options: ReplayOptions, device: str, *, communicate: bool
     ) -> None:
-        self.step, self.device, self._options = retype(step, options.dtypes), device, options
+        self.step, self.device, self._options = recast(step, options.dtypes), device, options
         self._program = with_plain_lookups(self.step.program)
         self._lives = lifetimes(self._program)
         self.memory_bytes = check_room(self._lives, device)

@@ -11,10 +11,10 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.replayer.cohort import group_table, step_index
 from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.runtime.network import Network
 from torchtwin.replayer.single import replay_step
-from torchtwin.results.replay import ReplayResult
-from torchtwin.standalone.network import Network
-from torchtwin.twin.model import Rank, Twin
+from torchtwin.results import ReplayResult
+from torchtwin.twin import Rank, Twin
 
 
 class _EmulatedNetwork(Network):

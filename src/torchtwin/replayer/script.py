@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtwin.twin.program import NONE
+from torchtwin.twin import NONE
 
 
 @dataclass(eq=False, slots=True)

@@ -14,11 +14,10 @@ from torchtwin.replayer.measurement import measure
 from torchtwin.replayer.microbenchmarks import time_each_call
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.replica import Replica
-from torchtwin.results.replay import ReplayResult
-from torchtwin.standalone.pages import steady_allocator
-from torchtwin.standalone.switches import switched
-from torchtwin.twin.lifetimes import main_device
-from torchtwin.twin.model import Environment, Step
+from torchtwin.replayer.runtime.pages import steady_allocator
+from torchtwin.replayer.runtime.switches import switched
+from torchtwin.results import ReplayResult
+from torchtwin.twin import Environment, Step, main_device
 
 
 @contextmanager

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
+from torchtwin.replayer.runtime import equivalents, layouts, operators, values, workspace
+from torchtwin.replayer.runtime.workspace import Workspace
 from torchtwin.replayer.script import WORKSPACE, Expression, Name, Script, Variable
-from torchtwin.standalone import equivalents, layouts, operators, values, workspace
-from torchtwin.standalone.workspace import Workspace
 
 RUNTIME: dict[str, Any] = {
     "torch": torch,
     "values": values,
     "alias": layouts.alias,
     "operator": operators.operator,
-    "portable": equivalents.portable,
     "equivalent": equivalents.equivalent,
     "placeholder": workspace.placeholder,
 }
@@ -29,22 +28,22 @@ class Stage:
         self.script, self.device = Script(), torch.device(device)
         self.values: dict[Variable, Any] = {}
         self._names = {**RUNTIME, WORKSPACE: Workspace(device)}
-        self._function_names: dict[tuple[str, str, str], str] = {}
+        self._function_names: dict[tuple[str | None, ...], str] = {}
         self._variables = 0
 
     def variable(self, letter: str, storage: int, *, is_input: bool = False) -> Variable:
         self._variables += 1
         return Variable(f"{letter}{self._variables}", storage, is_input)
 
-    def function(self, finder: str, name: str, overload: str) -> str:
+    def function(self, finder: str, name: str, overload: str, *more: str | None) -> str:
         """The name under which the script calls an operator."""
-        key = (finder, name, overload)
+        key = (finder, name, overload, *more)
         if key not in self._function_names:
             words = f"{name.removeprefix('aten::')}_{overload or 'op'}"
             short = re.sub(r"\W+|__+", "_", words, flags=re.ASCII).strip("_")[:80]
             short += f"_{len(self._function_names)}" if short in self._names else ""
             short = short if short[:1].isalpha() else f"op_{short}"
-            self.script.functions[short] = Expression(finder, (name, overload) if overload else (name,))
+            self.script.functions[short] = Expression(finder, key[1:] if overload or more else (name,))
             self._names[short] = self.evaluate(self.script.functions[short])
             self._function_names[key] = short
         return self._function_names[key]

@@ -14,9 +14,9 @@ from torchtwin.replayer.isolation import Task
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.ranks import own_rank, replay_own_rank
 from torchtwin.replayer.single import prepared, replay_step
-from torchtwin.results.replay import ReplayResult
-from torchtwin.results.verify import Covered
-from torchtwin.twin.model import Twin
+from torchtwin.results import ReplayResult
+from torchtwin.results.replay import Covered
+from torchtwin.twin import Twin
 
 
 def perform(twin: Twin, task: Task) -> ReplayResult | Handout:

@@ -6,16 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtwin.ops import Control, TensorSpec, item_bytes
 from torchtwin.replayer.binding import CannotReplay, torch_constant
 from torchtwin.replayer.recipes import harmless_recipe, recipe_for, recipe_for_control
+from torchtwin.replayer.runtime.workspace import fill
 from torchtwin.replayer.script import WORKSPACE, Expression, Statement, Variable
 from torchtwin.replayer.stage import Stage
-from torchtwin.standalone.workspace import fill
-from torchtwin.twin.calls import TensorSpec
-from torchtwin.twin.dtypes import item_bytes
-from torchtwin.twin.lifetimes import Lifetimes
-from torchtwin.twin.operators.controls import Control
-from torchtwin.twin.program import NONE, Operand, Program
+from torchtwin.twin import NONE, Operand, Program
+from torchtwin.twin.liveness import Lifetimes
 
 _LARGER_THAN_CACHE_BYTES = 2 << 20
 

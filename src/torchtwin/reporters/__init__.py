@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""Results as people read them. `reports` writes each as one document, which `terminal`, `page` and `markdown` draw."""

@@ -1,6 +1,7 @@
 """Figures and names, spelled the same way in every report."""
 
 import re
+from itertools import groupby
 
 UNKNOWN = "unknown"
 
@@ -73,3 +74,30 @@ def _scaled(value: float | None, base: int, units: tuple[str, ...]) -> str:
 
 def _three_digits(value: float) -> str:
     return f"{value:,.{0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2}f}"
+
+
+def trust(basis: str, error_percent: float | None) -> str:
+    return basis if error_percent is None else f"{basis}, ±{error_percent:.0f}%"
+
+
+def place(file: str | None, number: int | None) -> str:
+    return "(line unknown)" if file is None else f"{file}:{number}"
+
+
+def cost(money: float | None) -> str:
+    return "no price" if money is None else f"{money:,.2f}" if money >= 1 else f"{money:.3g}"
+
+
+def ranks_text(ranks: list[int]) -> str:
+    """Such as "ranks 0–3, 8"."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    named = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(named[:3])}" + f", … ({len(ranks):,})" * (len(named) > 3)
+
+
+def link_rate(gb_per_s: float) -> str:
+    return f"{8 * gb_per_s:.4g} Gbit/s"
+
+
+def joined(*parts: str | None) -> str:
+    return ", ".join(filter(None, parts))

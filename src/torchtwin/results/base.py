@@ -1,17 +1,30 @@
 """What every result has."""
 
+import html
 import json
 import math
-from importlib import import_module
-from types import ModuleType
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
 
 from msgspec import Struct
 
+from torchtwin.errors import Notice
 from torchtwin.files import PathLike, atomic_file
 from torchtwin.files.ledger import Ledger, using_ledger
+from torchtwin.results.step_view import StepView
 
 Provenance = Literal["measured", "replayed", "emulated", "estimated"]
+
+
+@dataclass
+class Context:
+    """What a result keeps beside its fields. It stays out of JSON, copies and comparisons."""
+
+    ledger: Ledger
+    """What its command read and ran."""
+    view: StepView | None = None
 
 
 class Result(Struct, kw_only=True, dict=True):
@@ -20,7 +33,22 @@ class Result(Struct, kw_only=True, dict=True):
     In a notebook, a result shows as its page.
     """
 
-    warnings: list[str] = []
+    warnings: list[Notice] = []
+    as_file: ClassVar[Callable[["Result", str], str]]
+    """Its text in the format of a file's suffix. `api` supplies this, since the reporters stand above results."""
+
+    @cached_property
+    def context(self) -> Context:
+        with using_ledger() as ledger:  # Until the command returns, its own is in use.
+            return Context(ledger)
+
+    def showing(self, view: StepView) -> Self:
+        self.context.view = view
+        return self
+
+    @property
+    def warning_codes(self) -> list[str]:
+        return [getattr(each, "code", "other") for each in self.warnings]
 
     @property
     def threshold_missed(self) -> bool:
@@ -38,23 +66,27 @@ class Result(Struct, kw_only=True, dict=True):
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = _plain(self)
-        return fields
+        return fields | {"warning_codes": self.warning_codes}
 
     def save_html(self, path: PathLike, *, force: bool = False) -> None:
         """Write the page that `--html` writes: one file, which works offline."""
-        with using_ledger(ledger_of(self)), atomic_file(path, force=force) as stream:
-            stream.write(_pages().page(self).encode())
+        self._save(path, ".html", force)
+
+    def _save(self, path: PathLike, suffix: str, force: bool) -> None:
+        with using_ledger(self.context.ledger), atomic_file(path, force=force) as stream:
+            stream.write(Result.as_file(self, suffix).encode(errors="backslashreplace"))
 
     def _repr_html_(self) -> str:
-        return str(_pages().framed(self))
+        """In a frame, so that a notebook's own styles and scripts do not mix with the page's."""
+        frame = 'title="torchtwin" sandbox="allow-scripts" style="width:100%;height:720px;border:0;resize:vertical"'
+        return f'<iframe {frame} srcdoc="{html.escape(Result.as_file(self, ".html"))}"></iframe>'
 
 
-def ledger_of(result: Result) -> Ledger:
-    """What its command read and ran. It is no field, so it stays out of JSON, copies and comparisons."""
-    with using_ledger(
-        vars(result).get("ledger")
-    ) as ledger:  # Until the command returns, it is the one in use.
-        return ledger
+class ScriptResult(Result, kw_only=True):
+    """Of a command that runs the user's script."""
+
+    held_back: list[str] = []
+    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
 
 
 def _plain(value: Any) -> Any:
@@ -71,8 +103,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {_plain(str(key)): _plain(each) for key, each in value.items()}
     return _plain(value.item()) if hasattr(value, "item") else value  # NumPy's scalars
-
-
-def _pages() -> ModuleType:
-    # Found by name and on demand: reporters are a layer above results, which never need them otherwise.
-    return import_module("torchtwin.reporters.html")

@@ -1,15 +1,13 @@
 """What `compare` returns. Shares run from 0 to 1, and intervals are 95% ones."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.files import PathLike, atomic_file
-from torchtwin.files.ledger import using_ledger
-from torchtwin.results.base import Provenance, Result, ledger_of
+from torchtwin.files import PathLike
+from torchtwin.results.base import Provenance, ScriptResult
 
 Scaling = Literal["strong", "weak"]
 Interval = tuple[float, float]
@@ -131,11 +129,9 @@ class Comparison(Struct, kw_only=True):
     ranking: Ranking | None = None
 
 
-class CompareResult(Result, kw_only=True):
+class CompareResult(ScriptResult, kw_only=True):
     suite: str
     baseline: str
-    held_back: list[str] = []
-    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
     tolerance: float
     cluster: str | None
     strategies: list[Score]
@@ -151,10 +147,7 @@ class CompareResult(Result, kw_only=True):
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the scorecard as JSON, CSV or Markdown, by the end of the file's name."""
-        # Found by name, since reporters are a layer above results.
-        text = import_module("torchtwin.reporters.scorecard_files").file_text(self, format_of(path))
-        with using_ledger(ledger_of(self)), atomic_file(path, force=force) as stream:
-            stream.write(text.encode(errors="replace"))
+        self._save(path, format_of(path), force)
 
 
 def format_of(path: PathLike) -> str:

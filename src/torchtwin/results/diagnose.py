@@ -1,8 +1,8 @@
-"""What `diagnose` found."""
+"""What `diagnose` found, and what `fix` changed."""
 
 from msgspec import Struct
 
-from torchtwin.results.base import Provenance, Result
+from torchtwin.results.base import Provenance, ScriptResult
 
 
 class Finding(Struct, kw_only=True):
@@ -58,11 +58,9 @@ class LineChange(Struct):
     slower: bool
 
 
-class DiagnoseResult(Result, kw_only=True):
+class DiagnoseResult(ScriptResult, kw_only=True):
     findings: list[Finding]
     """Costliest first."""
-    held_back: list[str] = []
-    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
     step_ms: float | None = None
     provenance: Provenance | None = None
     """Of `step_ms`. Each finding has its own."""
@@ -78,3 +76,49 @@ class DiagnoseResult(Result, kw_only=True):
         """A finding of unknown cost passes any limit but 0, which allows none at all."""
         limit = self.fail_over_ms
         return limit is not None and any(not limit or (each.cost_ms or 0) > limit for each in self.findings)
+
+
+class Applied(Struct, kw_only=True):
+    rule: str
+    file: str
+    line: int
+    code: str
+    evidence: str
+    fix: str
+    predicted_ms: float | None
+    gain_ms: float | None
+    """In each step. None for a wait on a real GPU, whose gain shows only in the speedup of all together."""
+    provenance: Provenance
+    """ "estimated" where the gain needs a GPU that was not there."""
+
+
+class Rejected(Struct, kw_only=True):
+    rule: str
+    file: str
+    line: int
+    code: str
+    reason: str
+
+
+class FixResult(ScriptResult, kw_only=True):
+    applied: list[Applied] = []
+    rejected: list[Rejected] = []
+    """Rewrites that failed their proof, or could not be given one."""
+    remaining: list[Finding] = []
+    """Findings that have no safe rewrite."""
+    speedup: float | None = None
+    """Measured. None if nothing was applied."""
+    noise_percent: float | None = None
+    """How far `speedup` may be off: twice its standard error over the rounds of timing."""
+    provenance: Provenance = "measured"
+    """Of `speedup` and the two steps."""
+    predicted_speedup: float | None = None
+    original_ms: float | None = None
+    fixed_ms: float | None = None
+    repeatable: bool | None = None
+    """None if there was nothing to prove."""
+    steps_compared: int = 0
+    identical: bool | None = None
+    """Whether the results were the same to the last bit, and not only within rounding."""
+    diff: str = ""
+    written: list[str] = []

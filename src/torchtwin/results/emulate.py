@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from torchtwin.results.base import Provenance, Result
+from torchtwin.results.base import Provenance, ScriptResult
 
 
 class CollectiveTime(Struct):
@@ -33,7 +33,7 @@ class EmulatedCase(Struct, kw_only=True):
     by_collective: tuple[CollectiveTime, ...] = ()
 
 
-class EmulateResult(Result, kw_only=True):
+class EmulateResult(ScriptResult, kw_only=True):
     """Its own figures are those of the first case."""
 
     cluster: str
@@ -45,5 +45,3 @@ class EmulateResult(Result, kw_only=True):
     hidden_communication_ms: float | None
     cases: list[EmulatedCase]
     provenance: Provenance = "emulated"
-    held_back: list[str] = []
-    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""

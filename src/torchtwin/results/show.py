@@ -1,19 +1,9 @@
-"""What `show`, `report` and `capture` say of a twin."""
+"""What `show`, `report`, `capture` and `convert` say of a twin."""
 
 from msgspec import Struct
 
 from torchtwin.results.base import Result
-
-
-class Share(Struct):
-    """The part of a step that falls to one operator, module or phase."""
-
-    name: str
-    count: int
-    time_ms: float | None
-    """Profiled: in kernels where the step ran on a device, and otherwise in operators on the host."""
-    flops: int | None
-    moved_bytes: int | None
+from torchtwin.twin.breakdown import Share
 
 
 class ShowResult(Result, kw_only=True):
@@ -66,7 +56,7 @@ class CaptureResult(ShowResult, kw_only=True):
     step_choice: str
     """Which step was recorded, and what else was seen."""
     held_back: list[str] = []
-    """The paths that the script wrote only in its private view, and the addresses that it did not upload to."""
+    """As in `ScriptResult`."""
 
 
 class ReportResult(ShowResult, kw_only=True):
@@ -131,3 +121,14 @@ def _growth(value: float | None, against: float | None) -> float:
 def _is_over(percent: float | None, limit: float | None) -> bool:
     # Rounded, so that 110 ms against 100 keeps to a limit of 10%.
     return percent is not None and limit is not None and round(percent, 9) > limit
+
+
+class ConvertResult(Result, kw_only=True):
+    output: str
+    format: str
+    files: list[str]
+    """What was written: Chakra has a file for each rank."""
+    ranks: int
+    ops: int
+    """In one step of the first rank."""
+    anonymous: bool

@@ -7,20 +7,18 @@ from torchtwin.agent.script import Script
 from torchtwin.emulation import settings
 from torchtwin.emulation.session import run_ranks
 from torchtwin.errors import ScriptError, TorchtwinError
-from torchtwin.estimator.arithmetic import peak_flops
-from torchtwin.estimator.cluster.job import Job, Machine, gpu_of
-from torchtwin.estimator.cluster.summary import summarise
-from torchtwin.estimator.workload import tf32_of
+from torchtwin.estimator import Job, Machine, gpu_of, summarise
+from torchtwin.hardware.arithmetic import peak_flops
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.recorder.fake.command import capture_on_fake_device
 from torchtwin.recorder.protocol import CaptureSettings
-from torchtwin.results.estimate_cluster import ClusterEstimateResult
+from torchtwin.results import ClusterEstimateResult
 from torchtwin.scoring import formulas
 from torchtwin.scoring.runs import Outcome, Run
 from torchtwin.scoring.suite import Suite
 from torchtwin.scoring.work import Work, work_of
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin
 
 
 def estimate_run(script: Script, run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin]:
@@ -49,7 +47,7 @@ def estimate_twin(twin: Twin, cluster: Cluster, gpu: Gpu) -> ClusterEstimateResu
 
 
 def dense_peak(twin: Twin, work: Work, gpu: Gpu) -> float | None:
-    tf32 = tf32_of(twin, twin.rank().typical_step).products
+    tf32 = twin.tf32(twin.rank().typical_step).gemms
     return peak_flops(work.dtype, gpu.spec, tf32) if work.dtype else None
 
 

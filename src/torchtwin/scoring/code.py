@@ -13,7 +13,7 @@ from pathlib import Path
 from complexipy import code_complexity
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.typed.text import read_text
+from torchtwin.files.text import read_text
 
 _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 

@@ -8,7 +8,7 @@ from statistics import fmean, harmonic_mean
 import numpy as np
 
 from torchtwin.results.compare import Interval
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 _RESAMPLES = 2000
 _FEWEST_STEPS_FOR_AN_INTERVAL = 3

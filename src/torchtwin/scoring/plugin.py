@@ -16,9 +16,9 @@ from torchtwin.agent.steps import Boundary, Change
 from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.hardware.meters import Consumption, Meter
 from torchtwin.recorder.session import Session
+from torchtwin.replayer.runtime.clock import StepClock
 from torchtwin.scoring.gate_probe import GateProbe
 from torchtwin.scoring.protocol import Phases, RankReport
-from torchtwin.standalone.clock import StepClock
 from torchtwin.twin import file
 
 # One is recorded and one follows it. Of the rest, four are profiled.

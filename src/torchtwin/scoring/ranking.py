@@ -7,7 +7,7 @@ import numpy as np
 
 from torchtwin.results.compare import Comparison, Flip, Place, Ranking, Score
 from torchtwin.scoring.measures import FOLLOW_STEP_TIME, MEASURES, STEP_TIME
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 _TIE = 0.01
 _DRAWS = 4000

@@ -16,8 +16,7 @@ from torchtwin.scoring.protocol import Phases, RankReport
 from torchtwin.scoring.runs import Outcome, Run
 from torchtwin.scoring.suite import Suite
 from torchtwin.scoring.work import time_shares, work_of
-from torchtwin.twin import file
-from torchtwin.twin.model import Twin, join_ranks
+from torchtwin.twin import Twin, file, join_ranks
 
 _STANDARD_ERROR = 2
 _NOTABLE_CORES = 0.25

@@ -17,7 +17,7 @@ from torchtwin.scoring.journal import Journal
 from torchtwin.scoring.real import run_for_real
 from torchtwin.scoring.runs import OnGpu, Outcome, Run, script_of
 from torchtwin.scoring.suite import Strategy, Suite
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin
 
 DEFAULT_LINKS = "dgx-h100"
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.results.compare import CompareResult, Comparison, Score
+from torchtwin.results import CompareResult
+from torchtwin.results.compare import Comparison, Score
 from torchtwin.scoring import formulas
 from torchtwin.scoring.cells import Agenda
 from torchtwin.scoring.code import Code, read_code, source_files

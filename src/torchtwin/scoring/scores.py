@@ -8,7 +8,7 @@ from torchtwin.results.compare import Gate, OnTarget, Score
 from torchtwin.scoring import formulas, gate
 from torchtwin.scoring.cells import Agenda, Cell, Check
 from torchtwin.scoring.runs import Outcome, Run
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 _SURPRISING_WORK = 1.5
 _MS_AN_HOUR = 3.6e6

@@ -9,13 +9,9 @@ import numpy as np
 from msgspec import Struct
 
 from torchtwin.hardware.algorithms import bus_factor
+from torchtwin.ops import WAIT, Call, Collective, flops
 from torchtwin.scoring import formulas
-from torchtwin.twin.calls import WAIT, Call, Collective
-from torchtwin.twin.lifetimes import lifetimes, main_device
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.operators.work import flops
-from torchtwin.twin.program import Phase, Program
-from torchtwin.twin.timings import KernelKind
+from torchtwin.twin import KernelKind, Phase, Program, Rank, Step, Twin, lifetimes, main_device
 
 
 class Work(Struct, kw_only=True):

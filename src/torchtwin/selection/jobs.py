@@ -12,7 +12,7 @@ from torchtwin.formats.pairing import Input
 from torchtwin.results.fleet import Weighting
 from torchtwin.selection.profiles import Cost, Profile
 from torchtwin.selection.suite import LEAST_REPLAYABLE_SHARE
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 Member = tuple[Input, Profile]
 

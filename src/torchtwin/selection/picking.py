@@ -8,7 +8,7 @@ import numpy as np
 
 from torchtwin.selection.jobs import Job
 from torchtwin.selection.profiles import Cost
-from torchtwin.twin.columns import Floats, Ints
+from torchtwin.twin import Floats, Ints
 
 _MOST_FEATURES = 1024
 _MOST_CANDIDATES = 2000

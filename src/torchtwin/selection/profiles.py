@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 import numpy as np
 from msgspec import Struct
 
-from torchtwin.twin.calls import Call, Unknown
-from torchtwin.twin.model import Step, Twin
-from torchtwin.twin.operators.work import flops, is_view, moved_bytes
+from torchtwin.ops import Call, Unknown, flops, is_view, moved_bytes
+from torchtwin.twin import Step, Twin
 
 _MOST_SHAPES = 200
 _TENSORS_LISTED = 4

@@ -13,10 +13,10 @@ from msgspec import Struct
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike, atomic_folder
 from torchtwin.files.ledger import note_input
+from torchtwin.files.text import read_text
 from torchtwin.redaction.paths import short_path
+from torchtwin.twin import Twin
 from torchtwin.twin import file as twin_file
-from torchtwin.twin.model import Twin
-from torchtwin.typed.text import read_text
 
 MANIFEST = "torchtwin-suite.json"
 VERSION = 1

@@ -12,7 +12,7 @@ from typing import Any
 from torchtwin.errors import TorchtwinError
 from torchtwin.strategies.config import ModelConfig, read_config
 from torchtwin.strategies.layout import CHOICES, Layout, check_layout, dtype_name
-from torchtwin.typed.units import parse_count, parse_number
+from torchtwin.units import parse_count, parse_number
 
 
 def main(arguments: Sequence[str]) -> int:

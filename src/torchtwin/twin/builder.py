@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import msgspec
 import numpy as np
 
-from torchtwin.twin.calls import Call
+from torchtwin.ops import Call
 from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Ints, OpTable, bounds_of
 from torchtwin.twin.program import NONE, Content, Op, Program, Scope, ScopeKind, Source
 

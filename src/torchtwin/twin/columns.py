@@ -9,6 +9,7 @@ from torchtwin.twin.room import check_room
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 OP_COLUMNS = ("call", "scope", "source", "thread", "stream", "phase")
 OPERAND_COLUMNS = ("tensor", "storage", "offset", "content", "held")

@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import Meta, Raw, Struct, msgpack
 from numpy.typing import NDArray
 
+from torchtwin.ops import Call
 from torchtwin.twin.builder import Interned, as_text
-from torchtwin.twin.calls import Call
 from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Floats, Ints, OpTable, Repeat, bounds_of
 from torchtwin.twin.folding import fold
 from torchtwin.twin.limits import MAX_STORED_STEPS

@@ -21,7 +21,6 @@ MAX_LANES = 1 << 16
 """Threads, and streams, that the ops of a step run on."""
 
 MAX_WRITTEN_ARGUMENTS = 1024
-MAX_DIMENSIONS = 64
 MAX_TENSOR_BYTES = 1 << 50
 """Also of a storage, and of a collective's buffer."""
 MAX_NAME_LENGTH = 1 << 16

@@ -1,19 +1,24 @@
 """The twin: ranks, each with the steps that it ran."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import Tf32
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.program import NONE, Program
 from torchtwin.twin.timings import NO_KERNELS, HostTimes, Kernels, UnseenWork
 
 Origin = Literal["capture", "fake", "execution_trace", "profiler_trace", "linked_traces", "chakra", "op_list"]
+
+_TF32_KERNEL = re.compile(r"tensorop_s1688gemm|xmma_gemm\w*tf32|gemm_tf32")
 
 
 class Environment(Struct, frozen=True, omit_defaults=True):
@@ -120,6 +125,28 @@ class Twin:
                 return rank
         held = ", ".join(str(rank.rank) for rank in self.ranks[:16]) + (", …" if len(self.ranks) > 16 else "")
         raise TorchtwinError(f"there is no rank {number} in the input, which holds rank {held}.")
+
+    def map_steps(self, change: Callable[[Step], Step]) -> "Twin":
+        """Steps that ranks share are changed once, and stay shared."""
+        changed = cache(change)
+        return replace(
+            self, ranks=tuple(replace(rank, steps=tuple(map(changed, rank.steps))) for rank in self.ranks)
+        )
+
+    def noting(self, *notes: str) -> "Twin":
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def tf32(self, step: Step) -> Tf32:
+        switches = self.environment.switches
+        gemms = (
+            switches.get("matmul_precision") in ("high", "medium")
+            or switches.get("matmul_fp32_precision") == "tf32"
+        )
+        if not switches:  # A trace shows it only in the names of its kernels.
+            gemms = any(map(_TF32_KERNEL.search, step.kernels.names))
+        return Tf32(
+            gemms, bool(switches.get("cudnn_tf32", True)) and switches.get("conv_fp32_precision") != "ieee"
+        )
 
     def rank_classes(self) -> list[list[Rank]]:
         """The ranks, grouped by the work that they do."""

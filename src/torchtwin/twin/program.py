@@ -1,18 +1,19 @@
 """A program: the work of one step on one rank, with no timings. Like ranks and like steps share one."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from operator import add
 from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
-from torchtwin.twin.calls import Call, Handle, TensorSpec, operands_in
-from torchtwin.twin.columns import Ints, OpTable, Repeat, bounds_of, run_counts, unroll
+from torchtwin.ops import Call, Handle, TensorSpec
+from torchtwin.twin.columns import Ints, Mask, OpTable, Repeat, bounds_of, run_counts, unroll
 from torchtwin.twin.summaries import Summary
 
 NONE = -1
@@ -120,7 +121,11 @@ class Program:
     @cached_property
     def input_counts(self) -> Ints:
         """For each of `calls`, how many of its operands are inputs."""
-        return np.array([len(call.input_operands) for call in self.calls], np.int64)
+        return np.array([len(operands) for operands in self._operands[0]], np.int64)
+
+    @cached_property
+    def _operands(self) -> tuple[list[list[TensorSpec | Handle]], ...]:
+        return [call.input_operands for call in self.calls], [call.output_operands for call in self.calls]
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -159,6 +164,16 @@ class Program:
     def __iter__(self) -> Iterator[Op]:
         return map(self.__getitem__, range(len(self)))
 
+    def of_each_op(self, question: Callable[[Call], float]) -> np.ndarray:
+        """Asked once for each distinct call."""
+        return np.array(list(map(question, self.calls)) or [False])[self.table.column("call")]
+
+    def counted_calls(self) -> list[tuple[Call, int]]:
+        """Each call that runs, and how often."""
+        return [
+            (call, count) for call, count in zip(self.calls, self.call_counts.tolist(), strict=True) if count
+        ]
+
     def scope_chain(self, scope: int) -> list[Scope]:
         """A scope and those around it, outermost first."""
         chain = []
@@ -169,12 +184,12 @@ class Program:
 
     def operand_specs(self) -> tuple[list[TensorSpec | Handle], Ints]:
         """The operands of all calls, and which of them each row of `table.operands` is."""
-        table, by_call = self.table, [operands_in(call.args + call.outputs) for call in self.calls]
+        table, by_call = self.table, list(map(add, *self._operands))
         starts = bounds_of(np.array(list(map(len, by_call)), np.int64))[table.column("call")]
         rows = np.repeat(starts - table.bounds[:-1], np.diff(table.bounds)) + np.arange(len(table.operands))
         return [spec for specs in by_call for spec in specs], rows
 
-    def output_mask(self) -> np.typing.NDArray[np.bool_]:
+    def output_mask(self) -> Mask:
         """Which rows of `table.operands` are outputs."""
         table = self.table
         first_output = table.bounds[:-1] + self.input_counts[table.column("call")]

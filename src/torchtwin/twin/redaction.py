@@ -6,11 +6,11 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from torchtwin.ops import Argument, Atom, Call, Unknown, map_atoms
 from torchtwin.redaction.commands import HIDDEN, redact_command
 from torchtwin.redaction.paths import short_paths
 from torchtwin.redaction.text import Redactor, redact
 from torchtwin.twin.builder import as_text
-from torchtwin.twin.calls import Argument, Atom, Call, Unknown, map_atoms
 from torchtwin.twin.model import Environment, Group, Rank, Step, Twin
 from torchtwin.twin.program import Program, Scope, Source
 from torchtwin.twin.timings import Kernels

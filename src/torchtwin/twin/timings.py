@@ -80,10 +80,12 @@ class Kernels:
         """How many are kernels proper, and not copies or memsets."""
         return int((self.kind <= KernelKind.COMMUNICATION).sum())
 
+    @property
+    def columns(self) -> tuple[np.ndarray, ...]:
+        return self.name, self.kind, self.op, self.stream, self.start_us, self.duration_us
+
     def take(self, rows: Ints) -> "Kernels":
-        columns = (self.name, self.kind, self.op, self.stream)
-        name, kind, op, stream = (column[rows] for column in columns)
-        return Kernels(self.names, name, kind, op, stream, self.start_us[rows], self.duration_us[rows])
+        return Kernels(self.names, *(column[rows] for column in self.columns))
 
 
 NO_KERNELS = Kernels.of()

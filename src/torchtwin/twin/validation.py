@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import Call, Handle, TensorSpec, item_bytes, tensors_in
+from torchtwin.ops.calls import MAX_DIMENSIONS
 from torchtwin.twin import limits
-from torchtwin.twin.calls import Call, Handle, TensorSpec, tensors_in
 from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Floats, Ints
-from torchtwin.twin.dtypes import item_bytes
 from torchtwin.twin.model import Environment, Rank, Step, Twin
 from torchtwin.twin.program import HANDED_ON, NONE, Phase, Program
 from torchtwin.twin.timings import KernelKind, Kernels
@@ -108,7 +108,7 @@ def check_program(program: Program) -> int:
 
 def _check_tensor(spec: TensorSpec) -> None:
     dimensions = len(spec.shape)
-    require_at_most(max(dimensions, len(spec.block)), limits.MAX_DIMENSIONS, "dimensions in a tensor")
+    require_at_most(max(dimensions, len(spec.block)), MAX_DIMENSIONS, "dimensions in a tensor")
     require(spec.strides is None or len(spec.strides) == dimensions, "a tensor has wrong strides")
     sizes = (*spec.shape, *(spec.strides or ()), *spec.block, spec.nnz, spec.dense_dims)
     require(min(sizes) >= 0 and max(sizes) < 2**63, "a tensor's size is out of range")

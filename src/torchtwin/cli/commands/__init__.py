@@ -1,5 +1,18 @@
-"""One module for each command, named after it.
+"""Each command's options and help, in the groups that `torchtwin --help` shows."""
 
-Its docstring is its help. It has `EXAMPLE`, `add_arguments(parser)` and `run(options) -> Result`, and imports
-the API inside `run`, so that `--help` stays quick. A package holds subcommands. `cli/menu.py` lists them all.
-"""
+from torchtwin.cli.commands import hardware, improving, predicting, recording, replaying
+
+GROUPS = {
+    "Get started": (recording.DEMO, recording.DOCTOR),
+    "Record a step, and look at it": (recording.CAPTURE, recording.SHOW, recording.REPORT, recording.CONVERT),
+    "Run it again": (replaying.REPLAY, replaying.VERIFY, replaying.GENERATE, replaying.FLEET),
+    "Predict it on other hardware": (predicting.ESTIMATE, predicting.PLAN, predicting.EMULATE),
+    "Describe that hardware": (
+        hardware.TARGETS,
+        hardware.COLLECTIVES,
+        hardware.CALIBRATE_NETWORK,
+        hardware.CALIBRATE_DEVICE,
+    ),
+    "Make it faster": (improving.DIAGNOSE, improving.FIX, improving.COMPARE),
+}
+COMMANDS = [command for group in GROUPS.values() for command in group]

@@ -24,7 +24,7 @@ from torchtwin.diagnosis.inside.outcomes import Outcomes
 from torchtwin.diagnosis.inside.repeatability import make_repeatable
 from torchtwin.diagnosis.protocol import Profile, Reply, Request, Settings
 from torchtwin.probes import profiler
-from torchtwin.standalone.clock import StepClock
+from torchtwin.replayer.runtime.clock import StepClock
 from torchtwin.twin import file
 
 Steps = Generator[None, None, None]
@@ -170,7 +170,7 @@ class Diagnosis(Plugin):
 
 
 def _fake_device() -> Any:
-    from torchtwin.emulation.fake_device.device import FakeDevice
+    from torchtwin.fake_cuda.device import FakeDevice
 
     def over_gloo(join: Any) -> Any:
         def joining(backend: object = None, *args: Any, device_id: object = None, **kwargs: Any) -> Any:

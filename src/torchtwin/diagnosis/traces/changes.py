@@ -6,10 +6,9 @@ import numpy as np
 
 from torchtwin.diagnosis.traces.quotes import Quotes, parts_of, shared_ending
 from torchtwin.errors import TorchtwinError
+from torchtwin.ops import calls
 from torchtwin.results.diagnose import LineChange
-from torchtwin.twin import calls
-from torchtwin.twin.model import Step
-from torchtwin.twin.program import NONE, Source
+from torchtwin.twin import NONE, Source, Step
 
 _SLOWER_BY, _SLOWER_MS = 1.2, 0.01
 _MOST_NAMESAKES = 64

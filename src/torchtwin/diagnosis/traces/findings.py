@@ -10,12 +10,10 @@ from torchtwin.diagnosis.rules.slow_loader import LEAST_SHARE
 from torchtwin.diagnosis.traces.idleness import Activity, loading_spans, op_ends
 from torchtwin.diagnosis.traces.quotes import Quotes
 from torchtwin.diagnosis.traffic import direction_of, on_device
-from torchtwin.estimator.waits import makes_host_wait
-from torchtwin.results.diagnose import Breakdown, DiagnoseResult, Finding, GpuView
-from torchtwin.twin import calls
-from torchtwin.twin.columns import Floats, Ints
-from torchtwin.twin.model import Step, Twin
-from torchtwin.twin.program import NONE, Phase
+from torchtwin.ops import calls, makes_host_wait
+from torchtwin.results import DiagnoseResult
+from torchtwin.results.diagnose import Breakdown, Finding, GpuView
+from torchtwin.twin import NONE, Floats, Ints, Phase, Step, Twin
 
 _SYNCS = {each.name for each in (calls.SYNCHRONIZE_STREAM, calls.SYNCHRONIZE_DEVICE, calls.SYNCHRONIZE_EVENT)}
 _SHAPED = ("nonzero", "masked_select", "unique", "index", "where", "repeat_interleave", "bincount")

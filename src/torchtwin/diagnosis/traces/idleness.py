@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from torchtwin.twin.columns import Floats, Ints
-from torchtwin.twin.model import Step
-from torchtwin.twin.program import Phase
-from torchtwin.twin.timings import KernelKind
+from torchtwin.twin import Floats, Ints, KernelKind, Phase, Step
 
 
 class Spans:

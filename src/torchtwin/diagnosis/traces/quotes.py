@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from torchtwin.diagnosis.source.files import SourceFile
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.program import Source
+from torchtwin.twin import Source
 
 
 class Quotes:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from torchtwin.hardware.gpus.spec import MEMORY_ENERGY
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 GAP_US = 1.0
 """Between two kernels that are queued on one stream."""

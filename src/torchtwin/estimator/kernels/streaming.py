@@ -3,9 +3,9 @@
 import numpy as np
 
 from torchtwin.estimator.kernels.demand import Demand, bytes_per_us, soft_maximum
-from torchtwin.estimator.kernels.shapes import Access
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.twin.columns import Floats
+from torchtwin.ops.kernels import Access
+from torchtwin.twin import Floats
 
 _ROW_IN_REGISTERS_BYTES = 3072
 _HOST_LINK_EFFICIENCY = 0.8
@@ -18,7 +18,7 @@ _TRIPS = dict.fromkeys(Access, 3.0) | {Access.CONTIGUOUS: 0.5, Access.REDUCTION:
 
 
 def streaming_demand(columns: Floats, gpu: Gpu) -> Demand:
-    """`columns` has a row for each field of `Streaming`."""
+    """`columns` has a row for each field of `StreamingKernel`."""
     kinds, elements, read, written, instructions, walks, blocks, launches = columns
     spec, tuning, access = gpu.spec, gpu.tuning, kinds.astype(np.int64)
 

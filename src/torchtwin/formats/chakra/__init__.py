@@ -2,7 +2,7 @@
 
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.traces.events import Trace
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin
 
 _METADATA_TAGS, _NODE_TAGS = b"\x0a\x12", b"\x08\x12\x18"
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from torchtwin.twin.program import NONE, Op
+from torchtwin.twin import NONE, Op
 
 
 class Needs(NamedTuple):

@@ -16,13 +16,19 @@ from torchtwin.formats.chakra.dependencies import DataDependencies
 from torchtwin.formats.chakra.messages import NodeType, set_attributes
 from torchtwin.formats.protobuf_messages import text_for_protobuf
 from torchtwin.formats.traces.names import CPP_TYPES
-from torchtwin.twin import calls
-from torchtwin.twin.calls import Argument, Collective, Handle, Symbol, TensorSpec
-from torchtwin.twin.dtypes import item_bytes
-from torchtwin.twin.model import Rank
-from torchtwin.twin.operators.work import flops, is_view, moved_bytes
-from torchtwin.twin.program import NONE, Op, Operand
-from torchtwin.twin.timings import Kernel, KernelKind
+from torchtwin.ops import (
+    Argument,
+    Collective,
+    Handle,
+    Symbol,
+    TensorSpec,
+    calls,
+    flops,
+    is_view,
+    item_bytes,
+    moved_bytes,
+)
+from torchtwin.twin import NONE, Kernel, KernelKind, Op, Operand, Rank
 
 _HOST_WAITS = (calls.SYNCHRONIZE_EVENT.name, calls.SYNCHRONIZE_STREAM.name, calls.SYNCHRONIZE_DEVICE.name)
 _STREAM_WAITS = (calls.WAIT.name, calls.STREAM_WAIT_EVENT.name)

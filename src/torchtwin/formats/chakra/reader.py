@@ -28,9 +28,9 @@ from torchtwin.formats.traces.loose_json import text, whole
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.node_arguments import Values, tensor_addresses
 from torchtwin.formats.traces.node_tree import NodeTree
+from torchtwin.ops import Call
+from torchtwin.twin import Twin
 from torchtwin.twin import file as twin_file
-from torchtwin.twin.calls import Call
-from torchtwin.twin.model import Twin
 
 _PIECE = re.compile(r"\(\d+\)$")
 _PYTHON_WORD = re.compile(

@@ -12,9 +12,8 @@ from torchtwin import progress
 from torchtwin.formats.chakra import messages
 from torchtwin.formats.chakra.graph import Graph
 from torchtwin.formats.protobuf_messages import varint
+from torchtwin.twin import Interned, Rank, Twin
 from torchtwin.twin import file as twin_file
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.model import Rank, Twin
 from torchtwin.twin.redaction import redacted
 
 VERSION = "0.0.4"

@@ -17,11 +17,8 @@ from torchtwin.formats.traces.outline import Found, Outline, outline
 from torchtwin.formats.traces.programs import Programs
 from torchtwin.formats.traces.steps import Span, cut_into_steps, index_at
 from torchtwin.formats.traces.waits import Communication, events_of, without_transport
-from torchtwin.twin.builder import Interned
+from torchtwin.twin import NO_KERNELS, NONE, Interned, KernelKind, Kernels, Rank, Step, Twin
 from torchtwin.twin.limits import MAX_NAME_LENGTH, MAX_OPS, MAX_RANKS, MAX_STEPS, MAX_TIME_US
-from torchtwin.twin.model import Rank, Step, Twin
-from torchtwin.twin.program import NONE
-from torchtwin.twin.timings import NO_KERNELS, KernelKind, Kernels
 
 # CUPTI's number for the default stream, and ROCm's.
 _DEFAULT_STREAMS = (7, 0)

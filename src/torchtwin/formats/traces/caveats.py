@@ -4,8 +4,8 @@ from torchtwin.formats.traces.events import Trace
 from torchtwin.formats.traces.groups import GroupTable
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.outline import Found, Outline
-from torchtwin.twin.calls import Call, Unknown
-from torchtwin.twin.model import Step
+from torchtwin.ops import Call, Unknown
+from torchtwin.twin import Step
 
 INFERRED = (
     "A profiler trace has no tensor identities, so results and data flow are inferred from shapes. "

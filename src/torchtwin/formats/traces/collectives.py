@@ -14,15 +14,7 @@ from torchtwin.formats.traces.events import FixedSignature, Identity, Message, S
 from torchtwin.formats.traces.groups import GroupTable, strided_members
 from torchtwin.formats.traces.loose_json import text, whole, wholes
 from torchtwin.formats.traces.names import Role
-from torchtwin.twin.calls import (
-    Argument,
-    Call,
-    Collective,
-    CollectiveKind,
-    TensorSpec,
-    collective_call,
-    operands_in,
-)
+from torchtwin.ops import Argument, Call, Collective, CollectiveKind, TensorSpec, collective_call, operands_in
 
 _KINDS: dict[str, CollectiveKind] = {
     "allreduce": "all_reduce",

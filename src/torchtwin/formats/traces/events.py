@@ -12,12 +12,9 @@ from msgspec import Struct
 
 from torchtwin.formats.limits import MAX_EVENTS, check_count
 from torchtwin.formats.traces.names import Role
-from torchtwin.formats.traces.schemas import Schema
-from torchtwin.twin.calls import Call
-from torchtwin.twin.model import Environment, Group, Origin
-from torchtwin.twin.program import NONE, Source
-from torchtwin.twin.summaries import Summary
-from torchtwin.twin.timings import KernelKind
+from torchtwin.ops import Call
+from torchtwin.ops.schemas import Schema
+from torchtwin.twin import NONE, Environment, Group, KernelKind, Origin, Source, Summary
 
 Members = tuple[int, ...] | range
 

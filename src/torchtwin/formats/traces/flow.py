@@ -1,12 +1,10 @@
 """The tensors and storages of a step, as its ops are given their operands."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from torchtwin.formats.traces.loose_json import LARGEST
-from torchtwin.twin.calls import Call, TensorSpec, Unknown
-from torchtwin.twin.dtypes import item_bytes
-from torchtwin.twin.summaries import Summary
+from torchtwin.ops import Call, TensorSpec, Unknown, item_bytes
+from torchtwin.twin import Summary
 
 _TAKE_NUMBERS = frozenset(
     f"aten::{name}{suffix}"
@@ -49,9 +47,9 @@ def with_lost_number(call: Call) -> Call | None:
     """The call, if its second operand is a Python number that PyTorch wrapped: `x.add(1e-8)`. Else None."""
     if call.name not in _TAKE_NUMBERS:
         return None
-    first, second = call.argument(0), call.argument(1)
+    first, second = call.argument("self"), call.argument("other")
     if not (isinstance(first, TensorSpec) and isinstance(second, TensorSpec)):
         return None
     if second.shape or second.device != "cpu" or second.dtype not in _NUMBER_TYPES:
         return None
-    return replace(call, args=(first, Unknown(_NUMBER_TYPES[second.dtype]), *call.args[2:]))
+    return call.with_arguments(other=Unknown(_NUMBER_TYPES[second.dtype]))

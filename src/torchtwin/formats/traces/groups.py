@@ -8,9 +8,8 @@ from typing import Any
 from torchtwin.formats.limits import MAX_GROUP_MEMBERS, check_count
 from torchtwin.formats.traces.events import Members, Message, Trace
 from torchtwin.formats.traces.loose_json import text, whole, wholes
-from torchtwin.twin.builder import Interned
+from torchtwin.twin import Group, Interned
 from torchtwin.twin.limits import MAX_RANKS
-from torchtwin.twin.model import Group
 
 
 def declared_groups(entries: Any, backend: str | None) -> dict[str, Group]:

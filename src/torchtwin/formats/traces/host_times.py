@@ -3,13 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchtwin.formats.traces.events import Trace, begun_within
 from torchtwin.formats.traces.outline import Found, Outline
-from torchtwin.twin.columns import Floats
-from torchtwin.twin.program import NONE
-from torchtwin.twin.timings import HostTimes
+from torchtwin.twin import NONE, Floats, HostTimes, Mask
 
 
 class _Overhead(NamedTuple):
@@ -64,7 +61,7 @@ class HostClock:
         gaps = self._own_work(free_from, starts, phases[1:] == phases[:-1])
         return HostTimes(starts[:-1] - start, ends[1:] - starts[:-1], gaps[:-1], float(gaps[-1]))
 
-    def _own_work(self, since: Floats, until: Floats, within_phase: NDArray[np.bool_]) -> Floats:
+    def _own_work(self, since: Floats, until: Floats, within_phase: Mask) -> Floats:
         most = (1 + _count_between(self._between, since, until)) * self._overhead.most_per_event_us
         most += _count_between(self._python_calls, since, until) * _PYTHON_CALL_US
         short = np.minimum(until - since, most) * self._overhead.own_share

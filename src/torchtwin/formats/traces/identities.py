@@ -8,9 +8,7 @@ from torchtwin.formats.traces.events import Identity, Node, Signature
 from torchtwin.formats.traces.flow import Flow, Tensor, reach_bytes, with_lost_number
 from torchtwin.formats.traces.names import SPARSE_CONSTRUCTOR
 from torchtwin.formats.traces.outline import Found
-from torchtwin.twin.calls import Atom, Call, TensorSpec, map_atoms
-from torchtwin.twin.dtypes import is_integer
-from torchtwin.twin.operators.arguments import tensor_at
+from torchtwin.ops import Atom, Call, TensorSpec, is_integer, map_atoms
 
 _OPS_SEARCHED = 64
 
@@ -132,7 +130,7 @@ class Identities:
         dense = [spec for spec in specs if not spec.is_sparse]
         device = dense[0].device if dense else "cpu"
         makers = [node.signature.call for node in nodes if node.signature.name == SPARSE_CONSTRUCTOR]
-        values = tensor_at(makers[-1], 4) if makers else None
+        values = makers[-1].tensor("values") if makers else None
         sources: list[TensorSpec] = []
         for at, (identity, spec) in enumerate(zip(identities, specs, strict=True)):
             if not spec.is_sparse:

@@ -20,11 +20,9 @@ from torchtwin.formats.traces.outline import Found
 from torchtwin.formats.traces.profiler_arguments import UNTYPED
 from torchtwin.formats.traces.recovery import likely_result, needs_result, recovered
 from torchtwin.formats.traces.results import infer_results
-from torchtwin.formats.traces.schemas import Schema
-from torchtwin.twin.calls import Atom, Call, Symbol, TensorSpec, map_atoms
-from torchtwin.twin.dtypes import item_bytes
-from torchtwin.twin.operators.work import is_view
-from torchtwin.twin.program import Phase
+from torchtwin.ops import Atom, Call, Symbol, TensorSpec, is_view, item_bytes, map_atoms
+from torchtwin.ops.schemas import Schema
+from torchtwin.twin import Phase
 
 _CANDIDATES = 6
 

@@ -8,7 +8,7 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.formats.traces.events import Node, Signature, Trace
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.node_arguments import NodeSignature
-from torchtwin.twin.builder import Interned
+from torchtwin.twin import Interned
 
 Pairs = list[tuple[Node, Node]]
 

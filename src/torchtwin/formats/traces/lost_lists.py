@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from torchtwin.formats.traces.events import Node, Signature
 from torchtwin.formats.traces.loose_json import is_shape
 from torchtwin.formats.traces.outline import Found
-from torchtwin.twin.calls import Argument, Call, Symbol, TensorSpec, Unknown, tensor_spec
-from torchtwin.twin.operators.arguments import tensor_at
+from torchtwin.ops import Argument, Call, Symbol, TensorSpec, Unknown, tensor_spec
 
 _TENSORS, _INDICES = Unknown("Tensor[]"), Unknown("Tensor?[]")
 _LONGEST_KEPT = 30
@@ -43,10 +42,10 @@ class LostLists:
         return self._completed[key]
 
     def _with_tensors(self, call: Call, children: list[Node]) -> Call:
-        name, first = call.base_name, call.argument(0)
+        name, first = call.base_name, call.argument("self")
         if isinstance(first, tuple):  # Its lists are equally long, so the others are empty.
             return replace(call, args=tuple(() if value == _TENSORS else value for value in call.args))
-        specs = _listed_by(name, [node.signature.call for node in children], call.argument(1))
+        specs = _listed_by(name, [node.signature.call for node in children], call.argument("dim"))
         if specs and not any(spec.shape for spec in specs):
             self._counted = len(specs)
         elif name != "stack":
@@ -93,13 +92,15 @@ def _listed_by(name: str, children: list[Call], dim: Argument) -> Specs:
         if len(specs) > _LONGEST_KEPT:
             return specs
     made = [
-        (call.argument(2), _sizes(call.argument(0))) for call in children if call.base_name == "empty_strided"
+        (call.argument("dtype"), _sizes(call.argument("size")))
+        for call in children
+        if call.base_name == "empty_strided"
     ]
     if len(made) > _LONGEST_KEPT and name != "_foreach_norm":
         return tuple(tensor_spec(dtype.name, shape) for dtype, shape in made if isinstance(dtype, Symbol))
     views = [call for call in children if call.base_name == "view"]
-    if name == "stack" and views and type(dim) is int and (x := tensor_at(views[0], 0)):
-        shape = _sizes(views[0].argument(1))
+    if name == "stack" and views and type(dim) is int and (x := views[0].tensor("self")):
+        shape = _sizes(views[0].argument("size"))
         if -len(shape) <= dim < len(shape) and shape[dim] <= 1 << 12:
             count = shape.pop(dim)
             return (tensor_spec(x.dtype, shape),) * count
@@ -107,15 +108,15 @@ def _listed_by(name: str, children: list[Call], dim: Argument) -> Specs:
 
 
 def _with_indices(call: Call, parts: list[Node]) -> Call:
-    x, values = tensor_at(call, 0), tensor_at(call, 2)
+    x, values = call.tensor("self"), call.tensor("values")
     own = [node.signature.call for node in parts if node.parent and "index" in node.parent.signature.name]
     indices = x and (_masked(x, own) or _reshaped(x, own) or (values and _from_values(x.shape, values.shape)))
-    return replace(call, args=(x, indices, *call.args[2:])) if indices else call
+    return call.with_arguments(indices=indices) if indices else call
 
 
 def _masked(x: TensorSpec, children: list[Call]) -> Specs:
     """`x[mask] = number` runs as a fill."""
-    mask = next((tensor_at(call, 1) for call in children if call.base_name == "masked_fill_"), None)
+    mask = next((call.tensor("mask") for call in children if call.base_name == "masked_fill_"), None)
     if mask is None:
         return ()
     kept = next(
@@ -128,7 +129,7 @@ def _reshaped(x: TensorSpec, children: list[Call]) -> tuple[TensorSpec | None, .
     """PyTorch moves the indexed dimensions together, restrides the tensor, and reshapes each index to match."""
     reshaped = [spec for call in children if call.base_name == "reshape" for spec in call.input_tensors[:1]]
     count = sum(spec.dtype in ("int64", "int32") for spec in reshaped)
-    sizes = {call.base_name: _sizes(call.argument(1)) for call in children}
+    sizes = {call.base_name: _sizes(call.argument("size", "shape", "dims")) for call in children}
     if not 0 < count == len(reshaped) <= len(x.shape) or "sort" in sizes:
         return ()
     index, result = tensor_spec("int64", reshaped[0].shape), tuple(sizes.get("as_strided", ()))

@@ -4,8 +4,8 @@ import re
 from enum import IntEnum
 from functools import lru_cache
 
-from torchtwin.twin.calls import Argument, Symbol
-from torchtwin.twin.program import Phase
+from torchtwin.ops import Argument, Symbol
+from torchtwin.twin import Phase
 
 # In the order of c10::ScalarType.
 _DTYPES = (

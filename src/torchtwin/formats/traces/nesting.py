@@ -10,7 +10,7 @@ from msgspec import Struct
 from torchtwin.formats.limits import MAX_DEPTH, check_depth
 from torchtwin.formats.traces.events import Node
 from torchtwin.formats.traces.names import Role
-from torchtwin.twin.program import Source
+from torchtwin.twin import Source
 
 # Older traces round both the start and the duration to a microsecond.
 _ROUNDING_US = 1.0

@@ -10,9 +10,9 @@ from torchtwin.formats.limits import BadInput
 from torchtwin.formats.traces.events import Identity, Message, Signature
 from torchtwin.formats.traces.loose_json import LARGEST, decoded_list, is_shape, item_at
 from torchtwin.formats.traces.names import Role, as_kind, dtype_named, role_named
-from torchtwin.formats.traces.schemas import Schema, overloads, parse_schema, split_outside_brackets
-from torchtwin.twin.calls import Argument, Call, Symbol, TensorSpec, Unknown, tensor_spec
-from torchtwin.twin.summaries import IntegerSummary
+from torchtwin.ops import Argument, Call, Symbol, TensorSpec, Unknown, tensor_spec
+from torchtwin.ops.schemas import Schema, overloads, parse_schema, split_outside_brackets
+from torchtwin.twin import IntegerSummary
 
 _TENSOR = re.compile(rb'\[\s*(\d{1,20})\s*,\s*(\d{1,20})\s*,\s*(\d{1,20})\s*,\s*\d+\s*,\s*\d+\s*,(?=\s*")')
 _MARK = "<Tensor>"

@@ -9,10 +9,9 @@ from msgspec import Struct
 from torchtwin.formats.traces import names
 from torchtwin.formats.traces.events import FixedSignature, Node, Signature, Trace
 from torchtwin.formats.traces.names import Role
-from torchtwin.formats.traces.schemas import TENSOR_KINDS, TENSOR_LIST_KINDS
-from torchtwin.twin import calls
-from torchtwin.twin.calls import Call, TensorSpec
-from torchtwin.twin.program import NONE, Phase, ScopeKind
+from torchtwin.ops import Call, TensorSpec, calls
+from torchtwin.ops.schemas import TENSOR_KINDS, TENSOR_LIST_KINDS
+from torchtwin.twin import NONE, Phase, ScopeKind
 
 # What a node contains. The first four count at any depth, the others among its children only.
 _ALLOCATES, _CALLS, _WORKS, _COMMUNICATES, _LAUNCHES, _CASTS, _REPEATS, _DELEGATES = (

@@ -7,8 +7,8 @@ from typing import Any
 from torchtwin.formats.traces.events import Message, Signature
 from torchtwin.formats.traces.loose_json import decoded_list, is_shape, item_at
 from torchtwin.formats.traces.names import Role, as_kind, dtype_named, role_named
-from torchtwin.formats.traces.schemas import TENSOR_KINDS, TENSOR_LIST_KINDS, Schema, overloads
-from torchtwin.twin.calls import Argument, Atom, Call, Complex, Symbol, TensorSpec, Unknown, tensor_spec
+from torchtwin.ops import Argument, Atom, Call, Complex, Symbol, TensorSpec, Unknown, tensor_spec
+from torchtwin.ops.schemas import TENSOR_KINDS, TENSOR_LIST_KINDS, Schema, overloads
 
 UNTYPED = ""
 """The dtype of a tensor in a list, which the profiler does not record."""

@@ -10,10 +10,9 @@ from torchtwin.formats.traces.flow import Flow, Tensor
 from torchtwin.formats.traces.identities import Identities
 from torchtwin.formats.traces.inference import Inference, Plans
 from torchtwin.formats.traces.outline import Found, Outline
-from torchtwin.twin.builder import Interned, ProgramBuilder
-from torchtwin.twin.calls import Call, Handle
+from torchtwin.ops import Call, Handle
+from torchtwin.twin import NONE, Content, Interned, Program, ProgramBuilder
 from torchtwin.twin.limits import MAX_OPERANDS
-from torchtwin.twin.program import NONE, Content, Program
 from torchtwin.twin.validation import check_program
 
 

@@ -3,33 +3,29 @@
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec.structs import replace
-
-from torchtwin.twin.calls import Argument, Call, TensorSpec, Unknown
-from torchtwin.twin.operators.arguments import tensor_at
+from torchtwin.ops import Argument, Call, TensorSpec, Unknown
 
 _LOST_SIZES = Unknown("int[]")
-_LAST_DIMENSION = {
-    "_softmax": 1,
-    "_log_softmax": 1,
-    "_softmax_backward_data": 2,
-    "_log_softmax_backward_data": 2,
-}
-
-
+_SOFTMAXES = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 _POOLS = ("max_pool2d_with_indices", "avg_pool2d")
-_SIZED_BY_RESULT = {"convolution": 3, "sum": 1, "mean": 1} | dict.fromkeys(_POOLS, 1)
+_SIZED_BY_RESULT = {"convolution": "stride", "sum": "dim", "mean": "dim"} | dict.fromkeys(
+    _POOLS, "kernel_size"
+)
+_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
 Shape = tuple[int, ...]
 
 
 def needs_result(call: Call) -> bool:
-    return call.argument(_SIZED_BY_RESULT.get(call.base_name, len(call.args))) == _LOST_SIZES
+    return (
+        call.base_name in _SIZED_BY_RESULT and call.argument(_SIZED_BY_RESULT[call.base_name]) == _LOST_SIZES
+    )
 
 
 def likely_result(call: Call, later: Iterable[Shape], *, transposed: bool) -> Shape:
     """The first shape among the later inputs that the call could have given."""
-    x, weight = tensor_at(call, 0), tensor_at(call, 1)
+    x, weight = call.tensor("self"), call.tensor("weight")
 
     def fits(x: TensorSpec, shape: Shape) -> bool:
         if weight is not None:
@@ -43,36 +39,32 @@ def recovered(call: Call, result: Shape) -> Call:
     """`result` is what `likely_result` gave, if the call needs it."""
     if not any(isinstance(argument, Unknown) for argument in call.args):
         return call
-    name, found = call.base_name, dict[int, Argument]()
-    first, second, third = (tensor_at(call, position) for position in range(3))
-    if name == "convolution" and first and second:
-        found = dict(enumerate(_either_geometry(first, second, result), 3))
-    elif name == "convolution_backward" and first and second and third:
-        if geometry := _either_geometry(second, third, first.shape):
-            found = dict(enumerate((first.shape[1:2], *geometry, (True, True, False)), 3))
-    elif name in _POOLS and first:
-        found = dict(enumerate(_pooling(first.shape, result), 1))
-    elif name.removesuffix("_backward") in _POOLS and first and second:
-        found = dict(enumerate(_pooling(second.shape, first.shape), 2))
-    elif name in ("sum", "mean") and first:
-        found = dict(enumerate(_reducing(first.shape, result), 1))
-    elif name == "native_layer_norm" and first:
-        found = {1: third.shape if third else first.shape[-1:]}
-    elif name == "native_layer_norm_backward" and (weight := tensor_at(call, 5)):
-        found = {2: weight.shape, 7: (True, True, tensor_at(call, 6) is not None)}
-    elif name in _LAST_DIMENSION:
-        found = {_LAST_DIMENSION[name]: -1}
-    args = (
-        found.get(at, value) if _is_lost(value, found.get(at)) else value
-        for at, value in enumerate(call.args)
-    )
-    return replace(call, args=tuple(args))
-
-
-def _is_lost(value: Argument, found: Argument) -> bool:
-    """The poolings' lists begin alike, and then one has a dilation where the other has a flag."""
-    return isinstance(value, Unknown) and (
-        value == _LOST_SIZES or not isinstance(found, tuple) or value.kind == "list"
+    name, found = call.base_name, dict[str, Argument]()
+    x, weight, grad = call.tensor("self"), call.tensor("weight"), call.tensor("grad_output")
+    if name == "convolution" and x and weight:
+        found.update(zip(_SETTINGS, _either_geometry(x, weight, result), strict=False))
+    elif name == "convolution_backward" and grad and x and weight:
+        if settings := _either_geometry(x, weight, grad.shape):
+            found.update(
+                zip(_SETTINGS, settings, strict=True),
+                bias_sizes=grad.shape[1:2],
+                output_mask=(True, True, False),
+            )
+    elif name.removesuffix("_backward") in _POOLS and x:
+        found.update(zip(_WINDOW, _pooling(x.shape, grad.shape if grad else result), strict=False))
+    elif name in ("sum", "mean") and x:
+        found.update(zip(("dim", "keepdim"), _reducing(x.shape, result), strict=False))
+    elif name == "native_layer_norm" and x:
+        found = {"normalized_shape": weight.shape if weight else x.shape[-1:]}
+    elif name == "native_layer_norm_backward" and weight:
+        found = {
+            "normalized_shape": weight.shape,
+            "output_mask": (True, True, call.tensor("bias") is not None),
+        }
+    elif name in _SOFTMAXES:
+        found = {"dim": -1}
+    return call.with_arguments(
+        **{key: value for key, value in found.items() if isinstance(call.argument(key), Unknown)}
     )
 
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from torchtwin.formats.limits import BadInput
 from torchtwin.formats.traces.loose_json import are_counts, is_shape
-from torchtwin.formats.traces.schemas import Schema
 from torchtwin.formats.traces.shape_rules import SHAPE_RULES, pointwise
 from torchtwin.formats.traces.view_rules import VIEW_RULES, View
-from torchtwin.twin.calls import Argument, Call, TensorSpec, Unknown, tensor_spec, tensors_in
+from torchtwin.ops import Argument, Call, TensorSpec, Unknown, tensor_spec, tensors_in
+from torchtwin.ops.schemas import Schema
 from torchtwin.twin.limits import MAX_TENSOR_BYTES
 
 _LOST_ARGUMENT = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError, BadInput)
@@ -68,7 +68,7 @@ def _from_sparse(name: str, x: TensorSpec) -> tuple[TensorSpec, ...]:
 
 def _by_rule(call: Call, schema: Schema) -> Results:
     name, args = call.base_name, call.args
-    first: Any = call.argument(0)
+    first: Any = next(iter(args), None)
     if isinstance(first, TensorSpec) and first.is_sparse:
         return Results(_from_sparse(name, first))
     if name in VIEW_RULES:

@@ -7,8 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchtwin.twin.calls import Symbol, TensorSpec, Unknown, contiguous_strides, tensor_spec
-from torchtwin.twin.dtypes import is_floating, item_bytes
+from torchtwin.ops import (
+    Symbol,
+    TensorSpec,
+    Unknown,
+    contiguous_strides,
+    is_floating,
+    item_bytes,
+    tensor_spec,
+)
 
 Rule = Callable[..., Any]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchtwin.formats.traces.events import Trace
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.outline import Found, Outline
-from torchtwin.twin.program import NONE
+from torchtwin.twin import NONE
 
 
 class Span(NamedTuple):

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchtwin.twin.calls import Symbol, TensorSpec, contiguous_strides
-from torchtwin.twin.dtypes import item_bytes
+from torchtwin.ops import Symbol, TensorSpec, contiguous_strides, item_bytes
 
 _MOST_PIECES = 4096
 _COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}

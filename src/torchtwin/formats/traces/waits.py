@@ -10,10 +10,8 @@ from torchtwin.formats.traces.events import FixedSignature, Message, Node, Signa
 from torchtwin.formats.traces.groups import GroupTable
 from torchtwin.formats.traces.names import PREPARATIONS, Role
 from torchtwin.formats.traces.outline import Found, Outline, Place
-from torchtwin.twin import calls
-from torchtwin.twin.calls import Call
-from torchtwin.twin.operators.work import is_view
-from torchtwin.twin.program import Phase
+from torchtwin.ops import Call, calls, is_view
+from torchtwin.twin import Phase
 
 WAIT = FixedSignature(calls.WAIT, Role.SYNCHRONIZE)
 _TRANSPORT = PREPARATIONS | {

@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from torchtwin import units
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.text import shown, suggestion
+from torchtwin.files.toml import VERSION, Table, quoted, read_toml, text
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.spec import MEMORY_ENERGY, PRECISIONS, Spec
 from torchtwin.hardware.gpus.target import CPU_TERMS, Cpu, Evidence, Gpu, Target
 from torchtwin.hardware.gpus.tuning import AT_LEAST_ONE, AT_MOST_ONE, Tuning
-from torchtwin.typed import units
-from torchtwin.typed.tables import VERSION, Table, quoted, read_toml, text
-from torchtwin.typed.text import shown, suggestion
 
 
 def _figure(

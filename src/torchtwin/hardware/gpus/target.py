@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from torchtwin.hardware.gpus.spec import Spec
 from torchtwin.hardware.gpus.tuning import Tuning
-from torchtwin.twin.columns import Floats
+from torchtwin.twin import Floats
 
 Basis = Literal["fitted", "same chip", "spec sheet", "calibrated"]
 """What the constants come from: measurements of this board, of another board with its chip, of other chips

@@ -8,9 +8,9 @@ from torchtwin import progress
 from torchtwin.agent.job import Job
 from torchtwin.agent.link import Message
 from torchtwin.agent.script import Script
-from torchtwin.emulation.fake_device.seat import Seat
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.fake_cuda.seat import Seat
 from torchtwin.recorder.command import Captured, Gathering
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.world import Recording, record_ranks

@@ -10,13 +10,13 @@ from torchtwin.agent.eager import force_eager
 from torchtwin.agent.patches import Patches
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import watch_new_optimizers
-from torchtwin.emulation.fake_device.device import FakeDevice
-from torchtwin.emulation.fake_device.ranks import FakeRank
-from torchtwin.emulation.fake_device.seat import Seat
 from torchtwin.errors import TorchtwinError
+from torchtwin.fake_cuda.device import FakeDevice
+from torchtwin.fake_cuda.ranks import FakeRank
+from torchtwin.fake_cuda.seat import Seat
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
-from torchtwin.twin.model import Twin
+from torchtwin.twin import Twin
 
 Build = Callable[[], Callable[[], object]]
 """Sets a job up on "cuda", and returns the function that runs one step."""

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtwin.emulation.fake_device.gpus import installed_gpus
-from torchtwin.emulation.fake_device.kernels import Kernels
-from torchtwin.emulation.fake_device.placement import Knowledge, is_dense, knowledge_of, plain
-from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.requests import Request, listed
+from torchtwin.fake_cuda.gpus import installed_gpus
+from torchtwin.fake_cuda.kernels import Kernels
+from torchtwin.fake_cuda.placement import Knowledge, is_dense, knowledge_of, plain
+from torchtwin.fake_cuda.ranks import FakeRank
+from torchtwin.ops import ControlKind
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.summarise import summarise
-from torchtwin.twin.operators.controls import ControlKind
-from torchtwin.twin.summaries import Summary
+from torchtwin.twin import Summary
 
 _C: Any = torch._C
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")

@@ -4,11 +4,11 @@ from torchtwin.agent.link import Link
 from torchtwin.agent.patches import Patches
 from torchtwin.agent.plan import Plan
 from torchtwin.agent.view.paths import Paths
-from torchtwin.emulation.fake_device.checkpoints import Checkpoints
-from torchtwin.emulation.fake_device.device import FakeDevice
-from torchtwin.emulation.fake_device.failures import lack_behind
-from torchtwin.emulation.fake_device.ranks import FakeRank
 from torchtwin.emulation.launchers import start_only
+from torchtwin.fake_cuda.checkpoints import Checkpoints
+from torchtwin.fake_cuda.device import FakeDevice
+from torchtwin.fake_cuda.failures import lack_behind
+from torchtwin.fake_cuda.ranks import FakeRank
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.plugins import Capture

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from torchtwin.emulation.fake_device.seat import Letters, Seat
+from torchtwin.fake_cuda.seat import Letters, Seat
 from torchtwin.recorder.protocol import CaptureSettings
-from torchtwin.twin.model import Group
+from torchtwin.twin import Group
 
 
 class FakeSettings(CaptureSettings):

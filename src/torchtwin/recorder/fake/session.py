@@ -4,15 +4,14 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from torchtwin.emulation.fake_device.device import FakeDevice
-from torchtwin.emulation.fake_device.ranks import FakeRank
+from torchtwin.fake_cuda.device import FakeDevice
+from torchtwin.fake_cuda.ranks import FakeRank
 from torchtwin.recorder.environment import describe_environment
 from torchtwin.recorder.fake.operators import FakeRecorder
 from torchtwin.recorder.fake.steps import step_of
 from torchtwin.recorder.observations import Duty
 from torchtwin.recorder.session import Optimizers, Session
-from torchtwin.twin.lifetimes import main_device
-from torchtwin.twin.model import Rank, Twin
+from torchtwin.twin import Rank, Twin, main_device
 
 _NOMINAL_OP_S = 5e-4
 

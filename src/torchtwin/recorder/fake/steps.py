@@ -2,8 +2,7 @@
 
 from torchtwin.recorder.assembly import Assembly
 from torchtwin.recorder.tape import Entry, Tape
-from torchtwin.twin.model import Step
-from torchtwin.twin.program import Phase
+from torchtwin.twin import Phase, Step
 
 # Derivatives that fill fresh zeros, in place unless a dispatch mode is active.
 _FILLS = ("aten::index_put", "aten::index_add", "aten::scatter_add", "aten::scatter", "aten::masked_scatter")
@@ -32,7 +31,7 @@ class _UnprofiledAssembly(Assembly):
 def _sums_gradients(entries: list[Entry], index: int) -> bool:
     """The engine does that after a node's own operators, when the node has handed over its results."""
     entry = entries[index]
-    if entry.call.name != "aten::add" or len(entry.inputs) != 2 or entry.call.argument(2) != 1:
+    if entry.call.name != "aten::add" or len(entry.inputs) != 2 or entry.call.argument("alpha") != 1:
         return False
     if len({spec.shape for spec in entry.call.input_tensors}) > 1:
         return False

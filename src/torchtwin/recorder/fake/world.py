@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torchtwin.emulation.fake_device.seat import Letters, Seat
 from torchtwin.errors import TorchtwinError
-from torchtwin.twin.calls import Call
-from torchtwin.twin.model import Group, Rank, Step, Twin, join_ranks
+from torchtwin.fake_cuda.seat import Letters, Seat
+from torchtwin.ops import Call
+from torchtwin.twin import Group, Rank, Step, Twin, join_ranks
 
 
 class Recording(NamedTuple):

@@ -1,0 +1,99 @@
+"""What `show`, `report` and `capture` say of a twin."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from torchtwin.twin import NONE, Kernels, Program, Twin, lifetimes, main_device
+from torchtwin.twin.breakdown import Breakdown, Share, has_shapes, outside_operators
+
+_NOTABLE_SHARE = 0.2
+
+
+def summary_fields(twin: Twin, rank_number: int | None = None) -> dict[str, Any]:
+    """The fields of a `ShowResult`."""
+    rank, environment = twin.rank(rank_number), twin.environment
+    step = rank.typical_step
+    program, tally = step.program, Breakdown(step)
+    calls = program.counted_calls()
+    is_sized = has_shapes(program)
+    collectives = sum(count for call, count in calls if call.collective)
+    sent = sum(call.collective.message_bytes * count for call, count in calls if call.collective)
+    device = main_device(program)
+    peak, by_role = _memory_at_peak(program, device) if is_sized else (None, {})
+    gaps = None if step.host is None or np.isnan(step.host.gap_us).all() else step.host
+    warnings = list(twin.notes)
+    if step.step_ms is None and twin.origin not in ("capture", "fake"):
+        warnings.append("The input has no timings, so times are unknown.")
+    if not is_sized:
+        warnings.append(
+            "The input has no shapes, so its work and memory are unknown. Profile with record_shapes=True."
+        )
+    outside = outside_operators(step)
+    uncounted = _share_without_shapes([*tally.shares["operator"], *outside]) if len(step.kernels) else 0
+    if is_sized and uncounted > _NOTABLE_SHARE:
+        warnings.append(
+            f"{uncounted:.0%} of the device's time is in work without shapes, such as CUDA graphs or compiled "
+            "kernels. Its FLOPs, bytes and memory are not counted."
+        )
+    return {
+        "ranks": len(twin.ranks),
+        "ops": len(program),
+        "kernels": sum(
+            each.outside_kernels.launched + sum(one.kernels.launched for one in each.steps)
+            for each in twin.ranks
+        ),
+        "collectives": collectives,
+        "flops": tally.flops,
+        "step_ms": step.step_ms,
+        "world_size": twin.world_size,
+        "rank": rank.rank,
+        "rank_classes": [[member.rank for member in members] for members in twin.rank_classes()],
+        "steps": len(rank.steps),
+        "origin": twin.origin,
+        "device": "cuda" if device == "cpu" and len(step.kernels) else device,
+        "device_name": environment.device_name or (environment.cpu if device == "cpu" else None),
+        "threads": environment.threads,
+        "torch_version": environment.torch_version,
+        "host_ms": gaps and float(np.nansum(gaps.gap_us) + gaps.tail_us) / 1000,
+        "device_busy_ms": _busy_ms(step.kernels),
+        "moved_bytes": tally.moved_bytes,
+        "collective_bytes": sent if sent or is_sized or not collectives else None,
+        "peak_memory_bytes": peak,
+        "recorded_peak_memory_bytes": step.peak_memory_bytes,
+        "memory_bytes_by_role": by_role,
+        **{f"by_{kind}": list(each) for kind, each in tally.shares.items()},
+        "outside_operators": outside,
+        "warnings": warnings,
+    }
+
+
+def _share_without_shapes(shares: list[Share]) -> float:
+    total_ms = sum(each.time_ms or 0 for each in shares)
+    return sum(each.time_ms or 0 for each in shares if not (each.flops or each.moved_bytes)) / (total_ms or 1)
+
+
+def _busy_ms(kernels: Kernels) -> float | None:
+    """Streams overlap, so this is less than the sum."""
+    timed = np.flatnonzero(np.isfinite(kernels.start_us + kernels.duration_us))
+    if not len(timed):
+        return None
+    timed = timed[np.argsort(kernels.start_us[timed])]
+    starts = kernels.start_us[timed]
+    reach = np.maximum.accumulate(starts + kernels.duration_us[timed])
+    return float((np.minimum(reach, np.append(starts[1:], np.inf)) - starts).sum()) / 1000
+
+
+def _memory_at_peak(program: Program, device: str) -> tuple[int, dict[str, int]]:
+    lives = lifetimes(program)
+    live = lives.live_bytes(device)
+    peak = int(live.argmax())
+    is_alive = (lives.born <= peak) & (peak <= lives.freed)
+    is_left_over = (lives.born != NONE) & (peak <= lives.freed - lives.ops)
+    copies = (is_alive.astype(np.int64) + is_left_over) * (lives.device == device)
+    by_role: Counter[str] = Counter()
+    for index in np.flatnonzero(copies).tolist():
+        role = lives.role[index] or ("other_input" if lives.born[index] == NONE else "activation")
+        by_role[role] += int(lives.nbytes[index] * copies[index])
+    return int(live[peak]), dict(by_role.most_common())

@@ -1,1 +1,0 @@
-"""All the ranks of a job, simulated together on a cluster."""

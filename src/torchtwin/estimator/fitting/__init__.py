@@ -1,1 +1,0 @@
-"""Fitting the constants of the models to measurements."""

@@ -1,0 +1,170 @@
+"""The estimate of all the ranks of a job on a cluster."""
+
+from functools import cache
+
+import numpy as np
+
+from torchtwin.estimator import recorded
+from torchtwin.estimator.fabric import KINDS
+from torchtwin.estimator.job import Job, Simulation
+from torchtwin.estimator.memory import live_bytes, memory_on_gpu, peak_bytes
+from torchtwin.estimator.priced_step import PricedStep
+from torchtwin.estimator.ranks import ScheduledRank
+from torchtwin.hardware.arithmetic import peak_flops
+from torchtwin.results import ClusterEstimateResult
+from torchtwin.results.estimate_cluster import CollectiveCost, RankEstimate
+
+_NOTABLE_SHARE = 0.02
+_WELL_RECREATED = 0.05
+
+
+def summarise(simulation: Simulation, batch: int | None) -> ClusterEstimateResult:
+    job, step_s = simulation.job, simulation.step_us * 1e-6
+    machine, world_size = job.machine, job.twin.world_size
+    gpu, tensor_bytes = machine.gpu, cache(lambda priced: peak_bytes(priced, live_bytes(priced)))
+    limit_w, began_us = (
+        machine.settings.power_limit_w or gpu.spec.power_limit_w,
+        max(r.began_us for r in simulation.timelines),
+    )
+    rows, watts = [], []
+    for cohort, (priced, members) in enumerate(zip(job.steps, job.topology.cohorts, strict=True)):
+        activity, peak = simulation.activity(cohort), tensor_bytes(priced)
+        groups = {port.group for port in members[0].ports}
+        memory = None if peak is None else memory_on_gpu(peak, len(groups), gpu.spec.memory_bytes)
+        compute, exposed, waiting, idle = (part / 1000 for part in activity.split)
+        watts.append(activity.power_w(began_us, limit_w))
+        rows.append(
+            RankEstimate(
+                ranks=[member.rank for member in members],
+                compute_ms=compute,
+                communication_ms=activity.communication_us / 1000,
+                exposed_communication_ms=exposed,
+                waiting_ms=waiting,
+                idle_ms=idle,
+                host_ms=float(activity.rank.schedule.host_us.sum()) / 1000,
+                clock_mhz=activity.rank.point.clock_mhz,
+                power_w=simulation.power_w(cohort),
+                peak_memory_bytes=peak,
+                memory=memory,
+            )
+        )
+    _add_recreation(job, rows)
+    # Ranks that the twin lacks are taken to be like those that it has.
+    weights = np.array(job.sizes) * world_size / sum(job.sizes)
+    work_done = np.array([_arithmetic(priced) for priced in job.steps]).T @ weights
+    fullest = min(rows, key=lambda row: row.memory.headroom_bytes if row.memory else np.inf)
+    drawn = [each or [row.power_w] * max(map(len, watts)) for each, row in zip(watts, rows, strict=True)]
+
+    def mean(field: str) -> float:
+        return float(np.average([getattr(row, field) for row in rows], weights=weights))
+
+    return ClusterEstimateResult(
+        cluster=machine.cluster.source,
+        target=gpu.name,
+        devices=world_size,
+        nodes=-(-world_size // machine.cluster.gpus_per_node),
+        step_ms=step_s * 1000,
+        power_w=simulation.mean_power_w,
+        energy_j=simulation.energy_j,
+        peak_memory_bytes=max((row.peak_memory_bytes or 0 for row in rows), default=0) or None,
+        fits=None if fullest.memory is None else fullest.memory.headroom_bytes >= 0,
+        memory=fullest.memory,
+        steps_per_s=1 / step_s if step_s else None,
+        samples_per_s=batch / step_s if batch and step_s else None,
+        flops=round(float(work_done[0])),
+        flop_utilization=float(work_done[1]) / (world_size * step_s) if work_done[0] and step_s else None,
+        compute_ms=mean("compute_ms"),
+        exposed_communication_ms=mean("exposed_communication_ms"),
+        waiting_ms=mean("waiting_ms"),
+        idle_ms=mean("idle_ms"),
+        cluster_power_over_time_w=np.round(weights @ np.array(drawn), 1).tolist(),
+        basis=gpu.time.basis,
+        scaled_from=job.steps[0].scaled_from,
+        by_rank=rows,
+        by_collective=_collectives(simulation),
+        warnings=_warnings(simulation, rows),
+    )
+
+
+def _arithmetic(priced: PricedStep) -> tuple[float, float]:
+    """Its FLOPs, and the seconds that they would take at the peak rate of each one's precision."""
+    done, spec = priced.flops(), priced.gpu.spec
+    return float(done.total()), sum(
+        each / peak_flops(dtype, spec, tf32) for (dtype, tf32), each in done.items()
+    )
+
+
+def _add_recreation(job: Job, rows: list[RankEstimate]) -> None:
+    if job.machine.stragglers or (recreated := job.recreate()) is None:
+        return
+    for row, priced, run in zip(rows, job.steps, recreated.timelines, strict=True):
+        row.recorded_step_ms = recorded.span_us(priced.step) / 1000
+        row.recreated_step_ms = (run.ended_us - run.began_us) / 1000
+
+
+def _collectives(simulation: Simulation) -> list[CollectiveCost]:
+    """Averaged over the ranks, so that a pipeline's stages count once between them."""
+    sizes, totals = simulation.job.sizes, dict[tuple[int, int, int], np.ndarray]()
+    for traffic in simulation.traffic:
+        channel, times = traffic.channel, traffic.times_us()
+        share = sum(sizes[end.cohort] for end in channel.ends) / sum(sizes)
+        for kind in np.unique(traffic.kind).tolist() if channel.layout.ranks > 1 else ():
+            own, key = traffic.kind == kind, (kind, channel.layout.ranks, channel.layout.nodes)
+            totals[key] = totals.get(key, 0) + share * np.array(
+                [own.sum(), traffic.nbytes[own].sum(), times[own].sum()]
+            )
+    rows = [
+        CollectiveCost(KINDS[kind], ranks, nodes, float(count), round(nbytes), float(time_us) / 1000)
+        for (kind, ranks, nodes), (count, nbytes, time_us) in totals.items()
+    ]
+    return sorted(rows, key=lambda row: -row.time_ms)
+
+
+def _warnings(simulation: Simulation, rows: list[RankEstimate]) -> list[str]:
+    job, twin = simulation.job, simulation.job.twin
+    warnings = [*twin.notes, *job.topology.notes, *job.steps[0].notes]
+    warnings += [warning for priced in job.steps for warning in priced.warnings]
+    if len(twin.ranks) < twin.world_size:
+        warnings.append(
+            f"The input holds {len(twin.ranks):,} of the job's {twin.world_size:,} ranks. The others are taken to "
+            "be like them and never to keep them waiting, which hides stragglers and pipeline bubbles."
+        )
+    if twin.world_size == 1:
+        warnings.append(
+            "The input is of a job of one rank, so the network plays no part. Record the job at its full size "
+            "with `torchtwin capture --fake --world-size N`."
+        )
+    if any(row.peak_memory_bytes is None for row in rows):
+        warnings.append("The input gives no tensor sizes, so its memory is unknown.")
+    elif twin.dataflow_inferred:
+        warnings.append(
+            "The input does not say how long tensors live, so peak memory is a guess from shapes."
+        )
+    if any(row.recorded_step_ms for row in rows) and job.machine.settings.host_us is None:
+        warnings.append(
+            "The hosts keep their recorded pace, with the profiler's overhead and every stall. To see the step "
+            "without those, give --host-us."
+        )
+    errors = [
+        abs((row.recreated_step_ms or 0) / row.recorded_step_ms - 1) for row in rows if row.recorded_step_ms
+    ]
+    if max(errors, default=0) > _WELL_RECREATED:
+        warnings.append(
+            f"With the recorded transfers, the simulation is off the recorded step by {max(errors):.0%}: the trace "
+            "does not show every dependency. Trust the difference between two networks more than either time."
+        )
+    if (share := max(map(_unmodelled_share, simulation.ranks))) >= _NOTABLE_SHARE:
+        warnings.append(
+            f"{share:.0%} of the kernel time has no model. `estimate --target` lists those operators."
+        )
+    return list(dict.fromkeys(warnings))
+
+
+def _unmodelled_share(rank: ScheduledRank) -> float:
+    priced, total = rank.priced, rank.kernel_us.sum()
+    unmodelled = np.array([not label.modelled for label in priced.labels] + [False])[priced.item]
+    return (
+        float(rank.kernel_us[unmodelled].sum() / total)
+        if total and priced.scaled_from != priced.gpu.name
+        else 0.0
+    )

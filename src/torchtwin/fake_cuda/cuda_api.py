@@ -1,0 +1,211 @@
+"""`torch.cuda` and its neighbours, answering alike on every build of PyTorch and never reaching a driver."""
+
+import importlib
+import inspect
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+import torch.backends.cudnn
+
+from torchtwin.agent.patches import Function, Patches, returning
+from torchtwin.fake_cuda.gpus import Event, Gpus, Stream
+from torchtwin.fake_cuda.placement import Device
+from torchtwin.fake_cuda.remarks import Unsupported
+
+NAME = "torchtwin fake GPU"
+_CAPABILITY = (9, 0)
+_MEMORY_BYTES = 80 * 2**30
+_GRAPHS = "CUDA graphs replay kernels that no operator shows. Turn them off for the capture"
+_REASONS = {"graph": _GRAPHS, "graph_pool_handle": _GRAPHS, "make_graphed_callables": _GRAPHS}
+_LEFT_AS_THEY_ARE = ("stream", "check_error")
+_DO_NOTHING = """init _lazy_init _lazy_call ipc_collect manual_seed manual_seed_all seed seed_all empty_host_cache
+    set_per_process_memory_fraction set_sync_debug_mode reset_accumulated_memory_stats _sleep
+    reset_accumulated_host_memory_stats reset_peak_host_memory_stats _record_memory_history _dump_snapshot
+    _set_allocator_settings"""
+_CONSTANTS = {
+    "is_available is_bf16_supported is_tf32_supported can_device_access_peer": True,
+    "is_current_stream_capturing _is_in_bad_fork": False,
+    "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode initial_seed": 0,
+    "get_device_name memory_summary list_gpu_processes": NAME,
+    "get_device_capability": _CAPABILITY,
+    "get_arch_list": ["sm_90"],
+    "get_allocator_backend": "native",
+    "get_per_process_memory_fraction": 1.0,
+    "memory_snapshot": [],
+    _DO_NOTHING: None,
+}
+
+
+def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
+    cuda: Any = torch.cuda
+    answers = {name: returning(value) for names, value in _CONSTANTS.items() for name in names.split()}
+    answers |= _devices(gpus) | _memory(gpus) | _random_states(gpus)
+    for name in {*cuda.__all__} - {*answers, *_LEFT_AS_THEY_ARE}:
+        if inspect.isfunction(getattr(cuda, name, None)) or name in _REASONS:
+            answers[name] = _lacking(name)
+    for module in (cuda, cuda.memory, cuda.random, cuda.streams, torch.accelerator, torch.accelerator.memory):
+        for name in answers.keys() & vars(module).keys():
+            answer = answers[name]
+            # torch.compile's tables need a function of its own under each name.
+            patches.set(module, name, answer if isinstance(answer, type) else partial(answer))
+    for name in ("capture_begin", "__new__"):
+        patches.set(cuda.CUDAGraph, name, _lacking("CUDAGraph", _GRAPHS))
+    patches.set(cuda, "_initialized", True)
+    patches.set(cuda, "default_generators", tuple(torch.Generator() for _ in range(gpus.count)))
+    patches.set(torch.accelerator, "device_index", cuda.device)
+    patches.set(
+        torch.accelerator, "synchronize", lambda device=None: cuda.synchronize()
+    )  # as that is recorded
+    patches.set(torch, "Stream", Stream)
+    patches.set(torch, "Event", Event)
+    patches.set(torch._C, "_get_accelerator", returning(Device("cuda")))
+    importlib.import_module("torch.utils.flop_counter")  # told of CUDA, it warns that Triton is missing
+    patches.set(torch.version, "cuda", torch.version.cuda or "12.8")
+    torch.get_device_module.cache_clear()
+    patches.callback(torch.get_device_module.cache_clear)
+    _answer_for_libraries(patches)
+
+
+def _answer_for_libraries(patches: Patches) -> None:
+    backends: Any = torch.backends
+    cuda: Any = torch.cuda
+    for name in ("is_built", "is_flash_attention_available"):
+        patches.set(backends.cuda, name, returning(True))
+    for name, value in {"is_available": True, "_init": True, "version": 91000}.items():
+        patches.set(backends.cudnn.m, name, returning(value))
+    for verb in ("get", "set"):  # `cudnn.flags` calls these, and a CPU build lacks them
+        patches.set(torch._C, f"_cuda_{verb}_cudnn_benchmark_limit", returning(10))
+    patches.set(torch, "_use_cudnn_rnn_flatten_weight", returning(False))
+    patches.set(cuda.nccl, "version", returning((2, 27, 5)))
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patches.set(cuda.nvtx, name, returning(0))
+    for name in ("start", "stop"):
+        patches.set(cuda.profiler, name, returning(None))
+    # DTensor moves the generator's offset round a random operator, which makes no difference here.
+    if shifting := getattr(importlib.import_module("torch._prims.rng_prims"), "run_dtensor_rng_op", None):
+        patches.set(
+            type(shifting), "__call__", lambda _, start, end, op, *args, **kwargs: op(*args, **kwargs)
+        )
+    # On seeing a GPU, Hugging Face's `kernels` would download compiled kernels, which cannot run here.
+    patches.set_variables({"DISABLE_KERNEL_MAPPING": "1"})
+    patches.set(torch.autograd.profiler, "emit_nvtx", returning(nullcontext()))
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profiling_the_host)
+
+
+def _profiling_the_host(initialise: Function) -> Function:
+    """Asked for CUDA's activity, the script's own profiler would print a backtrace at every operator."""
+
+    def initialised(*args: Any, **kwargs: Any) -> None:
+        kwargs.pop("use_cuda", None)
+        initialise(*args, **kwargs | {"use_device": None, "use_cpu": True})
+
+    return initialised
+
+
+def _devices(gpus: Gpus) -> dict[str, Any]:
+    def set_device(device: Any) -> None:
+        gpus.exchange_device(device)
+        gpus.was_chosen = True
+
+    def properties(device: Any = None) -> SimpleNamespace:
+        return SimpleNamespace(
+            name=NAME,
+            major=_CAPABILITY[0],
+            minor=_CAPABILITY[1],
+            total_memory=_MEMORY_BYTES,
+            multi_processor_count=132,
+            max_threads_per_multi_processor=2048,
+            regs_per_multiprocessor=2**16,
+            shared_memory_per_block=48 * 2**10,
+            shared_memory_per_block_optin=227 * 2**10,
+            shared_memory_per_multiprocessor=228 * 2**10,
+            max_threads_per_block=1024,
+            clock_rate=1_980_000,
+            memory_clock_rate=2_619_000,
+            memory_bus_width=5120,
+            pci_bus_id=gpus.index_or_current(device),
+            pci_device_id=0,
+            pci_domain_id=0,
+            L2_cache_size=50 * 2**20,
+            warp_size=32,
+            is_integrated=0,
+            is_multi_gpu_board=0,
+            gcnArchName=NAME,
+            uuid=uuid.UUID(int=gpus.index_or_current(device)),
+        )
+
+    return {
+        "device_count": lambda: gpus.count,
+        "current_accelerator": returning(Device("cuda")),
+        **dict.fromkeys(
+            ("current_device", "current_device_index", "current_device_idx"), lambda: gpus.current
+        ),
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
+        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), gpus.exchange_device),
+        # DeviceMesh picks a rank's GPU for it unless this says that the script has begun to use one.
+        "is_initialized": lambda: gpus.was_chosen or gpus.memory.device_usage.peak > 0,
+        "get_device_properties": properties,
+        "Stream": Stream,
+        "Event": Event,
+        "default_stream": gpus.default_stream,
+        "current_stream": gpus.current_stream,
+        "set_stream": gpus.set_stream,
+        "synchronize": lambda device=None: gpus.wait("torch.cuda.synchronize"),
+        "empty_cache": lambda: gpus.wait("torch.cuda.empty_cache"),
+    }
+
+
+def _memory(gpus: Gpus) -> dict[str, Any]:
+    usage = gpus.memory.device_usage
+
+    def reset(device: Any = None) -> None:
+        usage.peak = usage.now
+
+    def statistics(device: Any = None) -> dict[str, int]:
+        pools, moments = (
+            ("allocated", "reserved", "active", "requested"),
+            {"current": usage.now, "peak": usage.peak},
+        )
+        return defaultdict(int, {f"{p}_bytes.all.{m}": value for p in pools for m, value in moments.items()})
+
+    answers: dict[str, Any] = {"memory_stats": statistics, "reset_peak_memory_stats": reset}
+    for kind in ("allocated", "reserved", "cached"):
+        answers[f"memory_{kind}"] = lambda device=None: usage.now
+        answers[f"max_memory_{kind}"] = lambda device=None: usage.peak
+        answers[f"reset_max_memory_{kind}"] = reset
+    for name in ("mem_get_info", "get_memory_info"):
+        answers[name] = lambda device=None: (max(_MEMORY_BYTES - usage.now, 0), _MEMORY_BYTES)
+    answers["device_memory_used"] = answers["memory_allocated"]
+    return answers
+
+
+def _random_states(gpus: Gpus) -> dict[str, Any]:
+    """Random numbers come from the host's generator. This state is only handed back and forth."""
+    state = bytearray(16)
+
+    def get_state(device: Any = None) -> torch.Tensor:
+        return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+
+    def set_state(new_state: torch.Tensor, device: Any = None) -> None:
+        state[:] = new_state.tolist()
+
+    return {
+        "get_rng_state": get_state,
+        "set_rng_state": set_state,
+        "get_rng_state_all": lambda: [get_state() for _ in range(gpus.count)],
+        "set_rng_state_all": returning(None),
+    }
+
+
+def _lacking(name: str, reason: str | None = None) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        why = reason or _REASONS.get(name, "It needs a real driver. Skip that call for the capture")
+        raise Unsupported(f"the fake device has no torch.cuda.{name}. {why}.")
+
+    return refuse

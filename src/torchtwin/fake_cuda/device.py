@@ -1,0 +1,118 @@
+"""Putting the fake device in place, and taking it away again."""
+
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+
+from torchtwin.agent.patches import Patches
+from torchtwin.errors import TorchtwinError
+from torchtwin.fake_cuda import overrides
+from torchtwin.fake_cuda.autocast import cast_as_cuda_does
+from torchtwin.fake_cuda.composites import choose_as_cuda_does, choose_without_reading
+from torchtwin.fake_cuda.cuda_api import answer_for_cuda
+from torchtwin.fake_cuda.gpus import Gpus
+from torchtwin.fake_cuda.kernels import Kernels
+from torchtwin.fake_cuda.placement import Memory, device_of, plain
+from torchtwin.fake_cuda.tensor_api import answer_for_tensors
+from torchtwin.fake_cuda.transfers import Transfer
+
+__all__ = ["FakeDevice", "Transfer", "device_of", "plain"]
+
+_C: Any = torch._C
+
+
+class FakeDevice:
+    """Between `install` and `undo`, this process has `count` GPUs. Their tensors are no use afterwards.
+
+    They take no memory, and run the operators that CUDA would. With `real_values`, they hold what the CPU
+    computes with its own operators, and CUDA's autocast has no effect, just as if there were no GPU.
+    """
+
+    def __init__(
+        self,
+        *,
+        real_values: bool = False,
+        on_transfer: Callable[[Transfer], None] | None = None,
+        count: int = 1,
+    ) -> None:
+        self.gpus = Gpus(count, on_transfer)
+        self._real_values = real_values
+        self._patches = Patches()
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.gpus.remarks)
+
+    def __enter__(self) -> Self:
+        self.install()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def install(self) -> None:
+        """It covers this thread and those started later. Install it before any other dispatch mode."""
+        if Gpus.installed is not None:
+            raise TorchtwinError("a fake device is already in place in this process.")
+        # It builds tables of PyTorch's functions when it is imported, which every optimizer does.
+        importlib.import_module("torch._dynamo")
+        with Patches() as patches:
+            patches.set(Gpus, "installed", self.gpus)
+            patches.set(Memory, "in_use", True)
+            answer_for_tensors(patches, self.gpus)
+            answer_for_cuda(patches, self.gpus)
+            table = overrides.Overrides(patches)
+            choose_without_reading(table)
+            if not self._real_values:
+                choose_as_cuda_does(table, patches)
+                cast_as_cuda_does(table, patches)
+            table.register()
+            self._start(Kernels(self.gpus, real_values=self._real_values), patches)
+            self._patches = patches.pop_all()
+
+    def undo(self) -> None:
+        self._patches.close()
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Transfers inside it are not reported."""
+        callback, self.gpus.on_transfer = self.gpus.on_transfer, None
+        try:
+            yield
+        finally:
+            self.gpus.on_transfer = callback
+
+    def _start(self, kernels: Kernels, patches: Patches) -> None:
+        def enter() -> None:
+            _C._push_on_torch_dispatch_stack(kernels)
+            overrides.switch(on=True)
+
+        def leave() -> None:
+            kernels.active = False
+            overrides.switch(on=False)
+            stack = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+            for mode in reversed(stack):
+                if mode is not kernels:
+                    _C._push_on_torch_dispatch_stack(mode)
+
+        def covering(bootstrap: Callable[..., None]) -> Callable[..., None]:
+            def covered(thread: threading.Thread) -> None:
+                enter()
+                try:
+                    bootstrap(thread)
+                finally:
+                    leave_thread()
+
+            return covered
+
+        def leave_thread() -> None:
+            while _C._len_torch_dispatch_stack():
+                _C._pop_torch_dispatch_stack(None)
+
+        patches.wrap(threading.Thread, "_bootstrap_inner", covering)
+        enter()
+        patches.callback(leave)

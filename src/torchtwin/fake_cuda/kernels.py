@@ -1,0 +1,103 @@
+"""The dispatch mode that is the fake device's back end. Every other mode lies above it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtwin.agent.operator_level import kernel_to_look_inside
+from torchtwin.fake_cuda.computing import compute
+from torchtwin.fake_cuda.gpus import Gpus
+from torchtwin.fake_cuda.hollow import HollowKernels
+from torchtwin.fake_cuda.operations import Operation, traits_of
+from torchtwin.fake_cuda.placement import index_of, is_pinned, own_block
+from torchtwin.fake_cuda.remarks import Unsupported
+from torchtwin.fake_cuda.transfers import transfers_in
+
+_C: Any = torch._C
+_NEED_ONE_DEVICE = frozenset({"mm", "addmm", "bmm", "convolution", "embedding", "cat", "nll_loss_forward"})
+# Its shapes come from lengths on the host, which the meta device cannot read.
+_OPENED = {torch.ops.aten._pack_padded_sequence.default: _C.DispatchKey.CompositeExplicitAutograd}
+
+
+class Kernels(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __init__(self, gpus: Gpus, *, real_values: bool) -> None:
+        super().__init__()
+        self.active = True
+        self._gpus, self._real_values = gpus, real_values
+        self._run: Callable[[Operation], Any] = (
+            (lambda operation: compute(operation, gpus.memory))
+            if real_values
+            else HollowKernels(gpus.memory, gpus.remarks).run
+        )
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # DTensor works out its shapes with PyTorch's own fake tensors.
+        if not self.active or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:
+            return func(*args, **kwargs)
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented
+        if not isinstance(func, torch._ops.OpOverload):
+            raise Unsupported(f"{func.name()} needs torch.compile, which the fake device does not run.")
+        if (key := kernel_to_look_inside(func) or _OPENED.get(func)) is not None:
+            _C._push_on_torch_dispatch_stack(self)
+            try:
+                return func._op_dk(key, *args, **kwargs)
+            finally:
+                _C._pop_torch_dispatch_stack(None)
+        with _C.DisableTorchFunction():
+            if not traits_of(func).touches_no_values:
+                return self._dispatch(Operation(func, args, kwargs))
+            return func(*args, **kwargs)
+
+    def _dispatch(self, operation: Operation) -> Any:
+        name, tensors, device = operation.name, operation.tensors, operation.kwargs.get("device")
+        if name == "is_pinned":
+            return is_pinned(tensors[0])
+        if name == "_pin_memory":
+            return _pinned(self._run(Operation(torch.ops.aten.clone.default, (tensors[0],), {})))
+        indices = list(map(index_of, tensors))
+        if device is not None:
+            operation.index = self._gpus.index_named(device)
+        elif name != "copy_":
+            operation.index = next((index for index in indices if index is not None), None)
+        is_meta = device.type == "meta" if device is not None else any(tensor.is_meta for tensor in tensors)
+        if is_meta or (name == "_to_copy" and tensors[0].is_meta):
+            return operation.run_on(_on_meta, "meta" if is_meta else "cpu")
+        is_near = operation.index is not None or any(index is not None for index in indices)
+        if is_near and self._gpus.on_transfer:
+            for transfer in transfers_in(operation):
+                self._gpus.on_transfer(transfer)
+        if operation.index is not None and None in indices:
+            self._check_devices(operation)
+        result = self._run(operation)
+        if name == "_to_copy" and is_near and operation.index is None and operation.argument("non_blocking"):
+            return _pinned(result)
+        return _pinned(result) if operation.kwargs.get("pin_memory") else result
+
+    def _check_devices(self, operation: Operation) -> None:
+        is_strict = operation.name in _NEED_ONE_DEVICE or torch.Tag.pointwise in operation.operator.tags
+        if is_strict and any(index_of(t) is None and t.dim() and t.numel() for t in operation.tensors):
+            self._gpus.remarks.here(
+                "host and device tensors meet in one operator, which fails on a real GPU."
+            )
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta or index_of(tensor) is None else torch.empty_like(tensor, device="meta")
+
+
+def _pinned(tensor: Tensor) -> Any:
+    own_block(tensor).pinned = True
+    return tensor

@@ -1,0 +1,64 @@
+"""Stepping in above autograd, where PyTorch casts arguments and chooses an implementation by device.
+
+The kernels are registered under a dispatch key that nothing else uses, so they also see the calls that
+composite operators make in C++.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.library import Library, fallthrough_kernel
+
+from torchtwin.agent.patches import Patches
+from torchtwin.fake_cuda.operations import tensors_in
+from torchtwin.fake_cuda.placement import index_of
+
+_C: Any = torch._C
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+
+Override = Callable[..., Any]
+"""Takes the function that it stands in for, and then the operator's arguments."""
+
+
+class Overrides:
+    def __init__(self, patches: Patches) -> None:
+        self.library = Library("aten", "IMPL")
+        patches.callback(self.library._destroy)
+        self._chains: dict[Any, list[Override]] = {}
+
+    def add(self, name: str, override: Override) -> None:
+        """For calls with a tensor on the device. One that is added later runs first."""
+        packet, _, overload = name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+        if operator is not None:
+            self._chains.setdefault(operator, []).append(override)
+
+    def register(self) -> None:
+        _let_other_operators_pass()
+        for operator, chain in self._chains.items():
+            self.library.impl(operator, partial(_kernel, operator, chain), _KEY_NAME, with_keyset=True)
+
+
+def switch(*, on: bool) -> None:
+    """For this thread."""
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, on)
+
+
+def _kernel(operator: Any, chain: list[Override], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    call = partial(operator.redispatch, keys.remove(_KEY))
+    with _C.DisableTorchFunction():
+        if any(index_of(tensor) is not None for tensor in tensors_in(args)):
+            for override in chain:
+                call = partial(override, call)
+        return call(*args, **kwargs)
+
+
+@cache
+def _let_other_operators_pass() -> Library:
+    """For good, since a thread may outlive the fake device with the key switched on."""
+    library = Library("_", "IMPL")
+    library.fallback(fallthrough_kernel, _KEY_NAME)
+    return library

@@ -1,0 +1,52 @@
+"""One entry for each operator: its FLOPs, bytes and kernels, whether the host waits, what steers it, and its equivalent.
+
+Entries are in the module of their family, and `entries.Operator` says what they hold. Never imports torch.
+"""
+
+from torchtwin.ops import indexing, reductions, views
+from torchtwin.ops.attention import Attention
+from torchtwin.ops.calls import (
+    RECORD_EVENT,
+    STREAM_WAIT_EVENT,
+    SYNCHRONIZE_DEVICE,
+    SYNCHRONIZE_EVENT,
+    SYNCHRONIZE_STREAM,
+    WAIT,
+    Argument,
+    Atom,
+    Call,
+    Collective,
+    CollectiveKind,
+    Complex,
+    Handle,
+    Replaced,
+    Symbol,
+    TensorSpec,
+    Unknown,
+    collective_call,
+    contiguous_strides,
+    map_atoms,
+    operands_in,
+    tensor_spec,
+    tensors_in,
+)
+from torchtwin.ops.convolutions import Convolution
+from torchtwin.ops.copies import crosses_host_link
+from torchtwin.ops.dtypes import MASKS, dtype_named, is_floating, is_integer, item_bytes
+from torchtwin.ops.elementwise import FUSED
+from torchtwin.ops.entries import IDLE_FAMILIES, MULTIPLYING_FAMILIES, Family, operator_named, operator_of
+from torchtwin.ops.gemms import Gemm, Gemms, gemm_kernel
+from torchtwin.ops.kernels import Cuda, Tf32
+from torchtwin.ops.questions import (
+    controls,
+    family,
+    flops,
+    geometry,
+    is_view,
+    kernels_of,
+    makes_host_wait,
+    moved_bytes,
+    traffic,
+)
+from torchtwin.ops.steering import Control, ControlKind
+from torchtwin.ops.unpriced import LOOKUP, LOOKUP_BACKWARD

@@ -1,0 +1,244 @@
+"""`estimate`: on one GPU, or on several to choose from."""
+
+from collections.abc import Iterator
+from operator import attrgetter, itemgetter
+
+from msgspec.structs import asdict
+
+from torchtwin.reporters.charts import Axis, Chart, Point, Series
+from torchtwin.reporters.document import (
+    Block,
+    Cell,
+    Document,
+    Facts,
+    Headline,
+    KeyFigure,
+    PageOnly,
+    Paragraph,
+    Row,
+    Section,
+    Table,
+    bar,
+    figure,
+    known,
+    stacked_bar,
+)
+from torchtwin.reporters.reports.colours import colour_of, legend_of
+from torchtwin.reporters.reports.figures import power, step_sections
+from torchtwin.reporters.wording import (
+    cost,
+    counted,
+    duration,
+    flops,
+    joined,
+    joules,
+    share,
+    size,
+    trust,
+    watts,
+)
+from torchtwin.results import EstimateResult
+from torchtwin.results.estimate import ClockPoint, Memory, OperatorCost, Sweep, TargetRow
+
+FITS = {True: ", and it fits", False: ", but it does not fit in memory", None: ""}
+_TIE = 1.01
+_PRECISIONS = {"float32": "float32 with TF32 off", "tf32": "TF32"}
+
+_RACES = {"Fastest": "step_ms", "Least energy": "energy_j", "Cheapest": "cost_per_1000_steps"}
+_MEMORY_PARTS = [
+    ("tensors at their peak", "teal"),
+    ("allocator's slack", "yellow"),
+    ("communication buffers", "orange"),
+    ("context", "grey"),
+]
+
+
+def estimate(result: EstimateResult) -> Document:
+    where = f" on {result.target}" * (len(result.targets) > 1)
+    if where:
+        yield from _comparison(sorted(result.targets, key=lambda row: (row.fits is False, row.step_ms)))
+    else:
+        drawing = "" if result.power_w is None else f" at {watts(result.power_w)}"
+        yield Headline(
+            f"Estimated on {result.target}: {duration(result.step_ms)} a step{drawing}{FITS[result.fits]}."
+        )
+        yield KeyFigure("Step", duration(result.step_ms), "estimated")
+        yield KeyFigure("Power", watts(result.power_w), "estimated")
+        yield KeyFigure("Peak memory", size(result.peak_memory_bytes), "estimated")
+        yield _facts(result)
+    yield PageOnly([_operators(result, where)]) if where else _operators(result, where)
+    if result.sweep and result.sweep.points[0].step_ms:
+        yield _frontier(result.sweep, result.target, where)
+    yield PageOnly(step_sections(result, where))
+    yield from power(result.power_over_time_w, result.step_ms, f"one device{where}")
+    yield PageOnly(capacity(result.peak_memory_bytes, result.memory, where))
+
+
+def _facts(result: EstimateResult) -> Facts:
+    total, memory, drawn = sum(result.flops_by_precision.values()), result.memory, result.power_over_time_w
+    precisions = (
+        f"{count / total:.0%} in {_PRECISIONS.get(name, name)}"
+        for name, count in result.flops_by_precision.items()
+        if count >= 0.005 * total
+    )
+    extra = memory.context_bytes + memory.allocator_slack_bytes + memory.communication_bytes if memory else 0
+    beside = f", {size(extra)} of context, slack and buffers" * bool(extra)
+    power_basis = (
+        f"; power {trust(result.power_basis, result.power_error_percent)}" if result.power_basis else ""
+    )
+    return Facts(
+        {
+            "Time": f"{duration(result.kernel_ms)} of kernels, {duration(result.host_ms)} on the host: bound by the {result.bound}",
+            "Arithmetic": joined(flops(total), *precisions) if total else None,
+            "Clock": f"{result.clock_mhz:.0f} MHz{', held down by the power limit' * result.throttled}"
+            if result.clock_mhz
+            else None,
+            "Energy": f"{joules(result.energy_j)} a step on {counted(result.devices, 'device')}"
+            * (result.energy_j is not None),
+            "Power": f"{min(drawn):.0f} to {watts(max(drawn))} over the step" if drawn else None,
+            "Utilisation": joined(
+                *(f"{unit} {level:.0%}" for unit, level in asdict(result.utilization).items())
+            )
+            if result.utilization
+            else None,
+            "Memory": f"{size(result.peak_memory_bytes)} of tensors{beside}: {headroom(memory)}"
+            if memory
+            else None,
+            "Cost": f"{cost(result.cost_per_1000_steps)} for 1,000 steps"
+            * (result.cost_per_1000_steps is not None),
+            "Kernels": result.scaled_from and f"scaled from their times on {result.scaled_from}",
+            "Basis": f"time {trust(result.basis, result.time_error_percent)}{power_basis}",
+            "No model": f"{share(result.unmodelled_share)} of the kernel time"
+            * bool(result.unmodelled_share),
+            "Left out": joined(*(f"{row.op} × {row.count:,}" for row in result.skipped)),
+        }
+    )
+
+
+def _operators(result: EstimateResult, where: str) -> Section:
+    def row(each: OperatorCost) -> Row:
+        busiest = (
+            "{} {:.0%}".format(*max(asdict(each.utilization).items(), key=itemgetter(1)))
+            if each.utilization
+            else None
+        )
+        return {
+            "Operator": each.op,
+            "": bar(each.time_ms, colour_of(each.family)),
+            "Count": figure(each.count),
+            "Time": figure(each.time_ms, duration),
+            "Share": figure(each.time_ms / (result.kernel_ms or 1), share),
+            "Power": known(each.power_w, watts),
+            "Energy": known(each.energy_j, joules),
+            "Busiest unit": busiest if each.modelled else "no model",
+        }
+
+    legend = legend_of({colour_of(each.family) for each in result.operators})
+    return Section(
+        f"Time by operator{where}", ["estimated"], [Table(result.operators, row, shown=8, legend=legend)]
+    )
+
+
+def _comparison(targets: list[TargetRow]) -> Document:
+    def row(each: TargetRow) -> Row:
+        return {
+            "Target": each.target,
+            "": bar(each.step_ms, "grey" if each.fits is False else "blue"),
+            "Step": Cell(_banded(duration(each.step_ms), each.time_error_percent), each.step_ms),
+            "Kernels": figure(each.kernel_ms, duration),
+            "Power": Cell(_banded(watts(each.power_w), each.power_error_percent), each.power_w),
+            "Energy": figure(each.energy_j, joules),
+            "Headroom": Cell("does not fit", each.headroom_bytes, tone="bad")
+            if each.fits is False
+            else figure(each.headroom_bytes, size),
+            "Bound by": each.bound,
+            "Basis": each.basis,
+            "1,000 steps": known(each.cost_per_1000_steps, cost),
+        }
+
+    yield Headline(_verdict(targets))
+    for name, field in _RACES.items():
+        rivals = [each for each in targets if each.fits is not False and getattr(each, field) is not None]
+        if len(rivals) > 1:
+            yield KeyFigure(name, min(rivals, key=attrgetter(field)).target, "estimated")
+    yield Section("Targets", ["estimated"], [Table(targets, row, shown=len(targets))])
+
+
+def _verdict(rows: list[TargetRow]) -> str:
+    """`rows` begins with the best."""
+    if rows[0].fits is False:
+        return "The step fits on none of the targets, by estimate."
+    tied = [row for row in rows if row.fits is not False and row.step_ms <= rows[0].step_ms * _TIE]
+    names = f"{len(tied)} targets" if len(tied) > 3 else " and ".join(row.target for row in tied)
+    where = f"equally fast on {names}" if len(tied) > 1 else f"fastest on {names}"
+    cause = ". There the host sets its pace, not the GPU" if all(row.bound == "host" for row in tied) else ""
+    return f"By estimate, the step is {where}{cause}."
+
+
+def _banded(figure: str, error_percent: float | None) -> str:
+    return figure if error_percent is None else f"{figure} ±{error_percent:.0f}%"
+
+
+def headroom(memory: Memory) -> str:
+    side = "free of" if memory.headroom_bytes >= 0 else "more than"
+    return f"{size(abs(memory.headroom_bytes))} {side} {size(memory.capacity_bytes)}"
+
+
+def _frontier(sweep: Sweep, target: str, where: str) -> Section:
+    def dot(point: ClockPoint) -> Point:
+        costs = f"{duration(point.step_ms)}, {watts(point.power_w)}, {joules(point.energy_j)}"
+        clock = f"{point.clock_mhz:.0f} MHz"
+        is_named = point in (sweep.points[0], sweep.points[-1], sweep.cheapest)
+        return Point(point.step_ms, point.energy_j, f"{clock}\n{costs}", clock * is_named)
+
+    cheapest = f"cheapest within a slowdown of {sweep.within_percent:g}%"
+    series = [
+        Series("off the frontier", "grey", "dots", [dot(p) for p in sweep.points if not p.on_frontier]),
+        Series("frontier", "blue", "line with dots", [dot(p) for p in sweep.points if p.on_frontier]),
+        Series(cheapest, "orange", "dots", [dot(sweep.cheapest)._replace(radius=7, label="")]),
+    ]
+    chart = Chart(Axis("Step", duration, "fitted"), Axis("Energy of a step", joules, "fitted"), series)
+    fastest, best, frontier = (
+        sweep.points[0],
+        sweep.cheapest,
+        [point for point in sweep.points if point.on_frontier],
+    )
+    verdict = (
+        f"Within a slowdown of {sweep.within_percent:g}%, the cheapest clock of {target} is {best.clock_mhz:.0f} MHz: "
+        f"{share(1 - best.energy_j / fastest.energy_j)} less energy, {share(best.step_ms / fastest.step_ms - 1)} more time."
+    )
+    kept = [fastest, best, *frontier[-1:], *frontier[:: len(frontier) // 10 + 1]]
+    table = Table(
+        [point for point in sweep.points if point in kept],
+        lambda each: {
+            "Clock": figure(each.clock_mhz, "{:.0f} MHz".format),
+            "Step": figure(each.step_ms, duration),
+            "Power": figure(each.power_w, watts),
+            "Energy": figure(each.energy_j, joules),
+        },
+        shown=len(kept),
+    )
+    blocks: list[Block] = [
+        Paragraph(verdict, strong=True),
+        chart,
+        table,
+        Paragraph("Lower clocks take more time and save no more energy."),
+    ]
+    return Section(f"Clock frontier{where}", ["estimated"], blocks)
+
+
+def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -> Iterator[Section]:
+    if memory is None or tensor_bytes is None:
+        return
+    parts = (tensor_bytes, memory.allocator_slack_bytes, memory.communication_bytes, memory.context_bytes)
+    rows = [
+        (name, bar(nbytes, colour))
+        for (name, colour), nbytes in zip(_MEMORY_PARTS, parts, strict=True)
+        if nbytes
+    ]
+    rows += [
+        ("all that is needed", stacked_bar(parts, _MEMORY_PARTS, size)),
+        ("the device's memory", bar(memory.capacity_bytes)),
+    ]
+    table = Table(rows, lambda each: {"Part": each[0], "": each[1], "Size": figure(each[1].value, size)})
+    yield Section(f"Memory needed{where}", ["estimated"], [table], f"{headroom(memory)}.", wide=False)

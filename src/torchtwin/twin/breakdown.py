@@ -1,0 +1,130 @@
+"""Splitting a step's time, FLOPs and bytes by phase, operator, module and label."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+
+from torchtwin.ops import flops, moved_bytes
+from torchtwin.twin.builder import Interned
+from torchtwin.twin.columns import Floats, Ints
+from torchtwin.twin.model import Step
+from torchtwin.twin.program import NONE, Phase, Program, Scope, ScopeKind
+
+
+class Share(Struct):
+    """The part of a step that falls to one operator, module or phase."""
+
+    name: str
+    count: int
+    time_ms: float | None
+    """Profiled: in kernels where the step ran on a device, and otherwise in operators on the host."""
+    flops: int | None
+    moved_bytes: int | None
+
+
+def has_shapes(program: Program) -> bool:
+    return any(call.arguments_known and call.input_tensors + call.output_tensors for call in program.calls)
+
+
+class Breakdown:
+    """Counts, times, FLOPs and bytes, as a row of four for each op."""
+
+    def __init__(self, step: Step) -> None:
+        self._program = program = step.program
+        times = step.op_times_us()
+        self._is_timed = times is not None
+        work = [(1, 0, flops(call), moved_bytes(call)) for call in program.calls]
+        counted = list(zip(work, program.call_counts.tolist(), strict=True))
+        # Summed as integers, which stay exact.
+        self.flops: int | None = sum(row[2] * count for row, count in counted)
+        self.moved_bytes: int | None = sum(row[3] * count for row, count in counted)
+        if not (self.flops or has_shapes(program)):
+            self.flops = self.moved_bytes = None
+        self._rows = np.array(work, np.float64).reshape(-1, 4)[program.table.column("call")]
+        if times is not None:
+            self._rows[:, 1] = np.nan_to_num(times) / 1000
+
+    @cached_property
+    def shares(self) -> dict[str, list[Share]]:
+        """By operator, module, phase and label."""
+        names = [call.name for call in self._program.calls]
+        phases = [phase.name.lower() for phase in Phase]
+        return {
+            "operator": self._ranked(names, self._totals("call", len(names))),
+            "module": self._by_scope("module"),
+            "phase": self._shares(phases, self._totals("phase", len(phases))),
+            "label": self._by_scope("label"),
+        }
+
+    def _by_scope(self, kind: ScopeKind) -> list[Share]:
+        scopes = self._program.scopes
+        chosen = _outermost(scopes, kind)
+        return self._ranked([scopes[index].name for index in chosen], self._scope_totals[chosen])
+
+    @cached_property
+    def _scope_totals(self) -> Floats:
+        """Each with the scopes inside it."""
+        parents = [scope.parent for scope in self._program.scopes]
+        columns = self._totals("scope", len(parents) + 1).T.tolist()
+        for column in columns:
+            for index in reversed(range(len(parents))):
+                column[parents[index]] += column[index]
+        return np.array(columns, np.float64).T
+
+    def _totals(self, column: str, size: int) -> Floats:
+        keys = self._program.table.column(column)
+        return _summed(np.where(keys == NONE, size - 1, keys), self._rows, size)
+
+    def _ranked(self, names: list[str], totals: Floats) -> list[Share]:
+        distinct = Interned[str]()
+        keys = np.array([distinct.number(name) for name in names], np.int64)
+        totals = _summed(keys, totals, len(distinct.values))
+        order = np.lexsort(-totals.T[:0:-1])  # by time, then FLOPs, then bytes
+        return self._shares([distinct.values[index] for index in order.tolist()], totals[order])
+
+    def _shares(self, names: list[str], totals: Floats) -> list[Share]:
+        timed, counted = self._is_timed, self.flops is not None
+        return [
+            Share(
+                name,
+                int(count),
+                time_ms if timed else None,
+                int(done) if counted else None,
+                int(moved) if counted else None,
+            )
+            for name, count, time_ms, done, moved in zip(names, *totals.T.tolist(), strict=True)
+            if count
+        ]
+
+
+def _summed(keys: Ints, rows: Floats, size: int) -> Floats:
+    return np.array([np.bincount(keys, values, size) for values in rows.T], np.float64).T
+
+
+def _outermost(scopes: Sequence[Scope], kind: ScopeKind) -> list[int]:
+    """A scope inside another of the same name, as in recursion, is already counted in that one."""
+    named = [index for index, scope in enumerate(scopes) if scope.kind == kind]
+    if len({scopes[index].name for index in named}) == len(named):
+        return named
+    children: dict[int, list[int]] = {}
+    for index, scope in enumerate(scopes):
+        children.setdefault(scope.parent, []).append(index)
+    chosen, open_names, to_do = [], Counter[str](), [(index, 1) for index in children[NONE]]
+    while to_do:
+        index, change = to_do.pop()
+        if scopes[index].kind == kind:
+            if change > 0 and not open_names[scopes[index].name]:
+                chosen.append(index)
+            open_names[scopes[index].name] += change
+        if change > 0:
+            to_do += [(index, -1), *((child, 1) for child in children.get(index, ()))]
+    return sorted(chosen)
+
+
+def outside_operators(step: Step) -> list[Share]:
+    """Profiled work that no operator stands for, longest first."""
+    unseen = sorted(step.unseen_work(), key=lambda each: -each.time_us)
+    return [Share(each.name, each.count, each.time_us / 1000, None, None) for each in unseen]

@@ -1,1 +1,0 @@
-"""What is known of each operator: its family, its geometry and its work. Never imports torch."""
