@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from torchtwin.cli.menu import command_paths
+from torchtwin.cli.commands import COMMANDS
 
 MOST_SECONDS, RUNS = 0.3, 5
 
@@ -26,7 +26,7 @@ def seconds(*words):
 
 
 def main():
-    paths = command_paths()
+    paths = [tuple(command.words) for command in COMMANDS]
     times = {path: seconds("-m", "torchtwin", *path, "--help") for path in [(), *paths]}
     slowest = max(paths, key=times.get)
     title = f"the slowest, {' '.join(slowest)} --help"

@@ -6,10 +6,7 @@ TORCHTWIN_DATA=... python -m benchmarks.cluster.waits
 import os
 from pathlib import Path
 
-from torchtwin.estimator.cluster import recorded
-
-from torchtwin.estimator import Job, Machine, gpu_of
-from torchtwin.estimator.activity import Activity
+from torchtwin.estimator import Job, Machine, gpu_of, recorded
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.cluster_files import load_cluster
 
@@ -19,8 +16,8 @@ if __name__ == "__main__":
     job = Job(twin, Machine(cluster, gpu_of(cluster, None)))
     recreated = job.recreate()
     print("rank   step: recorded  simulated   error   in collectives: recorded  simulated   error")
-    for cohort, (rank, work, run) in enumerate(zip(job.ranks, job.works, recreated.runs, strict=True)):
-        step, activity = work.workload.step, Activity.of(recreated, cohort)
+    for cohort, (rank, priced, run) in enumerate(zip(job.ranks, job.steps, recreated.timelines, strict=True)):
+        step, activity = priced.step, recreated.activity(cohort)
         pairs = [
             (recorded.span_us(step), run.ended_us - run.began_us),
             (recorded.communication_us(step).sum(), (activity.closed_us - activity.reached_us).sum()),

@@ -13,11 +13,11 @@ from pathlib import Path
 from statistics import mean
 
 import torch
-from torchtwin.estimator.workload import workload_of
 
 from benchmarks.estimation.fitting.tables import read_rows
 from benchmarks.estimation.gpu.workloads import ADAM, RESNET, Workload, images, text
-from torchtwin.estimator.on_gpu import price_step
+from torchtwin.estimator import for_cuda, price
+from torchtwin.estimator.power import settle
 from torchtwin.hardware.gpus import catalog
 from torchtwin.recorder.fake.in_process import record_rank
 
@@ -47,10 +47,10 @@ def main():
     )
     time_errors, power_errors = [], []
     for model, twin, gpu, points in sweeps(Path(os.environ["TORCHTWIN_DATA"])):
-        step = price_step(twin, workload_of(twin, twin.rank().typical_step), gpu)[0]
-        fastest_us = step.settle(None, points[0][0]).step_us
+        step = price(for_cuda(twin, twin.rank().typical_step), gpu)
+        fastest_us = settle(step, None, points[0][0]).step_us
         for limit_w, seconds, power_w in points:
-            outcome = step.settle(None, limit_w)
+            outcome = settle(step, None, limit_w)
             real, ours = seconds / points[0][1], outcome.step_us / fastest_us
             time_errors += [abs(ours / real - 1)] * (limit_w < points[0][0])
             power_errors.append(abs(outcome.power_w / power_w - 1))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchtwin.ops import Tf32, kernels_of
+from torchtwin.ops import Cuda, kernels_of
 from torchtwin.ops.kernels import AttentionKernel, StreamingKernel
 
 
@@ -38,14 +38,14 @@ def power_w(gpu, clock_mhz, math_us, memory_us, time_us):
 
 
 def of_program(program, gpu, clock_mhz):
-    items = [kernels_of(call, gpu.spec, Tf32()) for call in program.calls]
+    items = [kernels_of(call, Cuda(gpu.spec.flops_per_cycle)) for call in program.calls]
     bounds = bounds_us(items, gpu, clock_mhz) * program.call_counts
     time_us = bounds.max(axis=0).sum()
     return time_us, power_w(gpu, clock_mhz, *bounds.sum(axis=1), time_us)
 
 
 def of_run(case):
-    return of_program(case.run.workload.step.program, case.gpu, case.run.clock_set_mhz)
+    return of_program(case.run.twin.rank().typical_step.program, case.gpu, case.run.clock_set_mhz)
 
 
 def of_trace(case):

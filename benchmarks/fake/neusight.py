@@ -8,9 +8,8 @@ from statistics import mean
 
 import torch
 import transformers
-from torchtwin.estimator.workload import workload_of
 
-from torchtwin.estimator import Settings, estimate_on_gpu
+from torchtwin.estimator import Settings, estimate_on_gpu, for_cuda
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.recorder.fake.in_process import record_rank
 
@@ -44,7 +43,7 @@ def twin_of(config_file, training, batch, seq):
         return train if training else torch.no_grad()(lambda: model(tokens))
 
     twin = record_rank(build, skip=0)
-    return twin, workload_of(twin, twin.rank().typical_step)
+    return for_cuda(twin, twin.rank().typical_step)
 
 
 def errors(data):
@@ -53,8 +52,8 @@ def errors(data):
     with (data / "gpu/runs_fp32.csv").open() as file:
         for row in csv.DictReader(file):
             shape = row["mode"] == "training", int(row["batch"]), int(row["seq"])
-            twin, workload = twin_of(data / "gpu" / row["model_config"], *shape)
-            ours = estimate_on_gpu(twin, workload, load_target(row["gpu"]), Settings()).step_ms
+            twin = twin_of(data / "gpu" / row["model_config"], *shape)
+            ours = estimate_on_gpu(twin, load_target(row["gpu"]), Settings()).step_ms
             measured, theirs = float(row["latency_ms"]), float(row["neusight_predicted_ms"])
             found[row["gpu"]].append((100 * (ours / measured - 1), 100 * (theirs / measured - 1)))
     return found

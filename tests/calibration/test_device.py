@@ -14,7 +14,7 @@ from torchtwin.calibration.device import starting_gpu
 from torchtwin.calibration.kernel_fit import KernelSet
 from torchtwin.estimator.kernels.demand import GAP_US
 from torchtwin.hardware.gpus.files import load_target
-from torchtwin.ops import Tf32, kernels_of
+from torchtwin.ops import Cuda, kernels_of
 
 RTX_3090 = SimpleNamespace(
     name="NVIDIA GeForce RTX 3090",
@@ -56,7 +56,7 @@ def test_a_gpu_gets_the_constants_that_its_times_and_power_show(tmp_path, monkey
     )
 
     def measured(op, regime, gpu=real):
-        kernels, unknown = kernels_of(op.call, real.spec, Tf32()), np.ones(1)
+        kernels, unknown = kernels_of(op.call, Cuda(real.spec.flops_per_cycle)), np.ones(1)
         if not kernels or op.call.input_tensors[0].device == "cpu":
             return 5.0, None  # only the host shows
         times = KernelSet("", "", [kernels], unknown, unknown, unknown, regime, GAP_US).predict(gpu)

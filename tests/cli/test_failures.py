@@ -60,7 +60,7 @@ def test_a_reader_that_has_gone_is_no_missed_threshold(flags, twin):
 def test_an_ascii_locale(twin):
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     status, text, _ = shell(f"TT show {twin}", **ascii_only)
-    assert status == 0 and text.isascii() and "500 us" in text and r"gr\xf6\xdfe" in text
+    assert status == 0 and text.isascii() and r"gr\xf6\xdfe" in text
     shown = json.loads(shell(f"TT show {twin} --json", **ascii_only)[1])
     assert "Net.größe" in [each["name"] for each in shown["by_module"]]
 

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from inspect import signature
 
 import pytest
 
+import torchtwin
 from tests.report.twins import twin_file
-from torchtwin.cli import menu
+from torchtwin.cli.commands import COMMANDS, GROUPS
 from torchtwin.cli.main import main
 from torchtwin.cli.parsing import parse
 
@@ -14,27 +16,27 @@ from torchtwin.cli.parsing import parse
 def test_help_groups_every_command_with_an_example(capsys):
     assert main(["--help"]) == 0
     text = capsys.readouterr().out
-    for title, names in menu.GROUPS.items():
+    for title, commands in GROUPS.items():
         group = text.partition(f"{title}:\n")[2].partition("\n\n")[0]
-        assert all(f"$ torchtwin {name}" in group for name in names)
+        assert all(f"$ torchtwin {each.name}" in group for each in commands)
 
 
-@pytest.mark.parametrize("path", menu.command_paths(), ids=" ".join)
-def test_each_command_has_help_and_examples_that_parse(path):
-    examples = menu.module_of(*path).EXAMPLE
-    assert examples in parse([*path, "--help"]) == parse(["help", *path])
-    for example in examples.splitlines():
-        words = example.split()
-        assert callable(parse(words[words.index("torchtwin") + 1 :]).run)
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
+def test_each_command_has_help_an_example_and_the_arguments_of_its_function(command):
+    assert command.example in parse([*command.words, "--help"]) == parse(["help", *command.words])
+    assert parse(command.example.split()[1:])[0] is command
+    arguments = set(signature(getattr(torchtwin, "_".join(command.words))).parameters)
+    options = {each.name for each in command.params} | {"command"} & arguments
+    assert options - {"json", "help", "html", "force"} == arguments - {"force"}
 
 
 def test_help_imports_nothing_slow():
     code = """
 import sys
-from torchtwin.cli import menu, parsing
+from torchtwin.cli import commands, parsing
 parsing.parse(["--help"])
-for path in menu.command_paths():
-    parsing.parse([*path, "--help"])
+for command in commands.COMMANDS:
+    parsing.parse([*command.words, "--help"])
 print(*{"torch", "numpy", "scipy", "rich", "jinja2", "psutil"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
@@ -51,12 +53,12 @@ print(*{"torch", "numpy", "scipy", "rich", "jinja2", "psutil"} & set(sys.modules
         ("python train.py", "`torchtwin capture -o job.twin -- python train.py`"),
         ("xyzzy", "The commands are demo, "),
         ("calibrate netwrk", "`torchtwin calibrate network`"),
-        ("replay job.twin --iteration=3", "Did you mean --iterations?"),
-        ("show job.twin -json", "Did you mean --json?"),
-        ("show job.twin --xyzzy", "does not take --xyzzy. See `torchtwin show --help`"),
+        ("replay job.twin --iteration=3", "--iterations"),
+        ("show job.twin --jsn", "--json"),
+        ("show job.twin --xyzzy", "See `torchtwin show --help`"),
         ("capture -o a.twin python train.py --batch 8", "-- python train.py --batch 8"),
         ("show a.twin --against b.json c.json", "which run is c.json of?"),
-        ("demo now", "does not take now"),
+        ("demo now", "extra argument (now)"),
         ("show job.twin --rank -1", "--rank"),
         ("show job.twin --against a --max-slowdown nan", "--max-slowdown"),
     ],
@@ -68,7 +70,7 @@ def test_a_mistake_is_answered_with_what_was_meant(words, told, capsys):
 
 
 def test_inputs_may_stand_among_flags_or_begin_with_a_dash(tmp_path, monkeypatch):
-    assert parse(["show", "a.json", "--salvage", "b.json"]).inputs == ["a.json", "b.json"]
+    assert parse(["show", "a.json", "--salvage", "b.json"])[1]["inputs"] == ("a.json", "b.json")
     twin_file(tmp_path / "-odd.twin")
     monkeypatch.chdir(tmp_path)
     assert main(["show", "--", "-odd.twin"]) == 0
@@ -76,5 +78,5 @@ def test_inputs_may_stand_among_flags_or_begin_with_a_dash(tmp_path, monkeypatch
 
 def test_the_users_command_keeps_its_own_flags():
     command = ["python", "train.py", "--help", "--json", "--", "x"]
-    options = parse(["capture", "-o", "a.twin", "--", *command])
-    assert options.command == command and not options.json
+    _, options = parse(["capture", "-o", "a.twin", "--", *command])
+    assert options == {"output": "a.twin", "command": command}

@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchtwin.estimator.cluster.predicted import predicted_twin
-from torchtwin.estimator.workload import workload_of
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.estimator import Job, Machine, Settings, estimate_on_gpu, friction, gpu_of, summarise
+from torchtwin.estimator import Job, Machine, Settings, estimate_on_gpu, for_cuda, friction, gpu_of, summarise
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.ops import Call, Collective, calls, collective_call, tensor_spec
 from torchtwin.reporters.reports.timeline import timeline
@@ -88,7 +86,7 @@ def test_one_rank_agrees_with_the_single_gpu_estimate(machine, host_us, reads_ba
     if reads_back:
         writer.builder.add(Op(calls.SYNCHRONIZE_STREAM))
     twin, chosen = job_of([writer.products(20).step()]), Settings(host_us=host_us)
-    alone = estimate_on_gpu(twin, workload_of(twin, twin.rank().steps[0]), machine.gpu, chosen)
+    alone = estimate_on_gpu(for_cuda(twin, twin.rank().steps[0]), machine.gpu, chosen)
     together = estimate(twin, replace(machine, settings=chosen))
     assert (together.step_ms, together.energy_j) == pytest.approx((alone.step_ms, alone.energy_j), rel=0.01)
     assert together.peak_memory_bytes == alone.peak_memory_bytes
@@ -182,7 +180,7 @@ def test_a_pipeline_has_its_bubble(machine, frictionless, stages, micro_batches)
 
 
 def test_the_predicted_timeline_is_a_sound_twin_in_which_no_stage_runs_early(machine):
-    twin = predicted_twin(Job(pipeline(3, 2), machine).simulate(), [0, 1, 2])
+    twin = Job(pipeline(3, 2), machine).simulate().as_twin(10**6)
     check_twin(twin)
     steps = [rank.steps[0] for rank in twin.ranks]
     firsts = [step.start_us + step.kernels.start_us[step.kernels.kind == 0].min() for step in steps]
@@ -215,13 +213,13 @@ def test_the_short_cuts_change_nothing(machine, acts):
     spelled_out = Job(
         twin, replace(machine, stragglers={rank: 1 + rank * 1e-9 for rank in range(4)})
     ).simulate()
-    assert (len(quick.runs), len(spelled_out.runs)) == (1, 4)
-    assert not any(each.transfers.folded.any() for each in spelled_out.scripts)
+    assert (len(quick.timelines), len(spelled_out.timelines)) == (1, 4)
+    assert not any(each.transfers.folded.any() for each in spelled_out.ranks)
     assert quick.step_us == pytest.approx(spelled_out.step_us, rel=1e-3)
 
 
 def test_the_host_runs_only_a_queue_ahead(machine, product_ms):
-    run = Job(job_of([Writer().products(3000).step()]), machine).simulate().runs[0]
+    run = Job(job_of([Writer().products(3000).step()]), machine).simulate().timelines[0]
     ahead = (run.ended_us - run.stall_us[-1]) / 1000 / product_ms
     assert (
         timeline.BLOCK * (timeline.BLOCKS_QUEUED - 1) < ahead <= timeline.BLOCK * (timeline.BLOCKS_QUEUED + 1)

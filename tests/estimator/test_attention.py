@@ -9,9 +9,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torchtwin.estimator.workload import workload_of
 
-from torchtwin.estimator import Settings, estimate_on_gpu
+from torchtwin.estimator import Settings, estimate_on_gpu, for_cuda, price
 from torchtwin.hardware.gpus import catalog
 from torchtwin.recorder.fake.in_process import record_rank
 
@@ -50,13 +49,15 @@ def twin_of(release="2.13.0", **options):
 
 
 def backends(twin, *boards):
-    choice = workload_of(twin, twin.rank().typical_step).attention
-    return [" ".join(set(choice.backends(catalog.gpu(board).spec).values())) for board in boards]
+    steps = (price(for_cuda(twin, twin.rank().typical_step), catalog.gpu(board)).step for board in boards)
+    return [
+        " ".join({call.backend for call in step.program.calls if getattr(call, "backend", None)})
+        for step in steps
+    ]
 
 
 def estimate(twin, board):
-    workload = workload_of(twin, twin.rank().typical_step)
-    return estimate_on_gpu(twin, workload, catalog.gpu(board), Settings())
+    return estimate_on_gpu(for_cuda(twin, twin.rank().typical_step), catalog.gpu(board), Settings())
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchtwin.twin.operators import families
 
 from torchtwin.estimator.kernels.prices import Prices
 from torchtwin.hardware.gpus import catalog
-from torchtwin.ops import Call, Tf32, Unknown, flops, kernels_of, moved_bytes, tensor_spec
+from torchtwin.ops import Call, Cuda, Tf32, Unknown, entries, flops, kernels_of, moved_bytes, tensor_spec
 
 boards = st.sampled_from([name for name in catalog.boards() if name != "p4"])
 sizes = st.integers(1, 700).map(lambda size: 8 * size)
@@ -38,7 +37,7 @@ MAKERS = {
 def times_us(board, *calls, tf32=Tf32()):  # noqa: B008
     gpu = catalog.gpu(board)
     return (
-        Prices.of([kernels_of(call, gpu.spec, tf32) for call in calls], gpu)
+        Prices.of([kernels_of(call, Cuda(gpu.spec.flops_per_cycle, tf32)) for call in calls], gpu)
         .at(gpu.spec.clock_mhz)
         .time_us[:-1]
     )
@@ -66,7 +65,7 @@ def test_each_narrower_precision_is_faster():
         return Call("aten::mm", "", (tensor_spec(dtype, (8192, 8192), None, "cuda"),) * 2)
 
     fp32, bf16, fp8 = times_us("h100-sxm", *map(product, ("float32", "bfloat16", "float8_e4m3fn")))
-    (tf32,) = times_us("h100-sxm", product("float32"), tf32=Tf32(products=True))
+    (tf32,) = times_us("h100-sxm", product("float32"), tf32=Tf32(gemms=True))
     assert fp32 > 3 * tf32 > 4 * bf16 > 5 * fp8
 
 
@@ -89,7 +88,7 @@ atoms = st.builds(tensor_spec, st.sampled_from(["float32", "int64"]), shapes) | 
 @settings(max_examples=25)
 @given(st.lists(atoms | shapes | st.lists(atoms, max_size=2).map(tuple), max_size=6).map(tuple))
 def test_any_damaged_call_has_a_finite_price(arguments):
-    times = times_us("h100-sxm", *(Call(f"aten::{name}", None, arguments) for name in families._FAMILIES))
+    times = times_us("h100-sxm", *(Call(f"aten::{name}", None, arguments) for name in entries.TABLE))
     assert np.isfinite(times).all()
     assert (times >= 0).all()
 
@@ -97,7 +96,9 @@ def test_any_damaged_call_has_a_finite_price(arguments):
 def test_cudnns_attention_is_faster_than_flash_on_hopper():
     call = Call("aten::_scaled_dot_product_flash_attention", "", (half(4, 16, 4096, 128),) * 3)
     gpu = catalog.gpu("h100-sxm")
-    kernels = [kernels_of(call, gpu.spec, Tf32(), backend) for backend in (None, "cudnn")]
+    kernels = [
+        kernels_of(call, Cuda(gpu.spec.flops_per_cycle, backend=backend)) for backend in (None, "cudnn")
+    ]
     flash, cudnn, _ = Prices.of(kernels, gpu).at(gpu.spec.clock_mhz).time_us
     assert 1.3 < flash / cudnn < 2.2
 

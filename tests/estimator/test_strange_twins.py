@@ -10,11 +10,10 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from rich.console import Console
-from torchtwin.twin.operators import families
 
 from torchtwin.api.estimate import estimate
 from torchtwin.errors import TorchtwinError
-from torchtwin.ops import Call, Collective, TensorSpec, calls, collective_call
+from torchtwin.ops import Call, Collective, TensorSpec, calls, collective_call, entries
 from torchtwin.reporters.terminal import render
 from torchtwin.twin import (
     NONE,
@@ -48,7 +47,7 @@ def tensor(dtype, shape, device):
 
 tensors = st.builds(tensor, dtypes, shapes, st.sampled_from(["cuda", "cuda", "cpu"]))
 COMMON = ["mm", "bmm", "convolution", "_scaled_dot_product_flash_attention", "_safe_softmax", "_softmax"]
-names = st.sampled_from(COMMON) | st.sampled_from(sorted(families._FAMILIES))
+names = st.sampled_from(COMMON) | st.sampled_from(sorted(entries.TABLE))
 computing = st.builds(
     Call,
     names.map("aten::{}".format),

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtwin.estimator.simulator import WAKE_US, Action, Schedule, simulate
+from torchtwin.estimator.simulator import WAKE_US, Action, Schedule, simulate_alone
 
 LAUNCH = Action.LAUNCH
 
@@ -11,8 +11,8 @@ LAUNCH = Action.LAUNCH
 def step_us(*ops, drains=False):
     """Each op is its action, stream, host time and device time."""
     action, stream, host, device = np.array(ops, float).T
-    schedule = Schedule(action.astype(int), stream.astype(int), np.zeros(len(ops), int), drains)
-    return simulate(schedule, host, device).step_us
+    schedule = Schedule(action.astype(int), stream.astype(int), np.zeros(len(ops), int), host, device, drains)
+    return simulate_alone(schedule).step_us
 
 
 def test_the_slower_of_host_and_device_sets_the_pace():

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from torchtwin.estimator.workload import workload_of
 
+from torchtwin.estimator import for_cuda, price
 from torchtwin.estimator.simulator import Action
+from torchtwin.hardware.gpus import catalog
 from torchtwin.recorder.fake.in_process import record_rank
 
 # Each takes values and small whole numbers, both on the GPU.
@@ -36,7 +37,7 @@ def test_the_estimate_waits_where_the_host_needs_a_value_or_a_size(use, waits):
         return lambda: use(*given)
 
     twin = record_rank(build, skip=0)
-    actions = workload_of(twin, twin.rank().typical_step).schedule.action
+    actions = price(for_cuda(twin, twin.rank().typical_step), catalog.gpu("h100-sxm")).schedule.action
     assert (Action.HOST_WAITS_FOR_STREAM in actions) == waits
 
 

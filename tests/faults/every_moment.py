@@ -13,7 +13,6 @@ from itertools import count
 from pathlib import Path
 
 from torchtwin import TorchtwinError, files
-from torchtwin.files import merging
 
 OLD = {"out/a.0": "old", "out/a.1": "old", "out/a.2": "old", "out/runtime/x": "old", "out/mine/notes": "mine"}
 FAULTS = {"full": OSError(errno.ENOSPC, "No space left on device"), "interrupt": KeyboardInterrupt()}
@@ -38,14 +37,6 @@ def file(out):
 def folder(out):
     with files.atomic_folder(out, force=True, replaces=r"a\.\d") as draft:
         fill(draft, {"a.0": "new", "a.1": "new", "runtime/y": "new"})
-
-
-def folder_without_swapping(out):
-    def refuse(*_):
-        raise OSError(errno.EINVAL, "as on a network file system")
-
-    merging.exchange = refuse
-    folder(out)
 
 
 def new_folder(out):

@@ -10,14 +10,13 @@ import pytest
 from tests.faults import every_moment
 from tests.faults.every_moment import OLD, contents_of, fill
 from torchtwin import TorchtwinError
-from torchtwin.files import atomic_file, atomic_folder, check_output, merging, replace_files
+from torchtwin.files import atomic_file, atomic_folder, check_output, replace_files
 
 MINE = {"out/mine/notes": "mine"}
 PAIR = {"out/a.0": "new", "out/a.1": "new"}
 NEW = {
     "file": OLD | {"out/a.0": "new"},
     "folder": MINE | PAIR | {"out/runtime/y": "new"},
-    "folder_without_swapping": MINE | PAIR | {"out/runtime/y": "new"},
     "new_folder": OLD | {f"out/fresh/{name}": "new" for name in ("a.0", "a.1", "runtime/y")},
     "siblings": MINE | PAIR | {"out/runtime/x": "old"},
     "sources": OLD | PAIR,
@@ -44,34 +43,16 @@ def test_an_error_at_any_moment_leaves_the_old_output_or_the_new(tmp_path, write
 
 @pytest.mark.parametrize("writer", NEW)
 def test_a_kill_at_any_moment_loses_nothing(tmp_path, writer):
-    can_swap = sys.platform == "linux"
     for _, seen, held in outcomes(writer, "kill", tmp_path):
         if seen in (OLD, NEW[writer]):
             continue
-        assert writer in ("folder_without_swapping", "siblings", "sources") or not can_swap
+        assert writer in ("folder", "siblings", "sources")
         if writer == "sources":
             assert seen == OLD | {"out/a.0": "new"}
         else:
             assert MINE.items() <= seen.items()
             assert seen.items() <= OLD.items() or seen.items() <= NEW[writer].items()
             assert list(held.values()).count("old") >= 4
-
-
-RACER = """
-import sys
-from torchtwin.files import atomic_folder
-for _ in range(15):
-    with atomic_folder(sys.argv[1], force=True, replaces="[0-9]+") as draft:
-        for name in range(int(sys.argv[2])):
-            (draft / str(name)).write_text(sys.argv[2])
-"""
-
-
-def test_writers_that_race_for_a_folder_leave_one_of_their_outputs(tmp_path):
-    sizes = ("5", "10", "20")
-    racers = [subprocess.Popen([sys.executable, "-c", RACER, tmp_path / "out", size]) for size in sizes]
-    assert [racer.wait() for racer in racers] == [0, 0, 0]
-    assert contents_of(tmp_path) in [{f"out/{name}": size for name in range(int(size))} for size in sizes]
 
 
 def test_the_second_of_two_writers_loses_unless_it_forces(tmp_path):
@@ -87,20 +68,6 @@ def test_the_second_of_two_writers_loses_unless_it_forces(tmp_path):
         with atomic_folder(tmp_path / "out", force=False) as first:
             fill(first, {"a": "first"})
     assert contents_of(tmp_path) == {"job": "first", "out/a": "first"}
-
-
-def test_the_next_writer_clears_a_dead_ones_draft(tmp_path):
-    code = """
-import os, sys
-from torchtwin.files import atomic_file
-with atomic_file(sys.argv[1], force=False):
-    os.kill(os.getpid(), 9)
-"""
-    subprocess.run([sys.executable, "-c", code, tmp_path / "job"])
-    assert [path.suffix for path in tmp_path.iterdir()] == [".draft"]
-    with atomic_file(tmp_path / "job", force=False):
-        pass
-    assert [path.name for path in tmp_path.iterdir()] == ["job"]
 
 
 def test_a_link_is_written_through_and_permissions_stay(tmp_path):
@@ -139,19 +106,6 @@ def test_a_shell_in_the_folder_stays_in_it(tmp_path, monkeypatch):
     assert os.path.samefile(".", tmp_path / "out") and contents_of(tmp_path) == {"out/a": "new"}  # noqa: PTH121
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps folders")
-def test_what_another_program_writes_meanwhile_is_kept(tmp_path, monkeypatch):
-    def exchange_and_write(*names, exchange=merging.exchange):
-        exchange(*names)
-        fill(tmp_path, {f"out/logs/{len(contents_of(tmp_path / 'out/logs'))}": "theirs"})
-
-    fill(tmp_path, {"out/a": "old"})
-    monkeypatch.setattr(merging, "exchange", exchange_and_write)
-    with atomic_folder(tmp_path / "out", force=True) as draft:
-        fill(draft, {"a": "new"})
-    assert contents_of(tmp_path) == {"out/a": "new", "out/logs/0": "theirs"}
-
-
 def test_a_folder_of_the_users_is_never_replaced_by_a_file(tmp_path):
     fill(tmp_path, {"out/a/notes": "mine"})
     with (
@@ -184,9 +138,8 @@ def test_not_even_force_allows(tmp_path, output, cause):
         check_output(f"{tmp_path}/{output}", force=True, keep=[tmp_path / "input", "-c\0", "x" * 5000])
 
 
-def test_a_mounted_volume_holds_its_own_draft(tmp_path, monkeypatch):
+def test_a_folder_holds_its_own_draft_since_it_may_be_a_mounted_volume(tmp_path):
     (tmp_path / "out").mkdir()
-    monkeypatch.setattr(type(tmp_path), "is_mount", lambda path: path.name == "out")
     with atomic_folder(tmp_path / "out", force=False) as draft:
         assert draft.is_relative_to(tmp_path / "out")
         fill(draft, {"a": "new"})

@@ -6,13 +6,14 @@ import sys
 
 import numpy as np
 import pytest
-from torchtwin.results.exhibit import exhibit_of
 
 import torchtwin
 from tests.report.twins import twin_file
 from torchtwin.cli.main import main
 from torchtwin.reporters.charts import Axis, Chart, Point, Series, plot
+from torchtwin.reporters.reports.drawn import DrawnStep
 from torchtwin.reporters.reports.tracks import Track
+from torchtwin.twin.breakdown import Breakdown
 
 
 @pytest.fixture
@@ -81,17 +82,18 @@ def test_a_result_with_no_figures_shows_what_the_terminal_does():
 
 def test_the_step_drawn_for_an_estimate_is_the_one_estimated(tmp_path):
     result = torchtwin.estimate(twin_file(tmp_path / "large.twin", side=4096), "a10", clock=900)
-    exhibit = exhibit_of(result)
-    drawn = {each.name: each.time_ms for each in exhibit.shares["operator"]}
+    step = DrawnStep(result.context.view).focus
+    drawn = {each.name: each.time_ms for each in Breakdown(step).shares["operator"]}
     assert drawn == pytest.approx({each.op: each.time_ms for each in result.operators})
-    assert exhibit.focus.step.step_ms == pytest.approx(result.step_ms)
-    assert exhibit.live_bytes.max() == result.peak_memory_bytes
+    assert step.step_ms == pytest.approx(result.step_ms)
+    assert result.context.view.live_bytes.max() == result.peak_memory_bytes
 
 
 def test_kernels_with_no_model_stay_in_a_simulated_ranks_breakdown(data):
     pair = sorted((data / "traces/public/astra-sim/megatron-tp8").glob("*_0.json.gz"))
     result = torchtwin.estimate(pair, cluster="dgx-h100")
-    drawn = [each.time_ms for each in exhibit_of(result).shares["operator"] if "c10d" not in each.name]
+    step = DrawnStep(result.context.view).focus
+    drawn = [each.time_ms for each in Breakdown(step).shares["operator"] if "c10d" not in each.name]
     assert sum(drawn) == pytest.approx(result.compute_ms, rel=0.02)
 
 

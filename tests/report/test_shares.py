@@ -11,7 +11,7 @@ from torchtwin.cli.main import main
 from torchtwin.ops import Call
 from torchtwin.reporters.reports.tracks import tracks_of
 from torchtwin.twin import NONE, Kernel, KernelKind, Kernels, Op, ProgramBuilder, Rank, Step, Twin, file
-from torchtwin.twin.breakdown import shares_of
+from torchtwin.twin.breakdown import Breakdown
 
 
 def saved(path, step):
@@ -25,7 +25,7 @@ def test_a_module_inside_itself_counts_once_and_a_label_of_its_name_does_not_hid
         scope = builder.scope(kind, name, scope)
         builder.add(Op(Call("aten::empty", "", (), ()), scope=scope))
     builder.add(Op(Call("aten::empty", "", (), ()), scope=builder.scope("module", "B")))
-    shares = shares_of(Step(builder.build()))
+    shares = Breakdown(Step(builder.build())).shares
     assert {each.name: each.count for each in shares["module"]} == {"A": 4, "B": 4}
     assert {each.name: each.count for each in shares["label"]} == {"A": 5}
 

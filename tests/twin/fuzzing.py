@@ -16,12 +16,11 @@ from pathlib import Path
 
 import msgspec
 import zstandard
-from torchtwin.twin.operators import families
 
 from tests.twin.samples import FIXTURES, program_of, twin_of
 from torchtwin import TorchtwinError
 from torchtwin.cli.main import main
-from torchtwin.ops import Call, TensorSpec, Unknown
+from torchtwin.ops import Call, TensorSpec, Unknown, entries
 from torchtwin.twin import file
 
 INTEGERS = [0, 1, 2, 3, -1, -2, 65, 60_000, 2**20, 2**31, 2**40, 2**62 - 1024, 2**64 - 1, -(2**63)]
@@ -51,7 +50,7 @@ TEXTS += [
     "barrier",
     "c10d::all_gather",
 ]
-OPERATORS = [f"aten::{name}" for name in sorted(families._FAMILIES)]
+OPERATORS = [f"aten::{name}" for name in sorted(entries.TABLE)]
 OPERATORS += [
     "aten::max_pool2d",
     "aten::adaptive_avg_pool2d",

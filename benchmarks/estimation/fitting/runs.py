@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from torchtwin.estimator.modelled import lower
-from torchtwin.estimator.workload import Workload, workload_of
 
 from benchmarks.estimation.fitting.tables import read_rows
+from torchtwin.estimator import for_cuda, price
+from torchtwin.estimator.host import launch_counts
 from torchtwin.estimator.kernels.prices import KernelTable, Prices
 from torchtwin.formats import op_list
 from torchtwin.hardware.gpus import catalog
@@ -33,7 +33,7 @@ class Run:
     time_us: float
     power_w: float
     twin: Twin
-    workload: Workload
+    ported: Twin
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ def read_runs(folder: Path) -> list[Run]:
     for row in read_rows(folder / "runs_with_power.csv"):
         if (name := row["oplist"]) not in lists:
             twin = op_list.read((folder / name).read_bytes(), name)
-            lists[name] = (twin, workload_of(twin, twin.rank().typical_step))
+            lists[name] = (twin, for_cuda(twin, twin.rank().typical_step))
         clocks = float(row["clock_set_mhz"]), float(row["clock_avg_mhz"])
         measured = float(row["latency_ms"]) * 1000, float(row["power_w"])
         runs.append(
@@ -91,12 +91,13 @@ def read_runs(folder: Path) -> list[Run]:
 def run_set(runs: Sequence[Run], gpu: Gpu) -> RunSet:
     """The runs of one board."""
     kernels: list[list[KernelShape]] = [[]]
-    item = np.zeros((len(runs), max(len(run.workload.item) for run in runs)), np.int64)
+    item = np.zeros((len(runs), max(len(run.twin.rank().typical_step.program) for run in runs)), np.int64)
     launches = np.zeros(item.shape)
     for row, run in enumerate(runs):
-        own = run.workload.item
-        item[row, : len(own)], launches[row, : len(own)] = own + len(kernels), run.workload.launches
-        kernels += lower(run.workload, own, gpu)[0]
+        priced = price(run.ported, gpu)
+        own, issued = priced.item, launch_counts(priced.step.program, priced.on_gpu)
+        item[row, : len(own)], launches[row, : len(own)] = own + len(kernels), issued
+        kernels += priced.kernels
     clocks, times, powers = np.array([(run.clock_mhz, run.time_us, run.power_w) for run in runs]).T
     # A clock sweep repeats a few shapes many times, and must not outvote the other runs.
     sizes = {name: sum(run.set == name for run in runs) for name in {run.set for run in runs}}

@@ -18,6 +18,7 @@ from torchtwin.ops import (
     Argument,
     Attention,
     Call,
+    Cuda,
     Gemm,
     TensorSpec,
     Tf32,
@@ -116,7 +117,7 @@ def attention_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     batch, queries, earlier, heads, kv_heads, size = (int(row[key]) for key in keys)
     shape = Attention(batch, heads, kv_heads, queries, queries + earlier, size, size, "bfloat16", causal=True)
     moved = 4 * batch * size * (heads * queries + kv_heads * shape.keys)
-    kernel = attention_kernel(shape, "native", moved, spec)
+    kernel = attention_kernel(shape, "cudnn", moved, spec.flops_per_cycle)
     # vLLM writes the new keys and values to its cache in the same call.
     cached = 2 * batch * queries * kv_heads * size
     return [StreamingKernel(Access.CONTIGUOUS, cached, 2 * cached, 2 * cached), kernel]
@@ -169,7 +170,7 @@ def _neusight_kernels(row: Row, spec: Spec) -> list[KernelShape]:
         args = (tensor("rows", "cols"),) * 2
     else:  # A name that ends in "u" is the form with a number.
         name, args = op if op in ("gelu", "relu") else op.removesuffix("u"), (tensor("rows", "cols"), 1.5)
-    return kernels_of(Call(f"aten::{name}", None, args), spec, Tf32(False, False))
+    return kernels_of(Call(f"aten::{name}", None, args), Cuda(spec.flops_per_cycle, Tf32(False, False)))
 
 
 def _vidur(folder: Path) -> Iterator[Timings]:

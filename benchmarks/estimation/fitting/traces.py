@@ -1,18 +1,18 @@
 """Kernel times from public profiler traces, which alone show operators as real models call them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from torchtwin.estimator.modelled import lower
-from torchtwin.estimator.workload import workload_of
 
 from torchtwin.calibration.kernel_fit import KernelSet
+from torchtwin.estimator import price
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.catalog import Fitted
-from torchtwin.ops import Family
-from torchtwin.twin import NONE
+from torchtwin.ops import Family, family
+from torchtwin.twin import NO_KERNELS, NONE, Rank
 
 # The H100 traces are left out, to be predicted. So are those whose kernels share the GPU with communication.
 _TRACES = (
@@ -32,15 +32,22 @@ def trace_sets(folder: Path, fitted: Fitted) -> Iterator[KernelSet]:
         paths = tuple(folder / name for name in names)
         twin = read_inputs(paths)
         step, board = twin.rank().typical_step, catalog.board_called(twin.environment.device_name)
-        workload, times = workload_of(twin, step), step.op_times_us()
+        times = step.op_times_us()
         if board is None or times is None:
             continue
         # A copy's cost depends on the host or on strides, and not every trace gives those.
-        strided = np.array([any(spec.strides for spec in call.input_tensors) for call in step.program.calls])
-        unclear = workload.draft.in_families([Family.COPY]) & ~strided[workload.item]
-        item = np.where((times > 0) & ~unclear, workload.item, NONE)
-        shapes, labels = lower(workload, item, catalog.gpu(board, fitted))
-        known = [number for number, label in enumerate(labels) if label.modelled and shapes[number]]
+        unclear = step.program.of_each_op(
+            lambda call: family(call) is Family.COPY and not any(spec.strides for spec in call.input_tensors)
+        )
+        untimed = replace(step, kernels=NO_KERNELS, host=None)
+        priced = price(replace(twin, ranks=(Rank(0, (untimed,)),)), catalog.gpu(board, fitted))
+        item = np.where((times > 0) & ~unclear, priced.item, NONE)
+        shapes, labels = priced.kernels, priced.labels
+        known = [
+            number
+            for number, label in enumerate(labels)
+            if label.modelled and shapes[number] and number in item
+        ]
         time_us = np.array([np.median(times[item == number]) for number in known])
         weight = np.sqrt([times[item == number].sum() for number in known])
         weight *= min(len(known) / _KINDS_FOR_FULL_WEIGHT, 1) / weight.sum()

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from torchtwin.estimator.workload import workload_of
 
 from benchmarks.estimation.fitting.corpus import Corpus
 from benchmarks.estimation.fitting.runs import Run
 from torchtwin.calibration.kernel_fit import KernelSet
-from torchtwin.estimator.on_gpu import price_step
+from torchtwin.estimator import for_cuda, price
+from torchtwin.estimator.power import settle
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.catalog import Fitted
@@ -149,13 +149,13 @@ class Validation:
 
 
 def estimate_run(case: RunCase) -> tuple[float, float]:
-    outcome = price_step(case.run.twin, case.run.workload, case.gpu)[0].settle(case.run.clock_set_mhz)
+    outcome = settle(price(case.run.ported, case.gpu), case.run.clock_set_mhz)
     return outcome.step_us, outcome.power_w
 
 
 def estimate_trace(case: TraceCase) -> float:
-    step = price_step(case.twin, workload_of(case.twin, case.step), case.gpu)[0]
-    return float(step.settle().costs.time_us @ step.weights())
+    step = price(for_cuda(case.twin, case.step), case.gpu)
+    return float(settle(step).costs.time_us @ step.weights)
 
 
 def run_errors(

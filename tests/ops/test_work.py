@@ -6,9 +6,19 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
-from torchtwin.twin.operators import families
 
-from torchtwin.ops import Call, Family, Symbol, Unknown, family, flops, is_view, moved_bytes, tensor_spec
+from torchtwin.ops import (
+    Call,
+    Family,
+    Symbol,
+    Unknown,
+    entries,
+    family,
+    flops,
+    is_view,
+    moved_bytes,
+    tensor_spec,
+)
 
 aten = torch.ops.aten
 
@@ -153,7 +163,7 @@ atoms = st.one_of(
 
 @given(st.lists(atoms | sizes | st.lists(atoms, max_size=3).map(tuple), max_size=12).map(tuple))
 def test_no_damaged_call_is_a_crash_or_negative_work(arguments):
-    for name in families._FAMILIES:
+    for name in entries.TABLE:
         call = Call(f"aten::{name}", None, arguments)
         assert flops(call) >= 0
         assert moved_bytes(call) >= 0
