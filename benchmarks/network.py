@@ -25,9 +25,8 @@ from pathlib import Path
 from torchtwin.calibration.nccl_logs import read_log
 from torchtwin.calibration.network_fit import fit_links
 from torchtwin.calibration.samples import Sample
-from torchtwin.hardware.clusters import Layout
+from torchtwin.hardware.clusters import Layout, parse_operation
 from torchtwin.hardware.network import Network
-from torchtwin.hardware.operation_names import parse_operation
 
 FITTED_LOGS = ("h100_1x8.log", "h100_10x1.log")
 LEFT_OUT_LOGS = ("h100_1x4.log", "h100_10x8.log", "h100_2x1_small.log", "h100_2x8.log")

@@ -43,4 +43,4 @@ class Notice(str):
 
 
 def first_line(error: BaseException | str) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0][:200]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchtwin
-from torchtwin.checkup.trials import trials
+from torchtwin.calibration.doctor.trials import trials
 
 
 @pytest.fixture

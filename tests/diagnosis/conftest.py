@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
+from torchtwin.diagnosis.candidates import find_candidates
 from torchtwin.diagnosis.inside import values
 from torchtwin.diagnosis.patch import Patch, compatible
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import SourceFile
 from torchtwin.diagnosis.source.project import Project
-from torchtwin.diagnosis.suspects import find_suspects
 from torchtwin.fake_cuda.device import FakeDevice
 
 HEADER = """\
@@ -41,14 +41,14 @@ STEPS = 3
 
 @dataclass
 class Examined:
-    suspects: list
+    candidates: list
     lines: list
     fixed: str
     syncs: tuple = ()
     """On a real GPU, PyTorch's own count for one step, before the rewrites and after."""
 
     def of(self, rule):
-        return [each for each in self.suspects if each.rule.name == rule]
+        return [each for each in self.candidates if each.rule.name == rule]
 
     def assert_found(self, rule):
         """On the line that is marked `# here`."""
@@ -127,11 +127,11 @@ def examine(tmp_path, monkeypatch):
         project = Project(SourceFile(path, data) for path, data in files.items())
         lines = [(name, *line) for name, text in texts.items() for line in enumerate(text.splitlines(), 1)]
         if not ran:
-            return Examined(find_suspects(Facts(project)), lines, "")
+            return Examined(find_candidates(Facts(project)), lines, "")
         before = run(files, watch=True, gpu=gpu)
         sightings = {name: dict(seen) for name, seen in values.sightings().items()}
-        suspects = find_suspects(Facts(project, sightings, STEPS))
-        fixed = files | Patch(compatible([each for each in suspects if each.edits])).contents()
+        candidates = find_candidates(Facts(project, sightings, STEPS))
+        fixed = files | Patch(compatible([each for each in candidates if each.edits])).contents()
         text = "".join(data.decode() for data in fixed.values())
         assert fixed == files or run(fixed, watch=False, gpu=gpu) == before, text
         assert "torchtwin" not in text.replace("# torchtwin:", "")
@@ -139,6 +139,6 @@ def examine(tmp_path, monkeypatch):
         syncs = []
         for version in (files, fixed) if gpu == "real" else ():
             run(version, watch=False, gpu=gpu, syncs=syncs)
-        return Examined(suspects, lines, text, tuple(syncs[STEPS - 1 :: STEPS]))
+        return Examined(candidates, lines, text, tuple(syncs[STEPS - 1 :: STEPS]))
 
     return examine

@@ -102,7 +102,7 @@ def test_a_script_that_fills_a_gpu_and_rounds_by_chance_is_proved_alone_and_dete
     script = Script(project(tmp_path, NOISY + INFERENCE.format("steady or os.getpid()")), 2, None)
     found = survey(script, None)
     found.on_gpu = found.runs_alone = True
-    [rewrite] = [each for each in found.suspects if each.edits]
+    [rewrite] = [each for each in found.candidates if each.edits]
     proof = prove(found, [rewrite], 0)
     # On a busy machine, two runs that are timed apart can differ by more than the rewrite wins.
     assert proof.applied == [rewrite] or "slows" in proof.rejected[rewrite]

@@ -45,7 +45,7 @@ FOUND = [
 def test_found(examine, rule, code, ran):
     found = examine(code, top=NET, gpu=True, ran=ran)
     found.assert_found(rule)
-    assert [each.rule.name for each in found.suspects] == [rule]
+    assert [each.rule.name for each in found.candidates] == [rule]
 
 
 @pytest.mark.gpu
@@ -156,7 +156,7 @@ def test_a_batch_that_is_written_after_its_upload_is_left_alone(examine):
 
 def test_what_is_set_up_once_is_no_finding_in_the_source(examine):
     code = "if step.table is None:\n    step.table = torch.rand(3).to(device)"
-    assert examine(code, ran=False).suspects == []
+    assert examine(code, ran=False).candidates == []
 
 
 @pytest.mark.parametrize(("width", "pins"), [(3, False), (9999, True)])
@@ -214,4 +214,4 @@ def test_an_upload_from_a_reused_buffer_is_left_alone(examine):
 )
 def test_good_code_has_no_finding(examine, code):
     found = examine(code, top=f"{NET}\ncache = []", gpu=True)
-    assert [(each.rule.name, each.line) for each in found.suspects] == []
+    assert [(each.rule.name, each.line) for each in found.candidates] == []

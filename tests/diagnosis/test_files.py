@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from torchtwin.api.diagnose import diagnose
+from torchtwin.diagnosis.candidates import find_candidates
 from torchtwin.diagnosis.patch import Patch, compatible
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import LARGEST_BYTES, SourceFile
 from torchtwin.diagnosis.source.project import Project
-from torchtwin.diagnosis.suspects import find_suspects
 from torchtwin.errors import TorchtwinError
 
 # Every kind of edit: a wrap, a keyword, an import, a definition, and lines before, after and in the place of others.
@@ -50,8 +50,8 @@ SAVED = {
 
 
 def patch_of(*paths):
-    suspects = find_suspects(Facts(Project(map(SourceFile, paths))))
-    return Patch(compatible([each for each in suspects if each.edits]))
+    candidates = find_candidates(Facts(Project(map(SourceFile, paths))))
+    return Patch(compatible([each for each in candidates if each.edits]))
 
 
 @pytest.fixture

@@ -277,7 +277,7 @@ def test_a_loader_that_workers_would_change_is_left_alone(examine, top, reason):
 def test_python_batch_prep_is_found_and_never_cached(examine, code, ran):
     found = examine(code, helpers="def batch():\n    return list(np.random.rand(9, 3))\n", ran=ran)
     found.assert_found("python-batch-prep")
-    assert not any(each.edits for each in found.suspects)
+    assert not any(each.edits for each in found.candidates)
 
 
 @pytest.mark.parametrize("ran", [True, False])
@@ -296,4 +296,4 @@ def test_python_batch_prep_is_found_and_never_cached(examine, code, ran):
     ],
 )
 def test_good_code_has_no_finding(examine, code, ran):
-    assert [(each.rule.name, each.line) for each in examine(code, ran=ran).suspects] == []
+    assert [(each.rule.name, each.line) for each in examine(code, ran=ran).candidates] == []

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from torchtwin.diagnosis.candidates import find_candidates
 from torchtwin.diagnosis.patch import Patch
 from torchtwin.diagnosis.protocol import Kind, Sighting
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import SourceFile
 from torchtwin.diagnosis.source.project import Project
-from torchtwin.diagnosis.suspects import find_suspects
 
 SEEDS = int(os.environ.get("FUZZ_SEEDS", 12))
 STEPS = [
@@ -93,9 +93,9 @@ def test_mutated_steps(number):
             continue
         project = Project([SourceFile(Path("net.py"), text.encode())])
         try:
-            for suspect in find_suspects(Facts(project)) + find_suspects(as_if_run(project, rng)):
-                found += bool(suspect.finding().code)
-                Patch([suspect]).contents()
+            for candidate in find_candidates(Facts(project)) + find_candidates(as_if_run(project, rng)):
+                found += bool(candidate.finding().code)
+                Patch([candidate]).contents()
         except Exception as error:
             error.add_note(f"seed {seed}:\n{text}")
             raise

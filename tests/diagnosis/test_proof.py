@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from torchtwin.diagnosis import race
+from torchtwin.diagnosis import ab_test as race
+from torchtwin.diagnosis.candidates import find_candidates
 from torchtwin.diagnosis.comparison import Comparison, changed_line, compare
 from torchtwin.diagnosis.patch import Patch
 from torchtwin.diagnosis.protocol import Frame, Outcome, Profile
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import SourceFile
 from torchtwin.diagnosis.source.project import Project
-from torchtwin.diagnosis.suspects import find_suspects
 
 SLOW = "import torch\nclass Net:\n    def forward(self, x):\n        return torch.zeros(3).cuda()  # é"
 SAME = Comparison(None, 10, True)
@@ -31,7 +31,7 @@ def outcomes(loss=1.0, weight=0.0, from_step=0):
 def fixes_in(folder, *names):
     for name in names:
         (folder / name).write_text(SLOW, encoding="utf-8")
-    return find_suspects(Facts(Project(SourceFile(folder / name) for name in names)))
+    return find_candidates(Facts(Project(SourceFile(folder / name) for name in names)))
 
 
 def test_rounding_passes_and_a_real_change_does_not():

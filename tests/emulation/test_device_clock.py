@@ -2,32 +2,30 @@
 
 import ctypes
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from cuda.bindings import driver as real_driver
 
-from torchtwin.emulation.ledger import overlaps
 from torchtwin.emulation.settings import World
+from torchtwin.emulation.step_log import overlaps
 from torchtwin.emulation.world import emulated
 from torchtwin.fake_cuda.device import FakeDevice
 
 
 class Driver:
-    def __init__(self):
-        self.kernels = []
-
     def __getattr__(self, name):
-        return lambda *arguments: 0
+        return lambda *arguments: (0, None)
 
-    def cuModuleGetFunction(self, kernel, module, name):
-        self.kernels.append(getattr(self, name.decode().removeprefix("torchtwin_")))
-        kernel._obj.value = len(self.kernels)
+    def cuModuleGetFunction(self, module, name):
+        return 0, getattr(self, name.decode().removeprefix("torchtwin_"))
 
     def cuLaunchKernel(self, kernel, *arguments):
-        address, *others = (ctypes.c_uint64.from_address(each).value for each in arguments[-2])
-        self.kernels[kernel.value - 1]((ctypes.c_int64 * 3).from_address(address), *others)
+        pointers = (ctypes.c_uint64 * 5).from_address(arguments[-2])
+        address, *others = (ctypes.c_uint64.from_address(each).value for each in pointers)
+        kernel((ctypes.c_int64 * 3).from_address(address), *others)
+        return (0,)
 
     def stamp(self, stamps, *_):
         stamps[0] = time.time_ns()
@@ -43,13 +41,10 @@ class Driver:
         stamps[1] = time.time_ns()
 
 
-def steps(cluster, monkeypatch, load_driver, **what_if):
-    monkeypatch.setattr("torchtwin.emulation.torch_private.unseen", lambda action: action())
+def steps(cluster, monkeypatch, driver, **what_if):
+    monkeypatch.setattr("torchtwin.emulation.communicator.unseen", lambda action: action())
     with FakeDevice(real_values=True), emulated(World(cluster=cluster, size=8, **what_if)) as emulation:
-        monkeypatch.setattr(
-            "torchtwin.emulation.timer_kernels.ctypes",
-            SimpleNamespace(**{**vars(ctypes), "CDLL": load_driver}),
-        )
+        monkeypatch.setattr("torchtwin.emulation.timer_kernels.driver", driver)
         for name in ("Event", "Stream"):
             monkeypatch.setattr(f"torchtwin.emulation.device_clock.{name}", getattr(torch.cuda, name))
         for _ in range(2):
@@ -64,15 +59,16 @@ def steps(cluster, monkeypatch, load_driver, **what_if):
 
 
 def test_a_step_is_split_by_the_gpus_stamps(cluster, monkeypatch):
-    split, notes = steps(cluster, monkeypatch, lambda name: Driver(), straggler=2.0)
+    split, notes = steps(cluster, monkeypatch, Driver(), straggler=2.0)
     assert not notes
     assert split.peer_wait >= 0.02
     assert split.exposed - split.peer_wait >= 0.9 * split.operations["all_reduce"].seconds > 0.005
     assert split.total - split.exposed >= 0.02
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a driver")
 def test_the_host_takes_over_where_there_is_no_nvidia_driver(cluster, monkeypatch):
-    split, notes = steps(cluster, monkeypatch, lambda name: ctypes.CDLL("no such library"))
+    split, notes = steps(cluster, monkeypatch, real_driver)
     assert "the host timed" in notes[0]
     assert split.exposed + split.hidden >= 0.99 * split.operations["all_reduce"].seconds
 

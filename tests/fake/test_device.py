@@ -13,13 +13,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtwin.agent.patches import Patches
 from torchtwin.fake_cuda.autocast import POLICIES, is_cast
 from torchtwin.fake_cuda.device import FakeDevice
+from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.placement import device_of
+from torchtwin.fake_cuda.rank_setup import RankSetup
 from torchtwin.fake_cuda.ranks import FakeRank
-from torchtwin.fake_cuda.remarks import Unsupported
-from torchtwin.fake_cuda.seat import Seat
+from torchtwin.patches import Patches
 from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.twin import lifetimes
 
@@ -296,10 +296,10 @@ def test_cudnn_can_be_switched_off_for_a_while(device):
 def test_a_mesh_picks_the_ranks_gpu_if_the_script_has_not():
     from torch.distributed.device_mesh import init_device_mesh
 
-    seat = Seat(rank=3, world_size=8)
+    setup = RankSetup(rank=3, world_size=8)
     with FakeDevice(count=8) as device, Patches() as patches:
-        patches.set_variables(seat.variables())
-        FakeRank(seat, device.gpus.remarks, patches)
+        patches.set_variables(setup.variables())
+        FakeRank(setup, device.gpus.notices, patches)
         patches.callback(torch.distributed.destroy_process_group)
         init_device_mesh("cuda", (8,))
         assert torch.cuda.current_device() == 3

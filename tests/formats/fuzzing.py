@@ -5,10 +5,12 @@ import gzip
 import json
 import warnings
 
+from google.protobuf.internal.encoder import _VarintBytes as varint
+
 import torchtwin
 from torchtwin.errors import TorchtwinError
-from torchtwin.formats.chakra import messages, read_varint
-from torchtwin.formats.protobuf_messages import varint
+from torchtwin.formats.chakra import read_varint
+from torchtwin.formats.schemas import chakra_pb2
 from torchtwin.twin import file as twin_file
 
 NUMBERS = [0, 1, -1, 2, 7, 4097, 2**20, 2**31, 2**53, 2**63 - 1, -(2**63), 2**64, 10**30, 0.5, 1e-300, 1e308]
@@ -119,7 +121,7 @@ def damaged_chakra(data, random):
     at, nodes = sum(read_varint(data, 0)), []
     while at < len(data):
         length, start = read_varint(data, at)
-        nodes.append(messages.Node.FromString(data[start : (at := start + length)]))
+        nodes.append(chakra_pb2.Node.FromString(data[start : (at := start + length)]))
     counts = [0, 1, 2, 7, 2**31, 2**63 - 1, 2**64 - 1]
     for _ in range(random.randint(1, 6)):
         node, other, action = random.choice(nodes), random.choice(nodes), random.randrange(6)
@@ -143,7 +145,7 @@ def damaged_chakra(data, random):
             node.attr.add(
                 name=random.choice(names.split(" ")), **{f"{kind}_val": random.choice(values[kind])}
             )
-    encoded = [message.SerializeToString() for message in [messages.Metadata(version="0.0.4"), *nodes]]
+    encoded = [message.SerializeToString() for message in [chakra_pb2.Metadata(version="0.0.4"), *nodes]]
     return b"".join(varint(len(message)) + message for message in encoded)
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.formats import op_list
+from torchtwin.formats.readers import op_list
 from torchtwin.ops import flops
 from torchtwin.twin import file, lifetimes
 

@@ -9,9 +9,9 @@ import torch
 from torch._C._autograd import DeviceType
 
 from torchtwin.ops import Call, calls
-from torchtwin.probes import profiler
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Entry, Place
+from torchtwin.torch_private import profiler
 from torchtwin.twin import Phase
 
 MAIN, AUTOGRAD, OTHER = 1, 2, 3

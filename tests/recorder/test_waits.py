@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from torchtwin.fake_cuda.device import FakeDevice
-from torchtwin.probes.memory import PeakMeter, live_tensor_bytes
 from torchtwin.recorder.fake.operators import FakeRecorder
+from torchtwin.replayer.probes.memory import PeakMeter, live_tensor_bytes
 from torchtwin.replayer.runtime.clock import StepClock
 
 EVERYWHERE = pytest.mark.parametrize("fake", [True, pytest.param(False, marks=pytest.mark.gpu)])

@@ -12,15 +12,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from torchtwin import units
 from torchtwin.api.collectives import collectives
 from torchtwin.api.targets import targets
 from torchtwin.calibration.nccl_logs import read_log
 from torchtwin.errors import TorchtwinError
+from torchtwin.files import units
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.scoring.cells import Agenda, Machine
+from torchtwin.scoring.cells import Machine, RunPlan
 from torchtwin.scoring.runs import parts_of
 from torchtwin.scoring.suite import read_suite
 from torchtwin.strategies.config import read_config
@@ -99,7 +99,7 @@ def use_target(path):
 
 
 def use_suite(path):
-    for run in Agenda(read_suite(path), Machine(2, False), load_cluster("dgx-h100")).runs():
+    for run in RunPlan(read_suite(path), Machine(2, False), load_cluster("dgx-h100")).runs():
         parts_of(run.words)
         yield run.ranks
 

@@ -1,8 +1,8 @@
 import pytest
 
-from torchtwin import units
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import toml as tables
+from torchtwin.files import units
 
 TEXT = 'count = 8\n\n[link]  # a comment\nlatency = "5 µs"\n'
 

@@ -1,6 +1,6 @@
 import pytest
 
-from torchtwin import units
+from torchtwin.files import units
 
 
 @pytest.mark.parametrize(

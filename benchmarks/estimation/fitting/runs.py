@@ -12,7 +12,7 @@ from benchmarks.estimation.fitting.tables import read_rows
 from torchtwin.estimator import for_cuda, price
 from torchtwin.estimator.host import launch_counts
 from torchtwin.estimator.kernels.prices import KernelTable, Prices
-from torchtwin.formats import op_list
+from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.target import ClockCurve, Gpu
 from torchtwin.ops.kernels import KernelShape
@@ -78,7 +78,7 @@ def read_runs(folder: Path) -> list[Run]:
     runs, lists = [], {}
     for row in read_rows(folder / "runs_with_power.csv"):
         if (name := row["oplist"]) not in lists:
-            twin = op_list.read((folder / name).read_bytes(), name)
+            twin = read_inputs(folder / name)
             lists[name] = (twin, for_cuda(twin, twin.rank().typical_step))
         clocks = float(row["clock_set_mhz"]), float(row["clock_avg_mhz"])
         measured = float(row["latency_ms"]) * 1000, float(row["power_w"])

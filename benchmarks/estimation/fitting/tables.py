@@ -103,13 +103,13 @@ def read_tables(folder: Path) -> list[Timings]:
 def gemm_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     m, n, k = (int(row[key]) for key in "mnk")
     if row["dtype"] == "bfloat16":
-        return [gemm_kernel(Gemm(1, m, n, k, "bfloat16"), spec)]
+        return [gemm_kernel(Gemm(1, m, n, k, "bfloat16"), spec.flops_per_cycle)]
     # vLLM's fp8 layer first finds the scale of its input and converts it.
     scale, convert = (
         StreamingKernel(Access.REDUCTION, m * k, 2 * m * k, 0),
         StreamingKernel(Access.STRIDED, m * k, 2 * m * k, m * k),
     )
-    return [scale, convert, gemm_kernel(Gemm(1, m, n, k, "float8_e4m3fn"), spec)]
+    return [scale, convert, gemm_kernel(Gemm(1, m, n, k, "float8_e4m3fn"), spec.flops_per_cycle)]
 
 
 def attention_kernels(row: Row, spec: Spec) -> list[KernelShape]:
@@ -159,7 +159,7 @@ def _neusight_kernels(row: Row, spec: Spec) -> list[KernelShape]:
     args: tuple[Argument, ...]
     if op in ("linear", "bmm"):
         batch, m, n, k = (int(float(row[key] or 1)) for key in ("batch", "m", "n", "k"))
-        return [gemm_kernel(Gemm(batch, m, n, k, "float32"), spec)]
+        return [gemm_kernel(Gemm(batch, m, n, k, "float32"), spec.flops_per_cycle)]
     if op == "conv":
         source = tensor("batch", "c_in", "input_size", "input_size")
         weight = tensor("c_out", "c_in", "kernel_size", "kernel_size")
@@ -201,7 +201,7 @@ def _vidur_kernels(row: Row, spec: Spec) -> list[KernelShape]:
         "mlp_up_proj": (inner * (2 if row["use_gated_mlp"] == "True" else 1) // split, width),
         "mlp_down_proj": (width, inner // split),
     }[row["part"]]
-    return [gemm_kernel(Gemm(1, tokens, n, k, "float16"), spec)]
+    return [gemm_kernel(Gemm(1, tokens, n, k, "float16"), spec.flops_per_cycle)]
 
 
 def _grouped(rows: Iterator[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:

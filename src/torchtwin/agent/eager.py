@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.patches import Undo, replace
+from torchtwin.patches import Undo, replace
 
 
 def force_eager() -> Undo:

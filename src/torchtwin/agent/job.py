@@ -24,16 +24,17 @@ from torchtwin.agent.link import Message, pack, unpack
 from torchtwin.agent.plan import JOB_VARIABLE, Plan
 from torchtwin.agent.script import Script, shown_path
 from torchtwin.agent.view import setup
-from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.errors import Notice, ScriptError, TorchtwinError
 
 _POLL_S = 0.1
 _LONGEST_SOCKET_FOLDER = 50  # a socket's whole path is limited to 107 bytes, and the script makes some too
 _FULL_BYTES = 2**20
 _OUT_OF_SPACE = re.compile("No space left on device|Disk quota exceeded")
 _UNGUARDED_VARIABLE = "TORCHTWIN_UNGUARDED"
-_SLOWED = (
+_SLOWED = Notice(
+    "slowed-by-view",
     "Native code read many files, and also files that the script had written, so each of its reads took tens of "
-    "microseconds longer. With --allow-writes on what it writes, it would not."
+    "microseconds longer. With --allow-writes on what it writes, it would not.",
 )
 # The program is not on the command line, so that `pkill -f torchtwin` spares the process that clears up.
 _KEEPER = "import os; exec(os.environ['KEEPER'])"
@@ -255,8 +256,9 @@ class Job:
                 "torch.save, safetensors and SQLite write is held back, and all other writes are real."
             )
         others = "were refused, unless under --allow-writes PATH" if guards.landlock else "were real"
-        warning = (
-            f"This system has no seccomp notifications, so writes by native code and other programs {others}."
+        warning = Notice(
+            "no-seccomp",
+            f"This system has no seccomp notifications, so writes by native code and other programs {others}.",
         )
         self.script.history.warnings[warning] = None
 
@@ -282,7 +284,7 @@ class Job:
 
     def _clues(self) -> str:
         """Where the private view may be why it failed."""
-        clues = list(self.script.history.warnings)
+        clues = list[str](self.script.history.warnings)
         if self._plan.plugin and not self._hooked and not self.tracebacks:
             clues.append("If it sets PYTHONPATH, it must keep the old value: PYTHONPATH=.:$PYTHONPATH")
         if not self._supervised and (
@@ -300,9 +302,12 @@ class Job:
         return "".join(f" {clue}" for clue in clues)
 
 
-def _refusal(path: str) -> str:
+def _refusal(path: str) -> Notice:
     flag = shlex.join(["--allow-writes", shown_path(str(Path(path).parent))])
-    return f"A write to {shown_path(path)} could not be held back, so it was refused. {flag} lets it through."
+    return Notice(
+        "write-refused",
+        f"A write to {shown_path(path)} could not be held back, so it was refused. {flag} lets it through.",
+    )
 
 
 def _unstarted(words: list[str], reason: str) -> TorchtwinError:

@@ -15,6 +15,7 @@ from typing import NoReturn, TypeVar
 import msgspec
 
 from torchtwin.agent.plan import JOB_VARIABLE
+from torchtwin.errors import Notice
 
 T = TypeVar("T")
 
@@ -26,11 +27,20 @@ class Message(msgspec.Struct, array_like=True):
     """A process id."""
 
     def read(self, shape: type[T]) -> T:
-        return msgspec.msgpack.decode(self.body, type=shape)
+        return decode(self.body, shape)
+
+
+def encode(value: object) -> bytes:
+    """For another process of ours. A warning keeps its code."""
+    return msgspec.msgpack.encode(value, enc_hook=lambda notice: (notice.code, printable(notice)))
+
+
+def decode(data: bytes | msgspec.Raw, shape: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=shape, dec_hook=lambda _, pair: Notice(*pair))
 
 
 def pack(kind: str, body: object) -> bytes:
-    return msgspec.msgpack.encode((kind, body, os.getpid()))
+    return encode((kind, body, os.getpid()))
 
 
 def unpack(data: bytes) -> Message:
@@ -49,13 +59,13 @@ class Link:
 
     def read(self, name: str, shape: type[T]) -> T:
         """What torchtwin has left in the job's folder."""
-        return msgspec.msgpack.decode((self.folder / name).read_bytes(), type=shape)
+        return decode((self.folder / name).read_bytes(), shape)
 
     def send(self, kind: str, body: object = None) -> None:
         try:
             connection, lock = self._connection()
             with lock:
-                connection.send_bytes(pack(kind, printable(body) if isinstance(body, str) else body))
+                connection.send_bytes(pack(kind, printable(body) if type(body) is str else body))
         except OSError:
             self._on_loss()
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.dispatch import OperatorMode
 from torchtwin.agent.eager import force_eager
 from torchtwin.agent.kinds import Call
 from torchtwin.agent.torch_hooks import tensors_in
+from torchtwin.torch_private.modes import OperatorMode
+from torchtwin.torch_private.tensors import has_storage
 
 _FEWEST_ACTIONS = 4
 
@@ -72,4 +73,4 @@ class Rollouts:
 
 
 def _storages(value: object) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in tensors_in(value) if torch._C._has_storage(tensor)]
+    return [tensor.untyped_storage() for tensor in tensors_in(value) if has_storage(tensor)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike
 
 Command = str | Sequence[PathLike]
@@ -20,7 +20,7 @@ class History:
     answers: dict[str, list[str]] = field(default_factory=dict)
     held_back: dict[str, None] = field(default_factory=dict)
     """Paths, and the addresses of uploads."""
-    warnings: dict[str, None] = field(default_factory=dict)
+    warnings: dict[Notice, None] = field(default_factory=dict)
     busy: set[str] = field(default_factory=set)
     """The kinds of read by native code that were many enough for the private view to slow the script."""
     needed: set[str] = field(default_factory=set)

@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchtwin.agent.patches import Function, Patches
 from torchtwin.agent.plan import JOB_VARIABLE, UNSUPERVISED_VARIABLE, Plan, View
 from torchtwin.agent.view import python_reads
 from torchtwin.agent.view.paths import Paths
+from torchtwin.patches import Function, Patches
 
 _folder = Path(os.environ[JOB_VARIABLE])
 plan = Plan.load(_folder)

@@ -25,10 +25,11 @@ from torchtwin.agent import DEFAULT_SKIP, ON_OPTIMIZER, torch_hooks
 from torchtwin.agent.census import Census
 from torchtwin.agent.kinds import BACKWARD, Call, Cycle, Kind, Kinds, Shapes
 from torchtwin.agent.models import Models, class_name
-from torchtwin.agent.patches import replace
 from torchtwin.agent.rollouts import Rollouts
 from torchtwin.agent.rounds import PATIENCE, Rounds
 from torchtwin.agent.sources import owner_of
+from torchtwin.patches import replace
+from torchtwin.torch_private.autograd import in_backward
 
 Change = Literal["training", "cycle", "evaluation", "phase"]
 """Training has begun; a step now has other bounds; it will `resume`, perhaps on one rank alone; or another kind of
@@ -175,7 +176,7 @@ class StepFinder:
         )
 
     def _module_called(self, module: Module, inputs: Any, caller: FrameType) -> Any:
-        if torch.utils.data.get_worker_info() is not None or torch_hooks.in_backward():
+        if torch.utils.data.get_worker_info() is not None or in_backward():
             return None
         self._entered_s = perf_counter()
         call = self._models.call_of(module) if self._modules.outermost is None else None

@@ -14,11 +14,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchtwin.agent.patches import Undo, replace
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+from torchtwin.patches import Undo, replace
+from torchtwin.torch_private.autograd import in_backward
 
 
 def in_cuda_graph() -> bool:

@@ -5,12 +5,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchtwin.calibration.device import measure_cpu, measure_gpu
+from torchtwin.errors import Notice
 from torchtwin.files import PathLike, atomic_file, check_output
+from torchtwin.files.units import parse_count
 from torchtwin.hardware.gpus.files import target_text
 from torchtwin.hardware.gpus.target import Gpu, Target
 from torchtwin.replayer.machine import choose_device
 from torchtwin.results import CalibrateDeviceResult
-from torchtwin.units import parse_count
 
 _MOST_THREADS = 4096
 
@@ -37,13 +38,25 @@ def calibrate_device(
     with atomic_file(path, force=force) as stream:
         text = target_text(replace(target, name=Path(path).stem), called, base=target.name)
         stream.write(text.encode())
-    warnings = ["Only small operators were timed, so estimates of large ones will be rough."] if quick else []
+    warnings = (
+        [
+            Notice(
+                "quick-calibration",
+                "Only small operators were timed, so estimates of large ones will be rough.",
+            )
+        ]
+        if quick
+        else []
+    )
     power_error_percent = None
     if isinstance(target, Gpu) and target.power.basis == "calibrated":
         power_error_percent = target.power.error_percent
     elif isinstance(target, Gpu) and not quick:
         warnings.append(
-            f"Power could not be measured, so it is that of {target.name}. `torchtwin doctor` says why."
+            Notice(
+                "power-unmeasured",
+                f"Power could not be measured, so it is that of {target.name}. `torchtwin doctor` says why.",
+            )
         )
     return CalibrateDeviceResult(
         output=str(path),

@@ -15,18 +15,17 @@ from torchtwin.api.inputs import protects_inputs
 from torchtwin.calibration.nccl_logs import read_log
 from torchtwin.calibration.network_fit import fit_links, has_nvlink
 from torchtwin.calibration.samples import Sample
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike, atomic_file, check_output
+from torchtwin.files.units import parse_number, parse_ranks, within
 from torchtwin.hardware.algorithms import bus_factor
 from torchtwin.hardware.cluster_files import cluster_text, preset_with_gpu
-from torchtwin.hardware.clusters import Cluster, Layout, Link, Operation
+from torchtwin.hardware.clusters import Cluster, Layout, Link, Operation, parse_operation
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.network import Network
-from torchtwin.hardware.operation_names import parse_operation
 from torchtwin.results import CalibrateNetworkResult
 from torchtwin.results.hardware import FittedLink, FittedSweep
-from torchtwin.units import parse_number, parse_ranks, within
 
 Backend = Literal["nccl", "gloo"]
 
@@ -111,7 +110,7 @@ def _files(paths: list[PathLike]) -> list[Path]:
 
 def _from_logs(
     paths: list[Path], operation: Operation | None, ranks: int | None, per_node: int | None
-) -> tuple[Cluster, list[Sample], list[str]]:
+) -> tuple[Cluster, list[Sample], list[Notice]]:
     logs = [read_log(path, operation=operation, ranks=ranks, per_node=per_node) for path in paths]
     samples = [sample for log in logs for sample in log.samples]
     warnings = [warning for log in logs for warning in log.warnings]
@@ -124,33 +123,57 @@ def _from_logs(
     devices = sorted({log.device_name for log in logs if log.device_name})
     if len(devices) > 1:
         warnings.append(
-            f"the logs are of different GPUs ({', '.join(devices)}), and are fitted as one cluster."
+            Notice(
+                "mixed-gpus",
+                f"the logs are of different GPUs ({', '.join(devices)}), and are fitted as one cluster.",
+            )
         )
     like = preset_with_gpu(devices[0]) if len(devices) == 1 else None
     cluster = replace(fit_links(samples, "nccl", like=like), target=like.target if like else None)
     return cluster, samples, warnings
 
 
-def _gaps(cluster: Cluster, samples: list[Sample]) -> list[str]:
+def _gaps(cluster: Cluster, samples: list[Sample]) -> list[Notice]:
     """What the measurements could not show."""
     gaps = []
     for side, where in _SIDES.items():
         nbytes = [sample.nbytes for sample in samples if sample.layout.side == side]
         if getattr(cluster, side) is None:
-            gaps.append(f"nothing ran {where}, so the file has no [{side}] and cannot time such groups.")
+            gaps.append(
+                Notice(
+                    "link-unmeasured",
+                    f"nothing ran {where}, so the file has no [{side}] and cannot time such groups.",
+                )
+            )
         elif not nbytes:
-            gaps.append(f"nothing ran {where} alone, so [{side}] is mostly assumed. Add such a log.")
+            gaps.append(
+                Notice(
+                    "link-unmeasured",
+                    f"nothing ran {where} alone, so [{side}] is mostly assumed. Add such a log.",
+                )
+            )
         elif min(nbytes) > 2**20:
-            gaps.append(f"no message {where} was under 1 MiB, so the latency in [{side}] is a typical one.")
+            gaps.append(
+                Notice(
+                    "latency-assumed",
+                    f"no message {where} was under 1 MiB, so the latency in [{side}] is a typical one.",
+                )
+            )
         elif max(nbytes) < 2**24 and cluster.library == "nccl":
             gaps.append(
-                f"no message {where} reached 16 MiB, so the bandwidth in [{side}] may be far too low."
+                Notice(
+                    "small-messages-only",
+                    f"no message {where} reached 16 MiB, so the bandwidth in [{side}] may be far too low.",
+                )
             )
     sizes = {sample.layout.ranks for sample in samples if sample.layout.nodes == 1}
     if len(sizes) == 1 and min(sizes) > 2 and cluster.library == "nccl" and not has_nvlink(cluster):
         gaps.append(
-            f"only groups of {min(sizes)} ran inside a node. Over PCIe, smaller ones can be ten times as fast: "
-            "add a log of each size that you will use."
+            Notice(
+                "one-group-size",
+                f"only groups of {min(sizes)} ran inside a node. Over PCIe, smaller ones can be ten times as fast: "
+                "add a log of each size that you will use.",
+            )
         )
     return gaps
 

@@ -7,7 +7,7 @@ from torchtwin.api.arguments import at_least
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.summary import summary_fields
-from torchtwin.errors import ScriptError
+from torchtwin.errors import Notice, ScriptError
 from torchtwin.files import PathLike, check_output
 from torchtwin.recorder.command import capture_command
 from torchtwin.recorder.fake.command import capture_on_fake_device
@@ -50,14 +50,16 @@ def capture(
     if failure and keep_running:
         raise ScriptError(f"{failure} The twin had been recorded by then, and is in {output}.")
     if failure:
-        result.warnings.append(f"After its step had been recorded and timed, {failure}")
+        result.warnings.append(
+            Notice("failed-afterwards", f"After its step had been recorded and timed, {failure}")
+        )
     return with_history(result, script.history)
 
 
 def saved(
     twin: Twin, rule: str, explanation: str, is_notable: bool, output: PathLike, force: bool
 ) -> CaptureResult:
-    twin = replace(twin, notes=(*twin.notes, explanation)) if is_notable else twin
+    twin = twin.noting(Notice("step-choice", explanation)) if is_notable else twin
     file.save(twin, output, force=force)
     result = CaptureResult(
         **summary_fields(twin), output=str(output), step_rule=rule, step_choice=explanation

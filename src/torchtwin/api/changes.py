@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from torchtwin.api.summary import summary_fields
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.results import ChangeResult, ShowResult
 from torchtwin.results.show import Change
 from torchtwin.twin import Twin
@@ -35,7 +35,7 @@ def changes_between(
             f"--max-memory-growth cannot be checked: {_lacking(now.peak_memory_bytes)} has no tensor sizes. "
             "Capture it, or profile with record_shapes=True."
         )
-    own = [f"In the input it is set against: {note}" for note in then.warnings if note not in now.warnings]
+    own = [note.about("In the input it is set against") for note in then.warnings if note not in now.warnings]
     on_device = [
         bool(len(each.rank(shown.rank).typical_step.kernels)) for each, shown in ((twin, now), (other, then))
     ]
@@ -63,17 +63,28 @@ def _lacking(first: float | None) -> str:
     return "the input after --against" if first else "the first input"
 
 
-def _caveats(now: ShowResult, then: ShowResult, on_device: list[bool]) -> Iterator[str]:
+def _caveats(now: ShowResult, then: ShowResult, on_device: list[bool]) -> Iterator[Notice]:
     if now.rank != then.rank:
-        yield f"Rank {now.rank} is set against rank {then.rank}: the other input has no rank {now.rank}."
+        yield Notice(
+            "other-rank",
+            f"Rank {now.rank} is set against rank {then.rank}: the other input has no rank {now.rank}.",
+        )
     if not now.step_ms or not then.step_ms:
         return
     if (now.origin == "capture") != (then.origin == "capture"):
-        yield "One step time is a capture's and the other a trace's, which includes the profiler's overhead."
+        yield Notice(
+            "unlike-timings",
+            "One step time is a capture's and the other a trace's, which includes the profiler's overhead.",
+        )
     if on_device[0] != on_device[1]:
-        yield "Operator times are of kernels in one input, and of the host in the other."
+        yield Notice(
+            "unlike-timings", "Operator times are of kernels in one input, and of the host in the other."
+        )
     elif not on_device[0] and now.threads and then.threads and now.threads != then.threads:
-        yield f"The inputs ran on different numbers of threads: {now.threads} against {then.threads}."
+        yield Notice(
+            "other-threads",
+            f"The inputs ran on different numbers of threads: {now.threads} against {then.threads}.",
+        )
 
 
 def _changes(now: list[Share], then: list[Share], renamed: dict[str, str]) -> list[Change]:

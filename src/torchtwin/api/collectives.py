@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 from torchtwin.api.arguments import listed
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.units import UnitError, parse_bytes, parse_count, parse_ranks, split_list
 from torchtwin.hardware.algorithms import bus_factor
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.hardware.clusters import Layout
+from torchtwin.hardware.clusters import Layout, parse_operation
 from torchtwin.hardware.network import Network
-from torchtwin.hardware.operation_names import parse_operation
 from torchtwin.results import CollectivesResult
 from torchtwin.results.hardware import CollectiveRow
-from torchtwin.units import UnitError, parse_bytes, parse_count, parse_ranks, split_list
 
 _LARGEST_SIZE = 2**50
 _USUAL_SIZES = tuple(4**power for power in range(5, 17))
@@ -40,14 +39,20 @@ def collectives(
     warnings = []
     if layout.most > described.gpus_per_node:
         warnings.append(
-            f"{described.source} has gpus_per_node = {described.gpus_per_node}. The {layout.most} ranks on a "
-            "node are each taken to have the same links as those."
+            Notice(
+                "node-overfilled",
+                f"{described.source} has gpus_per_node = {described.gpus_per_node}. The {layout.most} ranks on a "
+                "node are each taken to have the same links as those.",
+            )
         )
     known = [round(size) for size, _ in described.intra_node.share_at] if described.intra_node else []
     if known and layout.most not in (1, *known):
         warnings.append(
-            f"the bandwidth inside a node of {described.source} changes with the size of the group, and is known "
-            f"for {', '.join(map(str, known))} ranks. For {layout.most} it is a guess: calibrate that size too."
+            Notice(
+                "group-size-guessed",
+                f"the bandwidth inside a node of {described.source} changes with the size of the group, and is known "
+                f"for {', '.join(map(str, known))} ranks. For {layout.most} it is a guess: calibrate that size too.",
+            )
         )
     network, rows = Network(described), []
     for nbytes in sizes or _USUAL_SIZES:

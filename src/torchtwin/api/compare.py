@@ -8,14 +8,14 @@ from torchtwin.agent.script import AllowWrites, Script, allowed_paths
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import ScriptError
+from torchtwin.errors import Notice, ScriptError
 from torchtwin.estimator import gpu_of
 from torchtwin.files import PathLike, check_output
 from torchtwin.files.ledger import note_command
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.results import CompareResult
 from torchtwin.results.compare import format_of
-from torchtwin.scoring.cells import Agenda, Machine
+from torchtwin.scoring.cells import Machine, RunPlan
 from torchtwin.scoring.runner import DEFAULT_LINKS, Runner
 from torchtwin.scoring.scorecard import scorecard
 from torchtwin.scoring.suite import read_suite
@@ -52,19 +52,21 @@ def compare(
     described = load_cluster(Path(name).absolute() if os.path.isfile(name) else name) if name else None  # noqa: PTH113
     links = described or load_cluster(DEFAULT_LINKS)
     targets = {written: gpu_of(links, target) for written, target in read.targets.items()}
-    agenda = Agenda(read, Machine.here(devices), described)
-    for words in {cell.words for cell in agenda.cells} | {run.words for run in agenda.runs()}:
+    run_plan = RunPlan(read, Machine.here(devices), described)
+    for words in {cell.words for cell in run_plan.cells} | {run.words for run in run_plan.runs()}:
         note_command(words, read.path.parent)
-    if described and any(cell.kind == "estimated" for cell in agenda.cells):
+    if described and any(cell.kind == "estimated" for cell in run_plan.cells):
         gpu_of(described, None)
     common = Script([], None, read.step_on, allowed_paths(allow_writes), cwd=read.path.parent.absolute())
     runner = Runner(read, described, targets, common)
     if targets and not described:
         runner.warnings.append(
-            f"the suite names no cluster, so its targets are linked as in {DEFAULT_LINKS}."
+            Notice(
+                "no-network", f"the suite names no cluster, so its targets are linked as in {DEFAULT_LINKS}."
+            )
         )
-    runner.do(agenda.runs(), fresh=fresh)
-    result = with_history(scorecard(agenda, runner), common.history)
+    runner.do(run_plan.runs(), fresh=fresh)
+    result = with_history(scorecard(run_plan, runner), common.history)
     if all(score.error for score in result.strategies):
         causes = dict.fromkeys(f"{score.name}: {score.error}" for score in result.strategies)
         raise ScriptError("\n  ".join([f"every strategy of {suite} failed.", *causes]))

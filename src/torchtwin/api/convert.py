@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from torchtwin.api.arguments import listed
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike, atomic_file, atomic_folder, atomic_siblings, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.results import ConvertResult
@@ -50,7 +50,11 @@ def convert(
     path = Path(output)
     warnings = []
     if to is None and path.suffix.lower() not in _BY_SUFFIX:
-        warnings.append(f"{path} is a twin, whatever its name says. --to chooses another format.")
+        warnings.append(
+            Notice(
+                "unusual-suffix", f"{path} is a twin, whatever its name says. --to chooses another format."
+            )
+        )
     to = to or _BY_SUFFIX.get(path.suffix.lower(), "twin")
     if to not in get_args(Format):
         raise TorchtwinError(f"there is no format {to!r}. Choose from {', '.join(get_args(Format))}.")

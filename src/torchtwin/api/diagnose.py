@@ -10,7 +10,7 @@ from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.diagnosis import folders
 from torchtwin.diagnosis.patch import with_diff
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.files.ledger import note_input
 from torchtwin.results import DiagnoseResult
@@ -76,7 +76,7 @@ def _of_command(script: Script, target: PathLike | None) -> DiagnoseResult:
 
     found = survey(script, target)
     result = DiagnoseResult(
-        findings=list(map(with_diff, found.suspects)),
+        findings=list(map(with_diff, found.candidates)),
         step_ms=found.step_ms,
         provenance="measured",
         breakdown=found.breakdown,
@@ -101,22 +101,34 @@ def _of_traces(
     result = examine(twin, step, quotes)
     warnings = result.warnings = list(twin.notes)
     if len(twin.ranks) > 1 and rank is None:
-        warnings.append(f"This is the step of rank {chosen.rank}. --rank shows another's.")
+        warnings.append(
+            Notice("one-of-several-ranks", f"This is the step of rank {chosen.rank}. --rank shows another's.")
+        )
     if not step.program.sources:
         warnings.append(
-            "The input has no Python stacks, so there are no lines. Profile with with_stack=True."
+            Notice(
+                "no-stacks",
+                "The input has no Python stacks, so there are no lines. Profile with with_stack=True.",
+            )
         )
     elif not sources and (result.findings or against):
-        warnings.append("To see the code of these lines, give your Python files or their folder too.")
+        warnings.append(
+            Notice("no-source", "To see the code of these lines, give your Python files or their folder too.")
+        )
     if step.host is None:
-        warnings.append("The input has no timings, so costs are unknown.")
+        warnings.append(Notice("no-timings", "The input has no timings, so costs are unknown."))
     if against is not None:
         other = read_inputs(against, salvage=salvage)
         theirs = other.rank(rank if len(other.ranks) > 1 else None).typical_step
         # The question is what got slower on the GPU, whichever run is named first.
         if len(theirs.kernels) and not len(step.kernels):
             step, theirs = theirs, step
-            warnings.append("The GPU's run was given with --against. The lines show it first all the same.")
+            warnings.append(
+                Notice(
+                    "runs-swapped",
+                    "The GPU's run was given with --against. The lines show it first all the same.",
+                )
+            )
         result.line_changes = line_changes(step, theirs, quotes)
         warnings += other.notes
     return result

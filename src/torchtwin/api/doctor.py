@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import psutil
 
-from torchtwin import __version__
 from torchtwin.agent.job import Job
 from torchtwin.agent.script import Script
 from torchtwin.api.arguments import listed
-from torchtwin.checkup.running import Checkup
-from torchtwin.checkup.trials import Trial, trials
+from torchtwin.calibration.doctor.running import TrialRunner
+from torchtwin.calibration.doctor.trials import Trial, trials
 from torchtwin.errors import TorchtwinError
 from torchtwin.results import DoctorResult
+from torchtwin.version import __version__
 
 
 def doctor(checks: str | Sequence[str] = (), *, timeout: float = 120.0) -> DoctorResult:
@@ -27,17 +27,17 @@ def doctor(checks: str | Sequence[str] = (), *, timeout: float = 120.0) -> Docto
     # A job of no commands, for a folder that goes even if we are killed.
     with Job(Script([], private=False), ranks=()) as scratch:
         chosen = _chosen(trials(scratch.folder), listed(checks))
-        checkup = Checkup(scratch.folder, cores, timeout)
-        checkup.run(chosen)
+        runner = TrialRunner(scratch.folder, cores, timeout)
+        runner.run(chosen)
     return DoctorResult(
         torchtwin_version=__version__,
         python_version=platform.python_version(),
-        torch_version=checkup.seen.get("torch", {}).get("version"),
+        torch_version=runner.seen.get("torch", {}).get("version"),
         platform=f"{platform.system()} {platform.machine()}",
         cores=cores,
         memory_bytes=psutil.virtual_memory().total,
-        gpu_names=checkup.seen.get("gpu", {}).get("names", []),
-        checks=[checkup.checks[trial.name] for trial in chosen],
+        gpu_names=runner.seen.get("gpu", {}).get("names", []),
+        checks=[runner.checks[trial.name] for trial in chosen],
     )
 
 

@@ -11,23 +11,25 @@ from torchtwin.api.inputs import protects_inputs
 from torchtwin.emulation.peer_scripts import pipeline_scripts
 from torchtwin.emulation.session import Report, run_ranks
 from torchtwin.emulation.settings import DEFAULT_TIMEOUT_S, Run, World
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.units import MOST_RANKS
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster, parse_link_bandwidth
 from torchtwin.hardware.clusters import Cluster, Side
 from torchtwin.results import EmulateResult
 from torchtwin.results.emulate import CollectiveTime, EmulatedCase
-from torchtwin.units import MOST_RANKS
 
 _MOST_REAL_RANKS = 64
 _LONGEST_TIMEOUT_S = 86_400
-_MEANINGLESS = (
-    "losses, weights and checkpoints from an emulated run mean nothing: the absent ranks' data is made up."
+_MEANINGLESS = Notice(
+    "made-up-data",
+    "losses, weights and checkpoints from an emulated run mean nothing: the absent ranks' data is made up.",
 )
-_SILENT = (
+_SILENT = Notice(
+    "no-collectives",
     "the script's steps hold no collectives, so each rank works alone and the cluster makes no difference. With "
-    "no GPU, accelerate and Hugging Face's Trainer do that unless ACCELERATE_USE_CPU=1 or use_cpu is set."
+    "no GPU, accelerate and Hugging Face's Trainer do that unless ACCELERATE_USE_CPU=1 or use_cpu is set.",
 )
 
 
@@ -80,7 +82,12 @@ def emulate(
     }
     warnings = [_MEANINGLESS, *(twin.notes if twin else ())]
     if any(len(actions) == 1 for actions in scripts.values()):
-        warnings.append("the --peers twin has no sends or receives for this rank, so it changes nothing.")
+        warnings.append(
+            Notice(
+                "peers-unused",
+                "the --peers twin has no sends or receives for this rank, so it changes nothing.",
+            )
+        )
     cases = []
     for size in sizes:
         for rate in rates or [None]:
@@ -101,7 +108,10 @@ def emulate(
             warnings += [note for report in reports for note in report.notes]
             if reports[0].stopped and steps is None:
                 warnings.append(
-                    f"the script was stopped after {seconds:g} s of steps. --seconds allows more."
+                    Notice(
+                        "stopped-early",
+                        f"the script was stopped after {seconds:g} s of steps. --seconds allows more.",
+                    )
                 )
             cases.append(_case(reports[0], size, rate, warnings))
     first = cases[0]
@@ -136,21 +146,28 @@ def _check(cluster: Cluster, sizes: list[int], real: tuple[int, ...]) -> None:
         cluster.link("intra_node")
 
 
-def _case(report: Report, size: int, rate: float | None, warnings: list[str]) -> EmulatedCase:
+def _case(report: Report, size: int, rate: float | None, warnings: list[Notice]) -> EmulatedCase:
     bandwidth = rate / 1e9 if rate else None
     steps = report.steps
     if not steps and report.warm_up:
         steps = report.warm_up[-1:]
-        warnings.append("the script ended during its warm-up steps, so the last of them was timed.")
+        warnings.append(
+            Notice(
+                "warm-up-timed", "the script ended during its warm-up steps, so the last of them was timed."
+            )
+        )
     if not steps:
-        warnings.append(report.shortage)
+        warnings.append(Notice("no-steps", report.shortage))
         return EmulatedCase(world_size=size, bandwidth_gb_per_s=bandwidth)
     total, exposed = (1e3 * median(getattr(s, name) for s in steps) for name in ("total", "exposed"))
     overrun = 1e3 * median(split.overrun for split in steps)
     if overrun > 0.05 * total:
         warnings.append(
-            f"among {size} ranks, {overrun:.3g} ms of the exposed communication is this machine's own: "
-            "it takes longer to hand the results over than the cluster's links would."
+            Notice(
+                "emulator-overhead",
+                f"among {size} ranks, {overrun:.3g} ms of the exposed communication is this machine's own: "
+                "it takes longer to hand the results over than the cluster's links would.",
+            )
         )
     if size > 1 and not any(split.operations for split in steps):
         warnings.append(_SILENT)

@@ -185,17 +185,29 @@ def _priced(targets: list[Target], prices: Mapping[str, float]) -> list[Target]:
     ]
 
 
-def _caveats(twin: Twin, result: EstimateResult, rank: int | None) -> list[str]:
+def _caveats(twin: Twin, result: EstimateResult, rank: int | None) -> list[Notice]:
     caveats = []
     if count := sum(row.count for row in result.skipped):
-        caveats.append(f"Communication is left out ({count:,} calls): a single target has no network.")
+        caveats.append(
+            Notice(
+                "no-network", f"Communication is left out ({count:,} calls): a single target has no network."
+            )
+        )
     if twin.world_size > 1:
         caveats.append(
-            f"This is the step of rank {twin.rank(rank).rank}. Energy and cost assume that all "
-            f"{twin.world_size} ranks do the same."
+            Notice(
+                "one-of-several-ranks",
+                f"This is the step of rank {twin.rank(rank).rank}. Energy and cost assume that all "
+                f"{twin.world_size} ranks do the same.",
+            )
         )
     if twin.dataflow_inferred and result.peak_memory_bytes is not None:
-        caveats.append("The input does not say how long tensors live, so peak memory is a guess from shapes.")
+        caveats.append(
+            Notice(
+                "memory-guessed",
+                "The input does not say how long tensors live, so peak memory is a guess from shapes.",
+            )
+        )
     return caveats
 
 

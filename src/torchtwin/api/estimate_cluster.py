@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from torchtwin.api.arguments import listed
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import Job, Machine, Settings, Simulation, gpu_of, summarise
 from torchtwin.files import PathLike, atomic_file, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
@@ -47,7 +47,7 @@ def on_cluster(
     return result.showing(simulated.view())
 
 
-def write_timeline(simulated: Simulation, path: PathLike, force: bool) -> list[str]:
+def write_timeline(simulated: Simulation, path: PathLike, force: bool) -> list[Notice]:
     """Returns what to warn of."""
     from torchtwin.formats.perfetto import write_perfetto
 
@@ -57,7 +57,10 @@ def write_timeline(simulated: Simulation, path: PathLike, force: bool) -> list[s
     if len(drawn.ranks) == count:
         return []
     return [
-        f"To keep the timeline small enough to open, it shows {len(drawn.ranks)} of the {count} ranks that differ."
+        Notice(
+            "timeline-shortened",
+            f"To keep the timeline small enough to open, it shows {len(drawn.ranks)} of the {count} ranks that differ.",
+        )
     ]
 
 

@@ -5,11 +5,11 @@ import math
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
+from torchtwin.diagnosis.ab_test import AbResult
+from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.patch import Patch, check_writable
 from torchtwin.diagnosis.proof import prove
-from torchtwin.diagnosis.race import Race
 from torchtwin.diagnosis.survey import Survey, survey
-from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.results import FixResult
@@ -35,13 +35,13 @@ def fix(
         raise TorchtwinError(f"seconds cannot be {seconds}. Give 0 or more.")
     script = Script.of(command, skip, step_on, allow_writes)
     found = survey(script, target)
-    fixes = [suspect for suspect in found.suspects if suspect.edits]
+    fixes = [candidate for candidate in found.candidates if candidate.edits]
     for file in {edit.file for each in fixes for edit in each.edits} if write else ():
         check_writable(file)
     proof = prove(found, fixes, seconds)
     patch = Patch(proof.applied)
     # A rewrite that gave way to another of the same code has nothing left to change.
-    remaining = [each.finding() for each in found.suspects if not each.edits]
+    remaining = [each.finding() for each in found.candidates if not each.edits]
     result = FixResult(
         rejected=[_rejected(each, reason) for each, reason in proof.rejected.items()],
         remaining=remaining,
@@ -66,24 +66,28 @@ def fix(
     return with_history(result, script.history)
 
 
-def _applied(suspect: Suspect, race: Race, found: Survey) -> Applied:
-    finding = suspect.finding()
+def _applied(candidate: Candidate, race: AbResult, found: Survey) -> Applied:
+    finding = candidate.finding()
     needs_gpu = not found.on_gpu and finding.provenance != "measured"
     return Applied(
         rule=finding.rule,
         file=finding.file or "",
-        line=suspect.line,
+        line=candidate.line,
         code=finding.code or "",
         evidence=finding.evidence,
         fix=finding.fix,
         predicted_ms=finding.cost_ms,
-        gain_ms=finding.cost_ms if needs_gpu else race.gains_ms.get(suspect),
+        gain_ms=finding.cost_ms if needs_gpu else race.gains_ms.get(candidate),
         provenance="estimated" if needs_gpu else "measured",
     )
 
 
-def _rejected(suspect: Suspect, reason: str) -> Rejected:
-    finding = suspect.finding()
+def _rejected(candidate: Candidate, reason: str) -> Rejected:
+    finding = candidate.finding()
     return Rejected(
-        rule=finding.rule, file=finding.file or "", line=suspect.line, code=finding.code or "", reason=reason
+        rule=finding.rule,
+        file=finding.file or "",
+        line=candidate.line,
+        code=finding.code or "",
+        reason=reason,
     )

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from torchtwin import __version__
 from torchtwin.api.arguments import at_least
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike, check_output
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.results import FleetResult
@@ -20,6 +19,7 @@ from torchtwin.selection.picking import Pick, mix_error, operator_mixes, pick_jo
 from torchtwin.selection.suite import write_suite
 from torchtwin.selection.survey import default_cache, survey
 from torchtwin.twin import Floats, Twin, passes
+from torchtwin.version import __version__
 
 _ROWS = 50
 
@@ -67,17 +67,28 @@ def fleet(
 
     untimed = sorted({job.name for job in everything} - {job.name for job in jobs})
     warnings = {
-        f"Left out {len(problems):,} of the files, which could not be read.": problems,
-        f"Left {len(untimed):,} of the jobs out of the shares and the pick, for lack of operator times. "
-        "An execution trace needs its profiler trace beside it.": untimed,
-        "No job has times, so the shares are estimated from each operator's FLOPs and bytes.": not jobs[
-            0
-        ].first.timed,
-        f"{pick} jobs were asked for, and there are only {len(jobs)} to pick from.": pick > len(jobs),
-        "Too few traces have their operators' arguments, so some picked jobs will replay only in part.": not all(
-            job.replayable for job in picked
-        ),
-        f"Cannot write to {cache}, so the next run will read everything again. Use --cache.": not surveyed.kept,
+        Notice(
+            "file-left-out", f"Left out {len(problems):,} of the files, which could not be read."
+        ): problems,
+        Notice(
+            "job-left-out",
+            f"Left {len(untimed):,} of the jobs out of the shares and the pick, for lack of operator times. "
+            "An execution trace needs its profiler trace beside it.",
+        ): untimed,
+        Notice(
+            "no-timings",
+            "No job has times, so the shares are estimated from each operator's FLOPs and bytes.",
+        ): not jobs[0].first.timed,
+        Notice(
+            "too-few-jobs", f"{pick} jobs were asked for, and there are only {len(jobs)} to pick from."
+        ): pick > len(jobs),
+        Notice(
+            "partly-replayable",
+            "Too few traces have their operators' arguments, so some picked jobs will replay only in part.",
+        ): not all(job.replayable for job in picked),
+        Notice(
+            "no-cache", f"Cannot write to {cache}, so the next run will read everything again. Use --cache."
+        ): not surveyed.kept,
     }
     return FleetResult(
         jobs=len(everything),

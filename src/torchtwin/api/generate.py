@@ -8,9 +8,9 @@ from torchtwin.api.sources import load_part
 from torchtwin.files import PathLike, atomic_folder, check_output
 from torchtwin.formats.inputs import Inputs
 from torchtwin.replayer.cohort import step_index
-from torchtwin.replayer.handout_files import Handout, write_handout
-from torchtwin.replayer.isolation import Task, one_step_of, perform_apart
-from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.handout_files import BenchmarkSource, write_handout
+from torchtwin.replayer.isolation import one_step_of, perform_apart
+from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.results import GenerateResult
 from torchtwin.twin import main_device
 from torchtwin.twin.passes import Part, PhaseName, parse_swaps
@@ -43,7 +43,7 @@ def generate(
         twin, step = one_step_of(twin, twin.rank(rank), step), None
     recorded = twin.ranks[0].steps[step_index(twin, twin.ranks[0], step)]
     options = ReplayOptions(dtypes=parse_swaps(dtypes or {}), step=step, torch_only=True, without=without)
-    handout = perform_apart(twin, Task("hand_out", options), Handout)
+    handout = perform_apart(twin, Task("hand_out", options), BenchmarkSource)
     device = main_device(recorded.program)
     result = GenerateResult(
         output=str(output),

@@ -8,9 +8,10 @@ from typing import Any
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.estimate_cluster import write_timeline
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import Machine, Settings, check_settings, gpu_of
 from torchtwin.files import PathLike, check_output
+from torchtwin.files.units import MOST_RANKS
 from torchtwin.hardware.arithmetic import peak_flops
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.ops.kernels import MissingPrecisionError
@@ -38,7 +39,6 @@ from torchtwin.strategies.layout import (
     clashes,
     dtype_name,
 )
-from torchtwin.units import MOST_RANKS
 
 _DEGREES = ("tp", "pp", "dp", "micro_batch")
 _MOST = {"--gpus": MOST_RANKS, "--batch": 1 << 30, "--seq": 1 << 30, "--top": 1 << 20}
@@ -75,7 +75,8 @@ def plan(
 
     `batch` is the global batch. Every choice that is None is searched, and the best `top` layouts are exact.
     With `tp`, `pp`, `dp` and `micro_batch` all given, that one layout is priced even if it does not fit, and
-    the other choices default to the plainest. `timeline` is a Perfetto file to write for the best layout.
+    the other choices default to unsharded 1F1B with no recomputation.
+    `timeline` is a Perfetto file to write for the best layout.
     """
     if objective not in ("time", "energy"):
         raise TorchtwinError(f"there is no objective {objective!r}. Choose time or energy.")
@@ -93,23 +94,23 @@ def plan(
         **{"sequence_parallel": sequence_parallel, "dtype": dtype_name(dtype), "attention": attention},
     }
     given = {name: value for name, value in choices.items() if value is not None}
-    plainest = Layout(**{"micro_batch": 1, **given})
+    default_layout = Layout(**{"micro_batch": 1, **given})
     model, described = read_config(config), load_cluster(cluster)
     gpu = gpu_of(described, os.fspath(target) if target else None)
     host_us = gpu.tuning.host_us * HOST_FACTOR if host_us is None else host_us
     machine = Machine(described, gpu, Settings(power_limit_w=power_limit, host_us=host_us))
     check_settings(gpu, machine.settings)
     try:
-        peak = peak_flops(plainest.dtype, gpu.spec) * gpus
+        peak = peak_flops(default_layout.dtype, gpu.spec) * gpus
     except MissingPrecisionError:
         raise TorchtwinError(
-            f"{gpu.name} has no {plainest.dtype} arithmetic. Give --dtype float16."
+            f"{gpu.name} has no {default_layout.dtype} arithmetic. Give --dtype float16."
         ) from None
 
     pricer = Pricer(model, machine)
     if all(name in given for name in _DEGREES):
-        check_layout(model, plainest, gpus)
-        found = Findings([price(pricer, _within_limits(model, [plainest])[0])], considered=1)
+        check_layout(model, default_layout, gpus)
+        found = Findings([price(pricer, _within_limits(model, [default_layout])[0])], considered=1)
     elif layouts := list(candidates(model, gpus, described.gpus_per_node, given)):
         found = search(pricer, _within_limits(model, layouts), objective, top, recomputes=recompute is None)
     else:
@@ -135,7 +136,10 @@ def plan(
     if timeline is not None:
         if drawn != first:
             result.warnings.append(
-                f"The timeline shows a step of {drawn.micro_batches} micro-batches, not all."
+                Notice(
+                    "timeline-shortened",
+                    f"The timeline shows a step of {drawn.micro_batches} micro-batches, not all.",
+                )
             )
         result.warnings += write_timeline(best, timeline, force)
         result.timeline = os.fspath(timeline)
@@ -180,17 +184,23 @@ def _command(config: PathLike, layout: Layout, gpus_per_node: int) -> str:
     return f"torchrun {where} --nproc-per-node {per_node} {program}"
 
 
-def _warnings(found: Findings, machine: Machine) -> list[str]:
+def _warnings(found: Findings, machine: Machine) -> list[Notice]:
     warnings = []
     if not found.priced and found.nearest_miss:
         over, layout = found.nearest_miss
         warnings.append(
-            f"No layout fits on {machine.gpu.name}. The nearest is {over / 2**30:,.1f} GiB over: "
-            f"{' '.join(layout.flags())}. Use more GPUs, or leave more choices to the search."
+            Notice(
+                "nothing-fits",
+                f"No layout fits on {machine.gpu.name}. The nearest is {over / 2**30:,.1f} GiB over: "
+                f"{' '.join(layout.flags())}. Use more GPUs, or leave more choices to the search.",
+            )
         )
     if machine.gpu.time.basis == "spec sheet":
         warnings.append(
-            f"No measurement of {machine.gpu.name} is at hand: its times come from its spec sheet."
+            Notice(
+                "spec-sheet",
+                f"No measurement of {machine.gpu.name} is at hand: its times come from its spec sheet.",
+            )
         )
     return warnings
 

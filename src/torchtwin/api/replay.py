@@ -11,8 +11,8 @@ from torchtwin.files import PathLike
 from torchtwin.files.ledger import note_input
 from torchtwin.formats.inputs import Inputs
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.replayer.isolation import Task, one_step_of, perform_apart
-from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.isolation import one_step_of, perform_apart
+from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.results import ReplayResult, SuiteResult
 from torchtwin.results.step_view import StepView
 from torchtwin.selection.suite import is_suite
@@ -67,14 +67,14 @@ def replay(
         twin = load_part(source, Part(only, ops, phase), salvage=salvage)
         chosen = twin.rank(rank)
         if cluster is not None:
-            task = Task("among_emulated", options, chosen.rank, os.fspath(cluster))
+            task = Task("replay", options, chosen.rank, os.fspath(cluster))
             result = perform_apart(twin, task, ReplayResult)
         elif together and len(twin.ranks) > 1:
-            from torchtwin.replayer.ranks import replay_together  # it imports torch, to count GPUs
+            from torchtwin.replayer.together import replay_together
 
             result = replay_together(twin, options)
         else:
-            result = perform_apart(one_step_of(twin, chosen, step), Task("alone", options), ReplayResult)
+            result = perform_apart(one_step_of(twin, chosen, step), Task("replay", options), ReplayResult)
         result.warnings[:0] = twin.notes
         return result.showing(StepView(twin, rank, step))
 

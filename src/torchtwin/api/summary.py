@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtwin.errors import Notice
 from torchtwin.twin import NONE, Kernels, Program, Twin, lifetimes, main_device
 from torchtwin.twin.breakdown import Breakdown, Share, has_shapes, outside_operators
 
@@ -25,17 +26,23 @@ def summary_fields(twin: Twin, rank_number: int | None = None) -> dict[str, Any]
     gaps = None if step.host is None or np.isnan(step.host.gap_us).all() else step.host
     warnings = list(twin.notes)
     if step.step_ms is None and twin.origin not in ("capture", "fake"):
-        warnings.append("The input has no timings, so times are unknown.")
+        warnings.append(Notice("no-timings", "The input has no timings, so times are unknown."))
     if not is_sized:
         warnings.append(
-            "The input has no shapes, so its work and memory are unknown. Profile with record_shapes=True."
+            Notice(
+                "no-shapes",
+                "The input has no shapes, so its work and memory are unknown. Profile with record_shapes=True.",
+            )
         )
     outside = outside_operators(step)
     uncounted = _share_without_shapes([*tally.shares["operator"], *outside]) if len(step.kernels) else 0
     if is_sized and uncounted > _NOTABLE_SHARE:
         warnings.append(
-            f"{uncounted:.0%} of the device's time is in work without shapes, such as CUDA graphs or compiled "
-            "kernels. Its FLOPs, bytes and memory are not counted."
+            Notice(
+                "work-without-shapes",
+                f"{uncounted:.0%} of the device's time is in work without shapes, such as CUDA graphs or compiled "
+                "kernels. Its FLOPs, bytes and memory are not counted.",
+            )
         )
     return {
         "ranks": len(twin.ranks),

@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from itertools import compress
 from statistics import fmean, median
 
-import msgspec
-
 from torchtwin import progress
+from torchtwin.agent import link
 from torchtwin.agent.pacing import PacedJob, Request, Round
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.recorder.protocol import PaceSettings
 from torchtwin.recorder.verified import paced_script
 from torchtwin.replayer.cohort import check_together
-from torchtwin.replayer.isolation import Task, Workers
-from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.isolation import Workers
+from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.results import VerifyResult
 from torchtwin.results.replay import Covered, Usage
 from torchtwin.results.step_view import StepView
@@ -79,9 +78,7 @@ def verify(
         progress.report("measuring memory")
         original_use = _usage(original, _profile(script))
         replay_use = _usage(replay, replica.ask(Request("profile")))
-    covered = min(
-        (msgspec.msgpack.decode(each, type=Covered) for each in replica.greetings), key=lambda c: c.rank
-    )
+    covered = min((link.decode(each, Covered) for each in replica.greetings), key=lambda c: c.rank)
 
     error = _percent(replay_use.step_ms, original_use.step_ms)
     noise = abs(_percent(_step_ms(original[::2]), _step_ms(original[1::2])))
@@ -89,18 +86,23 @@ def verify(
     warnings = [
         *recorded.notes,
         *covered.warnings,
-        *[outcome.explanation] * (outcome.is_notable and twin is None),
+        *[Notice("step-choice", outcome.explanation)] * (outcome.is_notable and twin is None),
     ]
     if covered.device == "cpu" and (
         abs(replay_use.page_faults - original_use.page_faults)
         > _FAULTS_THAT_MATTER_PER_MS * original_use.step_ms
     ):
         warnings.append(
-            f"The original took {original_use.page_faults:,} page faults a step and the replay "
-            f"{replay_use.page_faults:,}. The original's number changes from run to run, and is part of the error."
+            Notice(
+                "page-faults",
+                f"The original took {original_use.page_faults:,} page faults a step and the replay "
+                f"{replay_use.page_faults:,}. The original's number changes from run to run, and is part of the error.",
+            )
         )
     if script.starts > 1:
-        warnings.append(f"The script ran out of steps, and was started {script.starts} times.")
+        warnings.append(
+            Notice("script-restarted", f"The script ran out of steps, and was started {script.starts} times.")
+        )
     result = VerifyResult(
         original_ms=original_use.step_ms,
         replay_ms=replay_use.step_ms,

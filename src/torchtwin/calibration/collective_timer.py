@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from torchtwin.hardware.clusters import Curve, Operation
+from torchtwin.torch_private.tensors import spin_gpu
 
 OPERATIONS: dict[Operation, float] = {
     "send": 2,
@@ -176,7 +177,7 @@ class CollectiveTimer:
     def _time_on_gpu(self, call: Call, runs: int) -> float:
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # PyTorch takes longer to issue a small collective than NCCL to run it, so the host gets a head start.
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        spin_gpu(_HEAD_START_CYCLES)
         call(0)  # lines the ranks' streams up
         begin.record()
         for _ in range(runs):

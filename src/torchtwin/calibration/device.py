@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from statistics import median
+from typing import Any
 
 import psutil
 import torch
@@ -37,7 +38,7 @@ def measure_cpu(threads: int | None, quick: bool) -> tuple[Cpu, str, int]:
     """The target, what the processor is called, and how many kernels were timed."""
     with switched({"threads": threads or torch.get_num_threads()}), steady_allocator():
         probes = list(ladders("cpu", torch.float32))
-        # In 16 bits, products are far faster or far slower, by what the processor has.
+        # In 16 bits, GEMMs are far faster or far slower, by what the processor has.
         probes += [each for each in ladders("cpu", torch.bfloat16) if family(each[0].call) in _PRODUCTS][::3]
         timings = list(_time_ladders(probes, "cpu", quick))
         cpu = fit_cpu(timings, _page_fault_us(), torch.get_num_threads(), psutil.virtual_memory().total)
@@ -57,7 +58,7 @@ def measure_gpu(device: str, quick: bool) -> tuple[Gpu, str, int]:
     return fit_gpu(start, timings, metered, launch_us), properties.name, len(timings) + len(metered)
 
 
-def starting_gpu(properties: "torch._C._CudaDeviceProperties", power_limit_w: float | None) -> Gpu:
+def starting_gpu(properties: Any, power_limit_w: float | None) -> Gpu:
     """The built-in target of that name, or else one of the same design, with what the driver reports."""
     design = getattr(properties, "gcnArchName", "").partition(":")[0]
     design = design if design.startswith("gfx") else f"{properties.major}.{properties.minor}"

@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torchtwin.calibration.samples import Sample
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError, Notice
 from torchtwin.files import PathLike
 from torchtwin.files.text import read_text
+from torchtwin.files.units import MOST_RANKS
 from torchtwin.hardware.algorithms import bus_factor
-from torchtwin.hardware.clusters import Layout, Operation
-from torchtwin.hardware.operation_names import operation_named
-from torchtwin.units import MOST_RANKS
+from torchtwin.hardware.clusters import Layout, Operation, operation_named
 
 # nccl-tests prints a time of ten seconds or more as 1.2e+07.
 _NUMBER = r"\d{1,9}(?:\.\d{0,9})?(?:e[+-]?\d\d?)?"
@@ -76,7 +75,7 @@ class _Table:
 class Log:
     samples: list[Sample] = field(default_factory=list)
     device_name: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
 
 def read_log(
@@ -94,7 +93,9 @@ def read_log(
     for table in (table for table in reader.tables if table.rows):
         where = f"{path}, line {table.line}"
         if table.test in _OTHER_TESTS:
-            log.warnings.append(f"{where}: the {table.test} test is not modelled, and is left out.")
+            log.warnings.append(
+                Notice("table-left-out", f"{where}: the {table.test} test is not modelled, and is left out.")
+            )
             continue
         kind = operation_named(table.test or "") or operation or _operation_of(table)
         layout = _listed_layout(table)
@@ -102,20 +103,28 @@ def read_log(
             layout = _assumed_layout(ranks or _ranks_of(table, kind, where), per_node, len(reader.hosts))
             if not (ranks and per_node):
                 log.warnings.append(
-                    f"{where}: the table has no list of devices, and is read as {kind} on {layout.ranks} ranks, "
-                    f"{layout.most} to a node. If that is wrong, give --op, --ranks or --per-node."
+                    Notice(
+                        "layout-guessed",
+                        f"{where}: the table has no list of devices, and is read as {kind} on {layout.ranks} ranks, "
+                        f"{layout.most} to a node. If that is wrong, give --op, --ranks or --per-node.",
+                    )
                 )
         elif not (table.test or operation) and kind != "all_reduce" and not table.rows[-1].checked:
             log.warnings.append(
-                f"{where}: the table names no test, and is read as {kind}. If not, give --op."
+                Notice(
+                    "operation-guessed",
+                    f"{where}: the table names no test, and is read as {kind}. If not, give --op.",
+                )
             )
         if not _agrees(table, kind, layout.ranks):
-            raise TorchtwinError(
+            raise InputError(
                 f"{where}: the table's bus bandwidth is not that of {kind} on {layout.ranks} ranks. "
                 "Give the whole log with its header, or correct --op and --ranks."
             )
         if layout.ranks == 1:
-            log.warnings.append(f"{where}: a test on one rank uses no link, and is left out.")
+            log.warnings.append(
+                Notice("table-left-out", f"{where}: a test on one rank uses no link, and is left out.")
+            )
         else:
             log.samples += [Sample(kind, layout, row.nbytes, row.seconds) for row in table.rows]
     if damaged := reader.damaged:
@@ -124,16 +133,17 @@ def read_log(
             f"{f', as in {len(damaged) - 1} more' if damaged[1:] else ''}."
         )
         if not log.samples:
-            raise TorchtwinError(
-                f"{cause} Give the table as nccl-tests printed it, with points for decimals."
-            )
-        log.warnings.append(f"{cause} Such rows are left out.")
+            raise InputError(f"{cause} Give the table as nccl-tests printed it, with points for decimals.")
+        log.warnings.append(Notice("rows-left-out", f"{cause} Such rows are left out."))
     if reader.failed_at:
         log.warnings.append(
-            f"{path}, line {reader.failed_at}: the test got wrong results, so check the cluster."
+            Notice(
+                "test-failed",
+                f"{path}, line {reader.failed_at}: the test got wrong results, so check the cluster.",
+            )
         )
     if not log.samples:
-        raise TorchtwinError(
+        raise InputError(
             f"{path} has no nccl-tests results for two or more ranks. Give the output of a test such as "
             "all_reduce_perf, with its rows of size, count, type, time, algbw and busbw."
         )
@@ -169,7 +179,7 @@ class _Reader:
         else:
             self._read_other(number, line)
         if self._rows > _MOST_ROWS or len(self.tables) > _MOST_TABLES:
-            raise TorchtwinError(
+            raise InputError(
                 f"{self._path} has over {_MOST_ROWS:,} rows or {_MOST_TABLES:,} tables. Give a part of it."
             )
 
@@ -188,7 +198,7 @@ class _Reader:
 
     def _read_other(self, number: int, line: str) -> None:
         if "cputime" in line and "algbw" in line:
-            raise TorchtwinError(
+            raise InputError(
                 f"{self._path}, line {number}: the times are the CPU's. Run the test without -C."
             )
         if _FAILED.search(line):
@@ -250,7 +260,7 @@ def _ranks_of(table: _Table, operation: Operation, where: str) -> int:
         if possible and possible[-1] < 1.5 * possible[0]:
             roundest: int = max(possible, key=lambda n: n & -n)
             return roundest
-    raise TorchtwinError(f"{where}: the table does not show how many ranks ran {operation}. Give --ranks.")
+    raise InputError(f"{where}: the table does not show how many ranks ran {operation}. Give --ranks.")
 
 
 def _agrees(table: _Table, operation: Operation, ranks: int) -> bool:

@@ -20,7 +20,7 @@ from torchtwin import progress
 from torchtwin.calibration.collective_timer import CollectiveTimer, Timing
 from torchtwin.calibration.network_fit import fit_links, with_corrections
 from torchtwin.calibration.samples import Sample
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import TorchtwinError, first_line
 from torchtwin.hardware.algorithms import bus_factor, steps
 from torchtwin.hardware.cluster_files import preset_with_gpu
 from torchtwin.hardware.clusters import Cluster, Curve, Layout, Operation
@@ -106,7 +106,7 @@ def _joined(backend: str, seconds: float) -> Iterator[torch.device]:
         yield device
     except (RuntimeError, ValueError) as error:
         raise TorchtwinError(
-            f"rank {os.environ['RANK']} lost touch with the others: {str(error).splitlines()[0][:300]} "
+            f"rank {os.environ['RANK']} lost touch with the others: {first_line(error)} "
             "Check that every rank is started and can reach MASTER_ADDR."
         ) from error
     finally:
@@ -158,7 +158,7 @@ def _groups(nodes: list[str], backend: str) -> dict[Layout, list[int]]:
 
 
 def _with_limits(cluster: Cluster, limits: dict[Layout, tuple[float, float]]) -> Cluster:
-    # The smallest group on each side comes last, and is the plainest view of its link.
+    # The smallest group on each side comes last, and is the simplest view of its link.
     for layout, (bandwidth, burst) in sorted(limits.items(), reverse=True):
         link = replace(cluster.link(layout.side), bandwidth=float(bandwidth), burst=float(burst))
         cluster = replace(cluster, **{layout.side: link})

@@ -3,7 +3,8 @@
 import errno
 import traceback
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "can't start new thread")
+from torchtwin.torch_private.failures import is_out_of_memory
+
 _REMEDIES = {
     errno.ENOSPC: "Free some space there, or point TMPDIR elsewhere.",
     errno.EDQUOT: "Free some space there, or point TMPDIR elsewhere.",
@@ -15,7 +16,7 @@ _REMEDIES = {
 
 def explain(error: BaseException) -> str | None:
     """A message for what the machine or the installation caused. None for anything else, which is our bug."""
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return (
             "there is not enough memory to finish. Free some, raise its limit, or work on less at a time: "
             "one rank's files, or a part chosen with --only."
@@ -30,12 +31,6 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, SystemExit):
         return f"code that the command imported asked to exit ({error.code}). It must only define things."
     return None
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, RuntimeError):
-        return any(words in str(error) for words in _OUT_OF_MEMORY)
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def _broken_package(error: BaseException) -> str | None:

@@ -13,7 +13,7 @@ from inspect import signature
 from typing import TYPE_CHECKING
 
 import torchtwin
-from torchtwin import __version__, progress
+from torchtwin import progress
 from torchtwin.cli import failures
 from torchtwin.cli.console import (
     ProgressLine,
@@ -29,6 +29,7 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.files import check_output
 from torchtwin.files.ledger import using_ledger
 from torchtwin.reporters.wording import printable
+from torchtwin.version import __version__
 
 if TYPE_CHECKING:
     from torchtwin.results import Result

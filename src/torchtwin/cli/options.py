@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from torchtwin import units
 from torchtwin.errors import TorchtwinError
+from torchtwin.files import units
 
 
 class Command(click.Command):

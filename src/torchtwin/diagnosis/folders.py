@@ -6,13 +6,13 @@ from itertools import groupby
 from pathlib import Path
 
 from torchtwin import progress
+from torchtwin.diagnosis.candidates import costliest_first, find_candidates
 from torchtwin.diagnosis.patch import with_diff
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import read_sources
 from torchtwin.diagnosis.source.project import Project
-from torchtwin.diagnosis.suspects import costliest_first, find_suspects
-from torchtwin.errors import TorchtwinError
-from torchtwin.formats.garbage import without_collector
+from torchtwin.errors import Notice, TorchtwinError
+from torchtwin.formats.inputs import without_collector
 from torchtwin.results import DiagnoseResult
 from torchtwin.results.diagnose import Finding
 
@@ -54,9 +54,9 @@ def examine(paths: Iterable[Path]) -> DiagnoseResult:
         progress.report("reading folders", number, len(groups))
         with without_collector():
             readable, unreadable = read_sources(group)
-            findings += map(with_diff, costliest_first(find_suspects(Facts(Project(readable)))))
+            findings += map(with_diff, costliest_first(find_candidates(Facts(Project(readable)))))
             problems += unreadable
     if len(problems) == len(files):
         raise problems[0]
-    warnings = [f"Left out: {each}" for each in problems]
+    warnings = [Notice("file-left-out", f"Left out: {each}") for each in problems]
     return DiagnoseResult(findings=findings, files_read=len(files) - len(problems), warnings=warnings)

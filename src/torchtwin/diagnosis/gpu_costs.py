@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.source.files import file_of
 from torchtwin.diagnosis.source.syntax import lines_of
-from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.diagnosis.traces.quotes import closest
 from torchtwin.diagnosis.traffic import direction_of
 from torchtwin.errors import TorchtwinError
@@ -64,20 +64,20 @@ class _Timeline:
         ).step_us
 
 
-def charge(suspects: list[Suspect], twin: Twin, gpu: Gpu, loading_ms: float) -> GpuView:
-    """Sets `gpu_ms`: a suspect's share of how much shorter the step is without all their waits and uploads.
+def charge(candidates: list[Candidate], twin: Twin, gpu: Gpu, loading_ms: float) -> GpuView:
+    """Sets `gpu_ms`: a candidate's share of how much shorter the step is without all their waits and uploads.
 
     One of two waits in a row costs nothing until the other is gone too. So each is weighed by what it saves
     if it goes first, and by what it saves if it goes last.
     """
     timeline = _Timeline(twin, gpu, loading_ms)
-    claims = _claims(suspects, timeline)
+    claims = _claims(candidates, timeline)
 
-    def step_us(gone: Collection[Suspect]) -> float:
+    def step_us(gone: Collection[Candidate]) -> float:
         freed, removed = (np.zeros(len(timeline.waits), bool) for _ in range(2))
-        for suspect in gone:
-            freed |= claims[suspect]
-            removed |= claims[suspect] & (not suspect.rule.keeps_copies)
+        for candidate in gone:
+            freed |= claims[candidate]
+            removed |= claims[candidate] & (not candidate.rule.keeps_copies)
         return timeline.step_us(freed, removed)
 
     whole_us, least_us = step_us([]), step_us(claims)
@@ -85,30 +85,30 @@ def charge(suspects: list[Suspect], twin: Twin, gpu: Gpu, loading_ms: float) -> 
         each: max(whole_us - step_us([each]), 0) + max(step_us(claims.keys() - {each}) - least_us, 0) + 1e-6
         for each in claims
     }
-    for suspect, weight in weights.items():
-        suspect.gpu_ms = max(whole_us - least_us, 0) * weight / sum(weights.values()) / 1000
+    for candidate, weight in weights.items():
+        candidate.gpu_ms = max(whole_us - least_us, 0) * weight / sum(weights.values()) / 1000
     syncs, up, down = (int(mask.sum()) for mask in (timeline.waits, timeline.uploads, timeline.downloads))
     transfers_us = float(timeline.device_us[timeline.uploads | timeline.downloads].sum()) + WAKE_US * syncs
     return GpuView(gpu.name, "estimated", syncs, up, down, transfers_us / 1000, whole_us / 1000)
 
 
-def _claims(suspects: list[Suspect], timeline: _Timeline) -> dict[Suspect, Mask]:
-    """The waits and uploads on each suspect's lines. Of several copies on one line, each may be any."""
-    files = {file_of(node).path for each in suspects for node in (each.match.node, *each.match.also)}
+def _claims(candidates: list[Candidate], timeline: _Timeline) -> dict[Candidate, Mask]:
+    """The waits and uploads on each candidate's lines. Of several copies on one line, each may be any."""
+    files = {file_of(node).path for each in candidates for node in (each.match.node, *each.match.also)}
     paths = {name: _path_of(name, files) for name in {source.file for source in timeline.program.sources}}
     sources = [(paths[source.file], source.line) for source in timeline.program.sources]
     unclaimed, claims = timeline.waits | timeline.uploads, {}
-    for suspect in (each for each in suspects if each.rule.device):
-        nodes = [suspect.match.node, *suspect.match.also]
+    for candidate in (each for each in candidates if each.rule.device):
+        nodes = [candidate.match.node, *candidate.match.also]
         lines = {(file_of(node).path, line) for node in nodes for line in lines_of(node)}
         numbers = [number for number, source in enumerate(sources) if source in lines]
         own = np.isin(timeline.program.table.column("source"), numbers) & unclaimed
-        if suspect.rule.device == "uploads":
+        if candidate.rule.device == "uploads":
             own &= timeline.uploads
-        if not suspect.rule.keeps_copies:
+        if not candidate.rule.keeps_copies:
             unclaimed = unclaimed & ~own
         if own.any():
-            claims[suspect] = own
+            claims[candidate] = own
     return claims
 
 

@@ -7,11 +7,11 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
+from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.protocol import LOADER, Frame, Profile
 from torchtwin.diagnosis.rules import HostCost
 from torchtwin.diagnosis.source.files import file_of
 from torchtwin.diagnosis.source.syntax import lines_of, loops_around
-from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.results.diagnose import Breakdown
 
 Lines = Collection[tuple[str, int]]
@@ -37,29 +37,31 @@ def breakdown(profile: Profile, step_ms: float, estimated_transfers_ms: float) -
     return Breakdown(loading, step_ms - loading - copies - compute, copies + estimated_transfers_ms, compute)
 
 
-def charge(suspects: list[Suspect], profile: Profile, step_ms: float) -> None:
+def charge(candidates: list[Candidate], profile: Profile, step_ms: float) -> None:
     """Sets `host_ms`. Those with a rewrite have the first claim, and then it goes by their rules' order."""
     frames = profile.frames
-    fixable_first = sorted(suspects, key=lambda suspect: not suspect.edits)
+    fixable_first = sorted(candidates, key=lambda candidate: not candidate.edits)
     left = [frame.own_ms + frame.backward_ms for frame in frames]
-    for _, group in groupby(fixable_first, key=lambda suspect: (suspect.rule, bool(suspect.edits))):
+    for _, group in groupby(fixable_first, key=lambda candidate: (candidate.rule, bool(candidate.edits))):
         claims = [(each, cost, _claimed(frames, cost)) for each in group if (cost := each.match.cost)]
         weights: dict[int, float] = defaultdict(float)
         for _, cost, places in claims:
             for place in places:
                 weights[place] += cost.weight
         before = list(left)
-        for suspect, cost, places in claims:
+        for candidate, cost, places in claims:
             parts = {place: before[place] * cost.share * cost.weight / weights[place] for place in places}
             total = sum(parts.values())
-            suspect.host_ms = total if cost.reads is None else min(total, cost.reads * profile.read_us / 1000)
+            candidate.host_ms = (
+                total if cost.reads is None else min(total, cost.reads * profile.read_us / 1000)
+            )
             for place, ms in parts.items():
-                left[place] -= ms * suspect.host_ms / (total or 1)
+                left[place] -= ms * candidate.host_ms / (total or 1)
     # No change on the host makes a step shorter than its kernels.
-    idle_ms, claimed_ms = max(step_ms - profile.kernels_ms, 0), sum(s.host_ms or 0 for s in suspects)
+    idle_ms, claimed_ms = max(step_ms - profile.kernels_ms, 0), sum(s.host_ms or 0 for s in candidates)
     if profile.on_gpu and claimed_ms > idle_ms:
-        for suspect in suspects:
-            suspect.host_ms = suspect.host_ms and suspect.host_ms * idle_ms / claimed_ms
+        for candidate in candidates:
+            candidate.host_ms = candidate.host_ms and candidate.host_ms * idle_ms / claimed_ms
 
 
 def time_at(profile: Profile, lines: Lines) -> float:

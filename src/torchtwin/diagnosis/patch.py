@@ -11,9 +11,9 @@ from operator import eq
 from pathlib import Path
 
 from torchtwin.agent.script import shown_path
+from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.source import edits
 from torchtwin.diagnosis.source.files import SourceFile, split_lines
-from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import replace_files
 from torchtwin.results.diagnose import Finding
@@ -22,7 +22,7 @@ _CONTEXT = 3
 
 
 class Patch:
-    def __init__(self, fixes: Iterable[Suspect]) -> None:
+    def __init__(self, fixes: Iterable[Candidate]) -> None:
         self._edits = [edit for fix in fixes for edit in fix.edits]
         files = sorted({edit.file for edit in self._edits}, key=lambda file: file.path)
         self._texts = {file: edits.apply(file, self._edits) for file in files}
@@ -59,15 +59,15 @@ class Patch:
         return [shown_path(file.path) for file in self._texts]
 
 
-def with_diff(suspect: Suspect) -> Finding:
-    finding = suspect.finding()
-    finding.diff = Patch([suspect]).diff() or None
+def with_diff(candidate: Candidate) -> Finding:
+    finding = candidate.finding()
+    finding.diff = Patch([candidate]).diff() or None
     return finding
 
 
-def compatible(fixes: Sequence[Suspect]) -> list[Suspect]:
+def compatible(fixes: Sequence[Candidate]) -> list[Candidate]:
     """Where two rewrites touch the same text, the earlier has it."""
-    chosen: list[Suspect] = []
+    chosen: list[Candidate] = []
     for fix in fixes:
         if not any(ours.overlaps(theirs) for other in chosen for theirs in other.edits for ours in fix.edits):
             chosen.append(fix)

@@ -10,27 +10,27 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from torchtwin import progress
+from torchtwin.diagnosis.ab_test import AbResult, AbTest, NotRepeatableError
+from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.patch import Patch, compatible
 from torchtwin.diagnosis.protocol import CHECKED_STEPS, Determinism
-from torchtwin.diagnosis.race import NotRepeatableError, Race, Track
 from torchtwin.diagnosis.survey import Survey
-from torchtwin.diagnosis.suspects import Suspect
 from torchtwin.diagnosis.trial import Trial
-from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.errors import Notice, ScriptError, TorchtwinError
 
 
 @dataclass
 class Proof:
-    applied: list[Suspect] = field(default_factory=list)
-    rejected: dict[Suspect, str] = field(default_factory=dict)
-    race: Race | None = None
+    applied: list[Candidate] = field(default_factory=list)
+    rejected: dict[Candidate, str] = field(default_factory=dict)
+    race: AbResult | None = None
     repeatable: bool = True
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
 
-def prove(survey: Survey, fixes: Sequence[Suspect], seconds: float) -> Proof:
+def prove(survey: Survey, fixes: Sequence[Candidate], seconds: float) -> Proof:
     try:
-        return _Prover(Track(survey, survey.timed, seconds)).prove(fixes)
+        return _Prover(AbTest(survey, survey.timed, seconds)).prove(fixes)
     except NotRepeatableError as error:
         difference = str(error)
     # Many of a GPU's kernels add in whatever order their threads finish.
@@ -38,8 +38,11 @@ def prove(survey: Survey, fixes: Sequence[Suspect], seconds: float) -> Proof:
         with suppress(NotRepeatableError):
             proof = _Prover(track).prove(fixes)
             proof.warnings.append(
-                "The GPU rounds differently in each run of this script, so both versions were compared and "
-                "timed with PyTorch's deterministic algorithms."
+                Notice(
+                    "deterministic-algorithms",
+                    "The GPU rounds differently in each run of this script, so both versions were compared and "
+                    "timed with PyTorch's deterministic algorithms.",
+                )
             )
             return proof
     warning = (
@@ -47,25 +50,27 @@ def prove(survey: Survey, fixes: Sequence[Suspect], seconds: float) -> Proof:
         "Seed every generator that it uses, and choose deterministic algorithms."
     )
     reason = "it cannot be proved, since the script is not repeatable"
-    return Proof(rejected=dict.fromkeys(fixes, reason), repeatable=False, warnings=[warning])
+    return Proof(
+        rejected=dict.fromkeys(fixes, reason), repeatable=False, warnings=[Notice("not-repeatable", warning)]
+    )
 
 
-def _deterministic_track(survey: Survey, seconds: float) -> Track | None:
+def _deterministic_track(survey: Survey, seconds: float) -> AbTest | None:
     progress.report("trying deterministic algorithms")
     for determinism in get_args(Determinism):
         with suppress(ScriptError), Trial(survey.script, determinism=determinism) as earlier:
             earlier.ask("run", max(survey.timed.step, CHECKED_STEPS))
-            return Track(survey, earlier, seconds)
+            return AbTest(survey, earlier, seconds)
     return None
 
 
 class _Prover:
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: AbTest) -> None:
         self._track = track
-        self._rejected: dict[Suspect, str] = {}
-        self._races: dict[tuple[Suspect, ...], Race] = {}
+        self._rejected: dict[Candidate, str] = {}
+        self._races: dict[tuple[Candidate, ...], AbResult] = {}
 
-    def prove(self, fixes: Sequence[Suspect]) -> Proof:
+    def prove(self, fixes: Sequence[Candidate]) -> Proof:
         for fix in fixes:
             try:
                 Patch([fix]).contents()
@@ -82,18 +87,18 @@ class _Prover:
                 return Proof(chosen, self._rejected, race)
         return Proof(rejected=self._rejected)
 
-    def _blame(self, suspects: list[Suspect]) -> None:
+    def _blame(self, candidates: list[Candidate]) -> None:
         """Rejects the first of them that spoils those before it, given that all together fail."""
-        good: list[Suspect] = []
-        while len(suspects) > 1:
-            half = suspects[: len(suspects) // 2]
+        good: list[Candidate] = []
+        while len(candidates) > 1:
+            half = candidates[: len(candidates) // 2]
             if self._race(good + half).fault:
-                suspects = half
+                candidates = half
             else:
-                good, suspects = good + half, suspects[len(half) :]
-        self._rejected[suspects[0]] = self._race(good + suspects).fault or ""
+                good, candidates = good + half, candidates[len(half) :]
+        self._rejected[candidates[0]] = self._race(good + candidates).fault or ""
 
-    def _race(self, fixes: list[Suspect]) -> Race:
+    def _race(self, fixes: list[Candidate]) -> AbResult:
         if tuple(fixes) not in self._races:
             progress.report(f"proving {len(fixes)} of the rewrites")
             self._races[tuple(fixes)] = self._track.race(fixes)

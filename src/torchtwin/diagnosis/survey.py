@@ -11,13 +11,13 @@ from typing import NamedTuple
 from torchtwin import progress
 from torchtwin.agent.script import Script
 from torchtwin.diagnosis import gpu_costs, host_costs
+from torchtwin.diagnosis.candidates import Candidate, costliest_first, find_candidates
 from torchtwin.diagnosis.protocol import CHECKED_STEPS, Reply
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import read_sources
 from torchtwin.diagnosis.source.project import Project
-from torchtwin.diagnosis.suspects import Suspect, costliest_first, find_suspects
 from torchtwin.diagnosis.trial import NeverTrainedError, Trial, cause_of
-from torchtwin.errors import ScriptError
+from torchtwin.errors import Notice, ScriptError
 from torchtwin.files import PathLike
 from torchtwin.results.diagnose import Breakdown, GpuView
 from torchtwin.twin import Twin, file
@@ -31,7 +31,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 4, 12
 @dataclass
 class Survey:
     script: Script
-    suspects: list[Suspect]
+    candidates: list[Candidate]
     """Costliest first."""
     step_ms: float
     breakdown: Breakdown | None
@@ -42,14 +42,14 @@ class Survey:
     timed: Trial
     on_fake_device: Trial | None
     """The watched run, if only that one had a device."""
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 class _Watched(NamedTuple):
     trial: Trial
     facts: Facts
     twin: Twin | None
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 class _Timed(NamedTuple):
@@ -73,26 +73,36 @@ def survey(script: Script, target: PathLike | None) -> Survey:
             raise
         timed, step_ms, warmed_up = _time(script, fake=True)
         warnings.append(
-            "The script needs a GPU, so it was timed on the fake device, which slows every operator."
+            Notice(
+                "timed-on-fake-device",
+                "The script needs a GPU, so it was timed on the fake device, which slows every operator.",
+            )
         )
-    suspects, profile = find_suspects(facts), timed.profile and host_costs.scaled(timed.profile, step_ms)
+    candidates, profile = find_candidates(facts), timed.profile and host_costs.scaled(timed.profile, step_ms)
     if profile is None:
-        warnings.append("The script ended too soon to be profiled, so the host's costs are unknown.")
+        warnings.append(
+            Notice(
+                "not-profiled", "The script ended too soon to be profiled, so the host's costs are unknown."
+            )
+        )
     else:
-        host_costs.charge(suspects, profile, step_ms)
+        host_costs.charge(candidates, profile, step_ms)
     view = None
     if twin is not None:
         loading_ms = profile.before_model_ms if profile and not timed.fake else 0.0
-        view = gpu_costs.charge(suspects, twin, gpu or gpu_costs.gpu_like(warmed_up.gpu), loading_ms)
-    if not facts.used_device and any(each.rule.device and each.cost_ms is None for each in suspects):
+        view = gpu_costs.charge(candidates, twin, gpu or gpu_costs.gpu_like(warmed_up.gpu), loading_ms)
+    if not facts.used_device and any(each.rule.device and each.cost_ms is None for each in candidates):
         warnings.append(
-            "The script used no GPU. Findings that cost time only on one are listed with no cost."
+            Notice(
+                "no-gpu-work",
+                "The script used no GPU. Findings that cost time only on one are listed with no cost.",
+            )
         )
-    kept = [each for each in suspects if (each.cost_ms or 0) >= each.match.least_share * step_ms]
+    kept = [each for each in candidates if (each.cost_ms or 0) >= each.match.least_share * step_ms]
     transfers_ms = view.transfers_ms if view and not warmed_up.gpu else 0.0
     return Survey(
         script=script,
-        suspects=costliest_first(kept),
+        candidates=costliest_first(kept),
         step_ms=step_ms,
         breakdown=host_costs.breakdown(profile, step_ms, transfers_ms) if profile else None,
         gpu_view=view,
@@ -118,7 +128,10 @@ def _watch(script: Script) -> _Watched:
     except ScriptError as error:
         watched = _watch_on(script, fake=False)
         watched.warnings.append(
-            f"The script failed on the fake device, so transfers have no cost: {cause_of(error)}"
+            Notice(
+                "fake-device-failed",
+                f"The script failed on the fake device, so transfers have no cost: {cause_of(error)}",
+            )
         )
         return watched
 
@@ -136,7 +149,9 @@ def _watch_on(script: Script, *, fake: bool) -> _Watched:
             with suppress(ScriptError):  # Without the recording, transfers just have no price.
                 recorded = trial.ask("record")
     twin = file.decode(recorded.twin, "the recording") if recorded.twin else None
-    return _Watched(trial, facts, twin, [f"Left out: {problem}" for problem in problems])
+    return _Watched(
+        trial, facts, twin, [Notice("file-left-out", f"Left out: {problem}") for problem in problems]
+    )
 
 
 def _time(script: Script, *, fake: bool) -> _Timed:

@@ -1,6 +1,6 @@
 """What a call moves between the host and the GPU."""
 
-from torchtwin.ops import Call, crosses_host_link
+from torchtwin.ops import Call, Wait, crosses_host_link, operator_of
 
 
 def on_device(call: Call) -> bool:
@@ -9,11 +9,11 @@ def on_device(call: Call) -> bool:
 
 def direction_of(call: Call) -> int:
     """1 for an upload, also of an index; -1 for a download; or else 0."""
-    tensors, name = call.input_tensors, call.stem
+    tensors, wait = call.input_tensors, operator_of(call).waits_for
     if tensors and crosses_host_link(call):
-        return 1 if tensors[-1 if name == "copy" else 0].device == "cpu" else -1
+        return 1 if tensors[-1 if call.stem == "copy" else 0].device == "cpu" else -1
     if not tensors or tensors[0].device == "cpu":
         return 0
-    if name in ("index", "index_put", "_index_put_impl"):
+    if wait is Wait.INDICES:
         return int(any(spec.device == "cpu" and spec.shape for spec in tensors[1:]))
-    return -(name in ("_local_scalar_dense", "item"))
+    return -(wait is Wait.VALUE)

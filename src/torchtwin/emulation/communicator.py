@@ -3,29 +3,29 @@
 import re
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from torchtwin.agent.torch_hooks import gpu_in_use
-from torchtwin.emulation import torch_private
 from torchtwin.emulation.exchange import Exchange, Header
-from torchtwin.emulation.host_clock import Flight
+from torchtwin.emulation.host_clock import PendingTransfer
+from torchtwin.emulation.rank_clocks import RankClocks
 from torchtwin.emulation.requests import Buffer, Part, Request, listed
-from torchtwin.emulation.schedule import Booking
+from torchtwin.emulation.schedule import ScheduledTransfer
 from torchtwin.emulation.values import Values
 from torchtwin.emulation.work import EmulatedWork
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError, first_line
 from torchtwin.hardware.network import Transfer
+from torchtwin.torch_private.modes import unseen
+from torchtwin.torch_private.tensors import raw
 
-if TYPE_CHECKING:
-    from torchtwin.emulation.world import Emulation
-
-_LONE_STAGE = (
+_LONE_STAGE = Notice(
+    "no-pipeline-bubbles",
     "sends and receives with absent ranks took only their time on the network, so pipeline bubbles are "
-    "missing. Give --peers a twin of the job to include them."
+    "missing. Give --peers a twin of the job to include them.",
 )
 _MOVED_AT_ONCE_BYTES = 2**18
 """Writing this much takes less than waking a thread to do it."""
@@ -42,9 +42,9 @@ _SAME_SIZE_EVERYWHERE = (
 
 class Communicator:
     def __init__(
-        self, emulation: "Emulation", position: int, ranks: tuple[int, ...], exchange: Exchange | None
+        self, clocks: RankClocks, position: int, ranks: tuple[int, ...], exchange: Exchange | None
     ) -> None:
-        self._emulation, self._clock, self._world = emulation, emulation.clock, emulation.world
+        self._clocks, self._clock, self._world = clocks, clocks.clock, clocks.world
         self._position, self._ranks, self._exchange = position, ranks, exchange
         self._layout = self._world.cluster.layout(ranks, self._world.size)
         self._values = Values(position, len(ranks), exchange)
@@ -61,34 +61,34 @@ class Communicator:
             layout = self._world.cluster.layout(ranks, self._world.size)
         nbytes = request.message_bytes(len(self._ranks))
         try:
-            transfer = self._emulation.network.transfer(request.kind, nbytes, layout)
+            transfer = self._clocks.network.transfer(request.kind, nbytes, layout)
         except TorchtwinError as error:
             raise self._clock.fail(str(error)) from None
         real = bool(self._exchange and (not paired or request.peer in self._exchange.positions))
         if paired and not real and not self._world.peers:
-            self._emulation.note(_LONE_STAGE)
-        self._clock.ledger.count(request.kind, nbytes, transfer.steady_s)
+            self._clocks.note(_LONE_STAGE)
+        self._clock.step_log.count(request.kind, nbytes, transfer.steady_s)
         data = _in_memory(request)
         on_gpu = bool(data and data.parts and data.tensors()[0].is_cuda)
         absent = min(self._absent, len(ranks) - 1)
         # When other real ranks and other stages arrive is known by the host's clock only.
         meets_others = real or (len(self._world.peers) > 1 if paired else self._has_stages)
         if data and on_gpu and not meets_others:
-            clock = self._emulation.device_clock(data.tensors()[0].get_device())
+            clock = self._clocks.device_clock(data.tensors()[0].get_device())
             if clock is not None:
                 return clock.issue(data, lane, transfer, absent, partial(self._write, data, on_gpu=False))
         if on_gpu or (request.kind == "barrier" and gpu_in_use() is not None):
             torch.cuda.current_stream().synchronize()
             issued = perf_counter()
-        flight = self._launch(request, transfer, lane, ranks, nbytes, issued, real)
-        self._move(flight, data, nbytes, issued, real, on_gpu)
+        pending = self._launch(request, transfer, lane, ranks, nbytes, issued, real)
+        self._move(pending, data, nbytes, issued, real, on_gpu)
         if request.blocking:
-            self._wait(flight, issued)
+            self._wait(pending, issued)
         return EmulatedWork(
             request,
-            partial(self._wait, flight),
-            partial(self._clock.poll, flight),
-            partial(self._future, request, flight),
+            partial(self._wait, pending),
+            partial(self._clock.poll, pending),
+            partial(self._future, request, pending),
         )
 
     def _launch(
@@ -100,35 +100,41 @@ class Communicator:
         nbytes: int,
         issued: float,
         real: bool,
-    ) -> Flight:
-        booking = Booking(request.kind, transfer, lane, issued)
-        flight = Flight(booking, f"rank {self._world.rank}'s {request.kind} of {nbytes:,} bytes")
-        flight.unpaid_s = 0.0 if request.blocking or real else min(transfer.cpu_s, transfer.steady_s)
-        peers, laggards = self._emulation.peers, self._emulation.laggards
+    ) -> PendingTransfer:
+        scheduled = ScheduledTransfer(request.kind, transfer, lane, issued)
+        pending = PendingTransfer(scheduled, f"rank {self._world.rank}'s {request.kind} of {nbytes:,} bytes")
+        pending.unpaid_s = 0.0 if request.blocking or real else min(transfer.cpu_s, transfer.steady_s)
+        peers, stragglers = self._clocks.peers, self._clocks.stragglers
         try:
             with self._clock.changed:
-                held = peers is not None and peers.join(booking, ranks, nbytes, issued, hold=not real)
+                held = peers is not None and peers.join(scheduled, ranks, nbytes, issued, hold=not real)
         except TorchtwinError as error:
             raise self._clock.fail(str(error)) from None
         if not (held or real):
             absent = min(self._absent, len(ranks) - 1)
-            booking.ready = issued + (laggards.lag(issued, absent) if laggards and absent else 0.0)
-        self._clock.launch(flight)
-        return flight
+            scheduled.ready = issued + (stragglers.lag(issued, absent) if stragglers and absent else 0.0)
+        self._clock.launch(pending)
+        return pending
 
     def _move(
-        self, flight: Flight, data: Request | None, nbytes: int, issued: float, real: bool, on_gpu: bool
+        self,
+        pending: PendingTransfer,
+        data: Request | None,
+        nbytes: int,
+        issued: float,
+        real: bool,
+        on_gpu: bool,
     ) -> None:
         if self._exchange and real:
             if data is None:
                 raise self._clock.fail(
-                    f"{flight.name} has a tensor with no memory, which cannot be exchanged."
+                    f"{pending.name} has a tensor with no memory, which cannot be exchanged."
                 )
-            laggards = self._emulation.laggards
-            issued += laggards.lag(issued, self._absent) if laggards and self._absent else 0.0
-            flight.moved = False
-            job = partial(self._exchange_data, self._exchange, flight, data, nbytes, issued, on_gpu)
-            self._exchange.run((flight.booking.lane, data.tag), job)
+            stragglers = self._clocks.stragglers
+            issued += stragglers.lag(issued, self._absent) if stragglers and self._absent else 0.0
+            pending.moved = False
+            job = partial(self._exchange_data, self._exchange, pending, data, nbytes, issued, on_gpu)
+            self._exchange.run((pending.scheduled.lane, data.tag), job)
             return
         if data and data.parts:
             write = partial(self._write, data, on_gpu)
@@ -136,33 +142,39 @@ class Communicator:
             if quick and not data.blocking:
                 write()
             else:
-                flight.move, flight.moved = write, False
-        if flight.unpaid_s or (flight.move and data and not data.blocking):
-            self._clock.tend(flight)
+                pending.move, pending.moved = write, False
+        if pending.unpaid_s or (pending.move and data and not data.blocking):
+            self._clock.tend(pending)
 
     def _write(self, data: Request, on_gpu: bool) -> None:
-        torch_private.unseen(partial(self._values.write, data))
+        unseen(partial(self._values.write, data))
         if on_gpu:
             torch.cuda.current_stream(data.tensors()[0].device).synchronize()
 
     def _exchange_data(
-        self, exchange: Exchange, flight: Flight, data: Request, nbytes: int, issued: float, on_gpu: bool
+        self,
+        exchange: Exchange,
+        pending: PendingTransfer,
+        data: Request,
+        nbytes: int,
+        issued: float,
+        on_gpu: bool,
     ) -> None:
         header = Header(self._describe(data, nbytes), issued)
         try:
             if data.kind in ("send", "recv"):
                 way: dict[str, Any] = {"peer": data.peer, "tag": data.tag, "sending": data.kind == "send"}
-                self._clock.release(flight, exchange.meet_peer(header, **way))
-                torch_private.unseen(partial(exchange.transfer, data.tensors()[0], **way))
+                self._clock.release(pending, exchange.meet_peer(header, **way))
+                unseen(partial(exchange.transfer, data.tensors()[0], **way))
             else:
-                self._clock.release(flight, exchange.meet(header))
+                self._clock.release(pending, exchange.meet(header))
                 self._write(data, on_gpu)
         except TorchtwinError as error:
             self._clock.fail(str(error))
         except Exception as error:
-            self._clock.fail(lost_touch(flight.name, error, self._world.timeout_s))
+            self._clock.fail(lost_touch(pending.name, error, self._world.timeout_s))
         else:
-            self._clock.mark_moved(flight)
+            self._clock.mark_moved(pending)
 
     def _describe(self, data: Request, nbytes: int) -> str:
         """What all the ranks must agree on."""
@@ -179,24 +191,24 @@ class Communicator:
             words.append(f"({getattr(data.reduction, 'op', data.reduction).name.lower()})")
         return " ".join(words)
 
-    def _wait(self, flight: Flight, began: float | None = None) -> None:
-        if not flight.awaited:
+    def _wait(self, pending: PendingTransfer, began: float | None = None) -> None:
+        if not pending.awaited:
             began = began or perf_counter()
-            self._clock.wait(flight)
-            flight.awaited = True
-            self._emulation.waited(began, perf_counter(), flight.booking.ended or began)
+            self._clock.wait(pending)
+            pending.awaited = True
+            self._clocks.waited(began, perf_counter(), pending.scheduled.ended or began)
 
-    def _future(self, request: Request, flight: Flight) -> "torch.futures.Future[Any]":
+    def _future(self, request: Request, pending: PendingTransfer) -> "torch.futures.Future[Any]":
         future = _WatchedFuture()
-        future.watch = partial(self._wait, flight)
+        future.watch = partial(self._wait, pending)
 
         def done(error: BaseException | None) -> None:
-            flight.done_at = perf_counter()
+            pending.done_at = perf_counter()
             future.set_exception(error) if error else future.set_result(request.results())
 
-        flight.on_done = done
-        self._emulation.expect_wait_after_backward(flight)
-        self._clock.tend(flight)
+        pending.on_done = done
+        self._clocks.expect_wait_after_backward(pending)
+        self._clock.tend(pending)
         return future
 
 
@@ -209,7 +221,7 @@ class _WatchedFuture(torch.futures.Future[Any]):
 
 
 def lost_touch(what: str, error: Exception, timeout_s: float) -> str:
-    cause = str(error).partition("\n")[0][:200]
+    cause = first_line(error)
     if re.search(r"time(d )?out", cause, re.IGNORECASE):
         return (
             f"{what} waited {timeout_s:g} s for another real rank, which never made that call. The ranks must "
@@ -224,7 +236,7 @@ def _in_memory(request: Request) -> Request | None:
 
     def plain(buffer: Buffer) -> Any:
         nonlocal whole
-        found = [torch_private.raw(tensor) for tensor in listed(buffer)]
+        found = [raw(tensor) for tensor in listed(buffer)]
         whole = whole and all(tensor is not None for tensor in found)
         return found[0] if isinstance(buffer, Tensor) else found
 

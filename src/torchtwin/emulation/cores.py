@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import torch
 
-from torchtwin.agent.patches import Undo
+from torchtwin.patches import Undo
 
 
 def confine(cores: float, place: int | None) -> Undo:

@@ -18,21 +18,21 @@ from typing import Any
 import torch
 from torch.cuda import Event, Stream
 
-from torchtwin.agent.patches import replace
-from torchtwin.emulation.laggards import Laggards
-from torchtwin.emulation.ledger import Ledger, overlaps
 from torchtwin.emulation.requests import Request
 from torchtwin.emulation.schedule import busy_links
 from torchtwin.emulation.settings import Split
+from torchtwin.emulation.step_log import StepLog, overlaps
+from torchtwin.emulation.stragglers import Stragglers
 from torchtwin.emulation.timer_kernels import Stamps, TimerKernels
 from torchtwin.emulation.work import EmulatedWork
 from torchtwin.hardware.network import Transfer
+from torchtwin.patches import replace
 
 AfterBackward = Callable[[Callable[[], None], Callable[[], None]], None]
 
 
 @dataclass
-class DeviceLap:
+class DeviceStep:
     """What a GPU was given in one step."""
 
     kernels: TimerKernels
@@ -47,9 +47,9 @@ class DeviceLap:
     def is_over(self) -> bool:
         return self.end is not None and self.kernels.read(self.end) is not None
 
-    def split(self, on_host: Ledger) -> Split:
+    def split(self, on_host: StepLog) -> Split:
         """Once it is over, and together with what the host timed."""
-        ledger = deepcopy(on_host)
+        step_log = deepcopy(on_host)
 
         def time(stamps: Stamps | None) -> float:
             return (stamps and self.kernels.read(stamps)) or math.inf
@@ -57,16 +57,16 @@ class DeviceLap:
         communicating = []
         for stamps, is_in_the_way in self.transfers:
             begin, due, end = (time(stamps.after(count)) for count in range(3))
-            ledger.transfers.append((begin, due))
+            step_log.transfers.append((begin, due))
             communicating.append((begin, end))
             if is_in_the_way:
-                ledger.stalls.append((begin, end))
+                step_log.stalls.append((begin, end))
         # A wait may as well be for a batch's upload, or for FSDP's copies.
-        ledger.stalls += overlaps([(time(begin), time(end)) for begin, end in self.waits], communicating)
+        step_log.stalls += overlaps([(time(begin), time(end)) for begin, end in self.waits], communicating)
         stretches = [(time(stamps), time(stamps.after(1))) for stamps in self.stretches]
-        ledger.stalls += stretches
-        ledger.absences += stretches
-        return ledger.split(time(self.begin), time(self.end))
+        step_log.stalls += stretches
+        step_log.absences += stretches
+        return step_log.split(time(self.begin), time(self.end))
 
 
 @dataclass
@@ -78,12 +78,12 @@ class _Lane:
 
 
 class DeviceClock:
-    def __init__(self, device: int, after_backward: AfterBackward, laggards: Laggards | None) -> None:
+    def __init__(self, device: int, after_backward: AfterBackward, stragglers: Stragglers | None) -> None:
         self.device, self._after_backward = device, after_backward
-        self._laggards, self._absent = laggards, 0
+        self._stragglers, self._absent = stragglers, 0
         self._kernels, self._lock = TimerKernels(device), threading.RLock()
         self._computing = torch.cuda.default_stream(device)
-        self._lap = DeviceLap(self._kernels, self._stamp(self._computing))
+        self._lap = DeviceStep(self._kernels, self._stamp(self._computing))
         self._resumed = self._lap.begin
         """Since when the stream that computes has neither waited nor been stretched."""
         self._lanes: dict[Hashable, _Lane] = {}
@@ -99,11 +99,11 @@ class DeviceClock:
         self._unwatch()
         torch.cuda.synchronize(self.device)
 
-    def lap(self) -> DeviceLap:
+    def lap(self) -> DeviceStep:
         """End a step. The stream that is current between steps is taken to be the one that computes."""
         self._stretch()
         self._computing = torch.cuda.current_stream(self.device)
-        lap, self._lap = self._lap, DeviceLap(self._kernels, self._stamp(self._computing))
+        lap, self._lap = self._lap, DeviceStep(self._kernels, self._stamp(self._computing))
         lap.end = self._resumed = self._lap.begin
         return lap
 
@@ -181,15 +181,17 @@ class DeviceClock:
 
     def _resume(self, stamps: Stamps) -> None:
         self._resumed = stamps
-        if self._laggards:
-            self._laggards.draw_again()
+        if self._stragglers:
+            self._stragglers.draw_again()
 
     def _stretch(self) -> None:
-        if not (self._laggards and self._absent) or torch.cuda.is_current_stream_capturing():
+        if not (self._stragglers and self._absent) or torch.cuda.is_current_stream_capturing():
             return
         is_idle = self._computing.query()
         with self._lock:
-            stamps = self._kernels.stretch(self._computing, self._resumed, self._laggards.share(self._absent))
+            stamps = self._kernels.stretch(
+                self._computing, self._resumed, self._stragglers.share(self._absent)
+            )
         self._lap.stretches.append(stamps)
         self._resumed = stamps.after(1)
         if is_idle:  # the host sets the pace here, so it is the one to hold up

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtwin.emulation import torch_private
 from torchtwin.errors import TorchtwinError
+from torchtwin.torch_private import distributed
 
 _HEADER_BYTES = 256
 _PIECES_TAG = 2**30
@@ -30,13 +30,13 @@ class Exchange:
     """Its operations block, so they run on threads of their own, one for each lane: see `run`."""
 
     def __init__(
-        self, store: torch_private.Store, ranks: dict[int, int], position: int, timeout_s: float
+        self, store: distributed.Store, ranks: dict[int, int], position: int, timeout_s: float
     ) -> None:
         """`ranks` gives the global rank at each real position of the group."""
         self.positions = tuple(sorted(ranks))
         self._ranks, self._position = ranks, position
         self._timeout = timedelta(seconds=timeout_s)
-        self._gloo = torch_private.local_gloo(store, self._index(position), len(ranks), self._timeout)
+        self._gloo = distributed.local_gloo(store, self._index(position), len(ranks), self._timeout)
         self._lanes: dict[Hashable, queue.SimpleQueue[Callable[[], None]]] = {}
 
     def run(self, lane: Hashable, job: Callable[[], None]) -> None:

@@ -13,8 +13,8 @@ from time import perf_counter, thread_time
 
 import numpy as np
 
-from torchtwin.emulation.ledger import Ledger
-from torchtwin.emulation.schedule import Booking, Schedule
+from torchtwin.emulation.schedule import Schedule, ScheduledTransfer
+from torchtwin.emulation.step_log import StepLog
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.clusters import Cluster
 
@@ -25,10 +25,10 @@ _LONGEST_NAP_S = 0.5
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class PendingTransfer:
     """A transfer under way, with all that must be over before it is."""
 
-    booking: Booking
+    scheduled: ScheduledTransfer
     name: str
     move: Callable[[], None] | None = None
     """Writes its results. Whoever gets to it first takes it."""
@@ -40,85 +40,85 @@ class Flight:
     on_done: Callable[[BaseException | None], None] | None = None
 
     def is_done(self, now: float) -> bool:
-        return self.booking.ended is not None and self.moved and self.unpaid_s <= 0 and now >= self.paid_at
+        return self.scheduled.ended is not None and self.moved and self.unpaid_s <= 0 and now >= self.paid_at
 
 
 class HostClock:
     def __init__(self, cluster: Cluster, on_failure: Callable[[TorchtwinError], None] | None) -> None:
-        self.ledger = Ledger()
+        self.step_log = StepLog()
         self.changed = threading.Condition()
-        """Guards the schedule and every flight."""
+        """Guards the schedule and every pending."""
         self._schedule = Schedule(cluster, self._enter)
-        self._tended: dict[Flight, None] = {}
+        self._tended: dict[PendingTransfer, None] = {}
         self._on_failure = on_failure
         self._failure: TorchtwinError | None = None
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def launch(self, flight: Flight) -> None:
+    def launch(self, pending: PendingTransfer) -> None:
         with self.changed:
-            self._schedule.add(flight.booking)
+            self._schedule.add(pending.scheduled)
             self._schedule.advance(perf_counter())
             if self._tended:
                 self.changed.notify_all()
 
-    def tend(self, flight: Flight) -> None:
+    def tend(self, pending: PendingTransfer) -> None:
         """Have the background thread see to it."""
         with self.changed:
-            self._tended[flight] = None
+            self._tended[pending] = None
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="torchtwin network", daemon=True)
                 self._thread.start()
             self.changed.notify_all()
 
-    def release(self, flight: Flight, ready: float) -> None:
+    def release(self, pending: PendingTransfer, ready: float) -> None:
         with self.changed:
-            flight.booking.ready = ready
+            pending.scheduled.ready = ready
             self.changed.notify_all()
 
-    def mark_moved(self, flight: Flight) -> None:
+    def mark_moved(self, pending: PendingTransfer) -> None:
         with self.changed:
-            flight.moved = True
+            pending.moved = True
             self._schedule.advance(perf_counter())
             self.changed.notify_all()
 
-    def poll(self, flight: Flight) -> bool:
+    def poll(self, pending: PendingTransfer) -> bool:
         with self.changed:
             self._schedule.advance(now := perf_counter())
-            return flight.is_done(now)
+            return pending.is_done(now)
 
-    def wait(self, flight: Flight) -> None:
+    def wait(self, pending: PendingTransfer) -> None:
         with self.changed:
-            move, flight.move = flight.move, None
-            if flight.unpaid_s > 0:
+            move, pending.move = pending.move, None
+            if pending.unpaid_s > 0:
                 # Nothing competes with the transport for the CPU now, so there is no need to spend it.
-                flight.paid_at, flight.unpaid_s = perf_counter() + flight.unpaid_s, 0.0
+                pending.paid_at, pending.unpaid_s = perf_counter() + pending.unpaid_s, 0.0
         if move:
-            self._move(flight, move)
+            self._move(pending, move)
         with self.changed:
             while True:
                 due = self._schedule.advance(now := perf_counter())
-                if flight.is_done(now):
-                    done, flight.on_done = flight.on_done, None
+                if pending.is_done(now):
+                    done, pending.on_done = pending.on_done, None
                     break
-                if due == math.inf and flight.moved and flight.booking.ended is None:
+                if due == math.inf and pending.moved and pending.scheduled.ended is None:
                     self.fail(
-                        f"{flight.name} would wait for ever: in the --peers twin, the other ranks are "
+                        f"{pending.name} would wait for ever: in the --peers twin, the other ranks are "
                         "themselves waiting for this one. Capture the twin again from this same script."
                     )
                 if self._failure:
                     raise self._failure
-                due = min(due, flight.paid_at if flight.paid_at > now else math.inf)
+                due = min(due, pending.paid_at if pending.paid_at > now else math.inf)
                 if due - now > _SPIN_S:
                     self.changed.wait(min(due - now - _SPIN_S, _LONGEST_NAP_S))
         if done:
             done(None)
 
-    def take_ledger(self, now: float) -> Ledger:
+    def take_step_log(self, now: float) -> StepLog:
         with self.changed:
             self._schedule.advance(now)
-            ledger, self.ledger = self.ledger, Ledger()
-            return ledger
+            step_log, self.step_log = self.step_log, StepLog()
+            return step_log
 
     def fail(self, message: str) -> TorchtwinError:
         """From now on, every wait raises."""
@@ -137,10 +137,10 @@ class HostClock:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout=5)
 
-    def _enter(self, booking: Booking, started: float, ended: float) -> None:
-        self.ledger.transfers.append((started, ended))
-        if booking.ready and booking.ready > booking.issued:
-            self.ledger.absences.append((booking.issued, booking.ready))
+    def _enter(self, scheduled: ScheduledTransfer, started: float, ended: float) -> None:
+        self.step_log.transfers.append((started, ended))
+        if scheduled.ready and scheduled.ready > scheduled.issued:
+            self.step_log.absences.append((scheduled.issued, scheduled.ready))
 
     def _serve(self) -> None:
         burner, charged_at = _Burner(), thread_time()
@@ -162,43 +162,43 @@ class HostClock:
     def _charge(self, spent: float, now: float) -> float:
         """Pay CPU time off, and give what is due by the next tick. A transfer uses it evenly while it runs."""
         owed = 0.0
-        for flight in self._tended:
-            booking = flight.booking
-            if flight.unpaid_s > 0 and booking.started is not None:
-                paid = min(spent, flight.unpaid_s)
-                spent, flight.unpaid_s = spent - paid, flight.unpaid_s - paid
-                if flight.unpaid_s < _CPU_TICK_S / 20:
-                    flight.unpaid_s = 0.0
-                ahead = max(0.0, 1 - (now + _CPU_TICK_S - booking.started) / max(booking.alone_s, 1e-9))
-                due = flight.unpaid_s - ahead * booking.transfer.cpu_s
+        for pending in self._tended:
+            scheduled = pending.scheduled
+            if pending.unpaid_s > 0 and scheduled.started is not None:
+                paid = min(spent, pending.unpaid_s)
+                spent, pending.unpaid_s = spent - paid, pending.unpaid_s - paid
+                if pending.unpaid_s < _CPU_TICK_S / 20:
+                    pending.unpaid_s = 0.0
+                ahead = max(0.0, 1 - (now + _CPU_TICK_S - scheduled.started) / max(scheduled.alone_s, 1e-9))
+                due = pending.unpaid_s - ahead * scheduled.transfer.cpu_s
                 # Time goes on while it pays, so it would never rest if it paid every trifle at once.
                 owed += due if due > _CPU_TICK_S / 4 or not ahead else 0.0
         return owed
 
     def _next_chore(self, now: float) -> Callable[[], None] | None:
-        for flight in list(self._tended):
-            if move := flight.move:
-                flight.move = None
-                return partial(self._move, flight, move)
-            if flight.is_done(now) or self._failure:
-                del self._tended[flight]
-                done, flight.on_done = flight.on_done, None
+        for pending in list(self._tended):
+            if move := pending.move:
+                pending.move = None
+                return partial(self._move, pending, move)
+            if pending.is_done(now) or self._failure:
+                del self._tended[pending]
+                done, pending.on_done = pending.on_done, None
                 if done:
                     return partial(done, self._failure)
         return None
 
-    def _move(self, flight: Flight, move: Callable[[], None]) -> None:
+    def _move(self, pending: PendingTransfer, move: Callable[[], None]) -> None:
         move()
-        self.mark_moved(flight)
+        self.mark_moved(pending)
 
     def _nap(self, now: float, due: float) -> float | None:
         if not self._tended:
             return None
-        for flight in self._tended:
-            if flight.unpaid_s > 0 and flight.booking.started is not None:
+        for pending in self._tended:
+            if pending.unpaid_s > 0 and pending.scheduled.started is not None:
                 due = min(due, now + _CPU_TICK_S)
-            elif flight.paid_at > now:
-                due = min(due, flight.paid_at)
+            elif pending.paid_at > now:
+                due = min(due, pending.paid_at)
         return min(due - now, _LONGEST_NAP_S)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.patches import Function, Patches, returning
+from torchtwin.patches import Function, Patches, returning
 
 
 def start_only(patches: Patches, rank: int, launching: Callable[[int, int], None] = lambda *_: None) -> None:

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchtwin.agent.patches import Function, Patches
+from torchtwin.errors import Notice
+from torchtwin.patches import Function, Patches
 
-Note = Callable[[str], None]
+Note = Callable[[Notice], None]
 
 
 def stand_in_for_sources(patches: Patches, real_ranks: tuple[int, ...], note: Note) -> None:
@@ -30,7 +31,10 @@ def stand_in_for_sources(patches: Patches, real_ranks: tuple[int, ...], note: No
             if source in real_ranks:
                 return original(*args, **kwargs)
             note(
-                f"{original.__name__} from absent rank {source} left this rank with the objects that it had."
+                Notice(
+                    "absent-source",
+                    f"{original.__name__} from absent rank {source} left this rank with the objects that it had.",
+                )
             )
             if original.__name__ == "recv_object_list":
                 data, _ = c10d._object_to_tensor(arguments["object_list"], "cpu", group)
@@ -51,7 +55,12 @@ def stand_in_for_sources(patches: Patches, real_ranks: tuple[int, ...], note: No
 
 def _consolidate_own_shard(patches: Patches, note: Note) -> None:
     def consolidate(optimizer: Any, to: int = 0) -> None:
-        note("consolidate_state_dict gave only this rank's share of the optimizer's state, and took no time.")
+        note(
+            Notice(
+                "partial-optimizer-state",
+                "consolidate_state_dict gave only this rank's share of the optimizer's state, and took no time.",
+            )
+        )
         shards = [
             {"state": {}, "param_groups": [{"params": range(len(group["params"]))} for group in groups]}
             for groups in optimizer._partition_parameters()
@@ -74,7 +83,10 @@ def skip_sharded_checkpoints(patches: Patches, note: Note) -> None:
                 if kwargs.get("no_dist") or not dist.is_initialized():
                     return save(*args, **kwargs)
                 note(
-                    "torch.distributed.checkpoint wrote nothing, because the absent ranks' shards do not exist."
+                    Notice(
+                        "checkpoint-skipped",
+                        "torch.distributed.checkpoint wrote nothing, because the absent ranks' shards do not exist.",
+                    )
                 )
                 return saver.Metadata({})
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torchtwin.emulation.peer_scripts import Action
-from torchtwin.emulation.schedule import Booking
+from torchtwin.emulation.schedule import ScheduledTransfer
 from torchtwin.emulation.settings import World
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.network import Network
@@ -19,7 +19,7 @@ Channel = tuple[bool, tuple[int, ...]]
 
 
 @dataclass(eq=False)
-class _Meeting:
+class _PendingCollective:
     missing: set[int]
     ready: float = 0.0
     ended: float | None = None
@@ -34,7 +34,7 @@ class _Stage:
     steps: int = 0
     position: int = 0
     computed: bool = False
-    meetings: dict[int, _Meeting] = field(default_factory=dict)
+    collectives: dict[int, _PendingCollective] = field(default_factory=dict)
 
 
 class Peers:
@@ -52,7 +52,7 @@ class Peers:
             if action.ranks:
                 self._expected.setdefault(_channel(action.kind, action.ranks), []).append(action)
         self._posted = Counter[tuple[int, Channel]]()
-        self._meetings: dict[tuple[Channel, int], _Meeting] = {}
+        self._pending: dict[tuple[Channel, int], _PendingCollective] = {}
         self._free_at: dict[Channel, float] = {}
         self._random = random.Random(0)
         self._real_steps = 0
@@ -66,12 +66,14 @@ class Peers:
         self._real_steps += 1
         self._play()
 
-    def join(self, booking: Booking, ranks: tuple[int, ...], nbytes: int, now: float, *, hold: bool) -> bool:
+    def join(
+        self, scheduled: ScheduledTransfer, ranks: tuple[int, ...], nbytes: int, now: float, *, hold: bool
+    ) -> bool:
         """Enter a call of the real rank, if the twin has it. With `hold`, it is ready when the peers are."""
-        channel = _channel(booking.operation, ranks)
+        channel = _channel(scheduled.operation, ranks)
         expected = self._expected.get(channel, [])
         action = expected[self._posted[self._world.rank, channel] % len(expected)] if expected else None
-        if action is None or action.kind != booking.operation:
+        if action is None or action.kind != scheduled.operation:
             return False
         if action.nbytes != nbytes and channel[0]:
             raise TorchtwinError(
@@ -80,18 +82,18 @@ class Peers:
             )
         if action.nbytes != nbytes:
             return False
-        meeting = self._meeting(self._world.rank, channel)
+        collective = self._next_collective(self._world.rank, channel)
 
         def release(ready: float) -> None:
             if hold:
-                booking.ready = ready
+                scheduled.ready = ready
 
         def ended(moment: float) -> None:
-            meeting.ended = moment
+            collective.ended = moment
             self._play()
 
-        meeting.release, booking.on_end = release, ended
-        self._arrive(self._world.rank, meeting, action, now)
+        collective.release, scheduled.on_end = release, ended
+        self._arrive(self._world.rank, collective, action, now)
         self._play()
         return True
 
@@ -109,43 +111,43 @@ class Peers:
                 stage.clock += action.compute_s * self._pace * stage.slowness * luck
                 stage.computed = True
             if action.kind == "wait":
-                ended = stage.meetings[action.awaited].ended
+                ended = stage.collectives[action.awaited].ended
                 if ended is None:
                     break
                 stage.clock = max(stage.clock, ended)
             elif action.kind == "end":
                 stage.steps += 1
             else:
-                meeting = self._meeting(rank, _channel(action.kind, action.ranks))
-                stage.meetings[stage.position] = meeting
-                self._arrive(rank, meeting, action, stage.clock)
+                collective = self._next_collective(rank, _channel(action.kind, action.ranks))
+                stage.collectives[stage.position] = collective
+                self._arrive(rank, collective, action, stage.clock)
             stage.position, stage.computed, moved = (stage.position + 1) % len(stage.script), False, True
         return moved
 
-    def _meeting(self, rank: int, channel: Channel) -> _Meeting:
+    def _next_collective(self, rank: int, channel: Channel) -> _PendingCollective:
         key = (channel, self._posted[rank, channel])
         self._posted[rank, channel] += 1
-        if key not in self._meetings:
+        if key not in self._pending:
             # Members outside this pipeline do the same work as one inside it, and so come at the same time.
-            self._meetings[key] = _Meeting(set(channel[1]) & set(self._world.peers))
-        meeting = self._meetings[key]
-        if meeting.missing == {rank}:
-            del self._meetings[key]
-        return meeting
+            self._pending[key] = _PendingCollective(set(channel[1]) & set(self._world.peers))
+        collective = self._pending[key]
+        if collective.missing == {rank}:
+            del self._pending[key]
+        return collective
 
-    def _arrive(self, rank: int, meeting: _Meeting, action: Action, moment: float) -> None:
-        meeting.missing.discard(rank)
-        meeting.ready = max(meeting.ready, moment)
-        if meeting.missing:
+    def _arrive(self, rank: int, collective: _PendingCollective, action: Action, moment: float) -> None:
+        collective.missing.discard(rank)
+        collective.ready = max(collective.ready, moment)
+        if collective.missing:
             return
-        if meeting.release:
-            meeting.release(meeting.ready)
+        if collective.release:
+            collective.release(collective.ready)
             return
         channel = _channel(action.kind, action.ranks)
         layout = self._world.cluster.layout(action.ranks, self._world.size)
         transfer = self._network.transfer(action.kind, action.nbytes, layout)
-        start = max(meeting.ready, self._free_at.get(channel, 0.0))
-        meeting.ended = self._free_at[channel] = start + transfer.steady_s
+        start = max(collective.ready, self._free_at.get(channel, 0.0))
+        collective.ended = self._free_at[channel] = start + transfer.steady_s
 
 
 def _channel(kind: str, ranks: tuple[int, ...]) -> Channel:

@@ -9,15 +9,17 @@ from time import perf_counter
 import torch
 
 from torchtwin.agent.link import Link
-from torchtwin.agent.patches import Patches
 from torchtwin.agent.plan import Plan
 from torchtwin.agent.plugin import Plugin
 from torchtwin.agent.steps import Boundary, Change
 from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.emulation.launchers import start_only
+from torchtwin.emulation.rank_clocks import TimedStep
 from torchtwin.emulation.settings import RANK_VARIABLE, Run
-from torchtwin.emulation.world import Emulation, Lap
-from torchtwin.fake_cuda.failures import needs_a_gpu
+from torchtwin.emulation.world import Emulation
+from torchtwin.errors import Notice
+from torchtwin.patches import Patches
+from torchtwin.torch_private.failures import needs_a_gpu
 
 _FEWEST_STEPS = 3
 
@@ -33,7 +35,7 @@ class RealRank(Plugin):
         self._emulation = Emulation(
             world, lambda error: link.send_last("gave_up", str(error)), self._joined, link.folder / "store"
         )
-        self._laps: deque[Lap] = deque()
+        self._laps: deque[TimedStep] = deque()
         self._process: int | None = None
         self._began = self._is_warm = False
         self._measuring_since, self._measured, self._notes_sent = perf_counter(), 0, 0
@@ -105,9 +107,12 @@ class RealRank(Plugin):
         device = "CPU" if (gpu := gpu_in_use()) is None else torch.cuda.get_device_name(gpu)
         if target and Path(target).stem.partition("-")[0].lower() not in device.lower():
             self._emulation.note(
-                f"compute ran on this machine's {device}, not on the cluster's {target}, so the step and the share "
-                "of communication in it will differ there. `torchtwin capture --fake` and `torchtwin estimate "
-                "--cluster` predict those."
+                Notice(
+                    "other-device",
+                    f"compute ran on this machine's {device}, not on the cluster's {target}, so the step and the share "
+                    "of communication in it will differ there. `torchtwin capture --fake` and `torchtwin estimate "
+                    "--cluster` predict those.",
+                )
             )
 
     def _send(self, kind: str, body: object = None) -> None:

@@ -24,7 +24,7 @@ def busy_links(operation: str, transfer: Transfer) -> dict[Hashable, float]:
 
 
 @dataclass(eq=False, slots=True)
-class Booking:
+class ScheduledTransfer:
     operation: str
     transfer: Transfer
     lane: Hashable
@@ -41,11 +41,11 @@ class Booking:
 @dataclass(slots=True)
 class _Lane:
     free: int
-    waiting: deque[Booking] = field(default_factory=deque)
+    waiting: deque[ScheduledTransfer] = field(default_factory=deque)
 
 
 class Schedule:
-    def __init__(self, cluster: Cluster, ended: Callable[[Booking, float, float], None]) -> None:
+    def __init__(self, cluster: Cluster, ended: Callable[[ScheduledTransfer, float, float], None]) -> None:
         links = {"intra": cluster.intra_node, "inter": cluster.inter_node}
         bursts: dict[Hashable, float] = {
             (name, direction): link.burst / link.bandwidth
@@ -53,17 +53,17 @@ class Schedule:
             for direction in ("in", "out")
             if link and link.burst
         }
-        self._links = SharedLinks[Booking](bursts)
+        self._links = SharedLinks[ScheduledTransfer](bursts)
         self._width = _GLOO_WORKERS if cluster.library == "gloo" else 1
         self._lanes: dict[Hashable, _Lane] = {}
         self._crowded: dict[Hashable, _Lane] = {}
         self._ended = ended
 
-    def add(self, booking: Booking) -> None:
-        if booking.lane not in self._lanes:
-            self._lanes[booking.lane] = _Lane(1 if booking.operation in _DIRECTIONS else self._width)
-        self._crowded[booking.lane] = lane = self._lanes[booking.lane]
-        lane.waiting.append(booking)
+    def add(self, scheduled: ScheduledTransfer) -> None:
+        if scheduled.lane not in self._lanes:
+            self._lanes[scheduled.lane] = _Lane(1 if scheduled.operation in _DIRECTIONS else self._width)
+        self._crowded[scheduled.lane] = lane = self._lanes[scheduled.lane]
+        lane.waiting.append(scheduled)
 
     def advance(self, now: float) -> float:
         """Start and end all that is due, and say when the next thing is."""
@@ -76,24 +76,24 @@ class Schedule:
             end = self._links.next_end()
             if min(start, end) > now:
                 return min(start, end)
-            for booking, moment in self._links.advance(min(start, end)):
-                self._end(booking, moment)
+            for scheduled, moment in self._links.advance(min(start, end)):
+                self._end(scheduled, moment)
             if start < end:
                 self._start(key)
 
     def _start(self, key: Hashable) -> None:
         lane = self._lanes[key]
-        booking = lane.waiting.popleft()
+        scheduled = lane.waiting.popleft()
         lane.free -= 1
         if not lane.waiting:
             del self._crowded[key]
-        transfer, busy = booking.transfer, busy_links(booking.operation, booking.transfer)
-        booking.started = self._links.now
-        booking.alone_s = self._links.start(booking, transfer.seconds, busy)
+        transfer, busy = scheduled.transfer, busy_links(scheduled.operation, scheduled.transfer)
+        scheduled.started = self._links.now
+        scheduled.alone_s = self._links.start(scheduled, transfer.seconds, busy)
 
-    def _end(self, booking: Booking, moment: float) -> None:
-        booking.ended = moment
-        self._lanes[booking.lane].free += 1
-        self._ended(booking, booking.started or moment, moment)
-        if booking.on_end:
-            booking.on_end(moment)
+    def _end(self, scheduled: ScheduledTransfer, moment: float) -> None:
+        scheduled.ended = moment
+        self._lanes[scheduled.lane].free += 1
+        self._ended(scheduled, scheduled.started or moment, moment)
+        if scheduled.on_end:
+            scheduled.on_end(moment)

@@ -14,7 +14,7 @@ from torchtwin.agent.link import Message
 from torchtwin.agent.script import Script
 from torchtwin.emulation.settings import RANK_VARIABLE, Run, Split, World
 from torchtwin.emulation.torchrun import without_torchrun
-from torchtwin.errors import ScriptError
+from torchtwin.errors import Notice, ScriptError
 
 _GRACE_S = 1.5
 """For the other ranks to have their say, once one has stopped."""
@@ -32,7 +32,7 @@ class Report:
     warm_up: list[Split] = field(default_factory=list)
     phases: list[list[Split]] = field(default_factory=list)
     """The steps after the warm-up, in runs of one kind."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[Notice] = field(default_factory=list)
     joined: bool = False
     stopped: bool = False
     """By us, before the script's own end."""
@@ -50,7 +50,7 @@ class Report:
         elif message.kind == "warm" or (message.kind == "restart" and self.phases):
             self.phases.append([])
         elif message.kind == "note":
-            self.notes.append(message.read(str))
+            self.notes.append(message.read(Notice))
         elif message.kind == "ended":
             census = message.read(Census)
             self.shortage = census.shortage(census.skip + 1)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchtwin.agent.patches import Function, Patches
 from torchtwin.ops import TensorSpec, tensor_spec
+from torchtwin.patches import Function, Patches
 
 _MODULE = "torch.distributed.pipelining.stage"
 

@@ -5,15 +5,16 @@ when compute takes the GPU to its power limit. They are PTX, which the driver co
 GPU, so no toolkit is needed.
 """
 
-import ctypes
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cuda.bindings import driver
 from numpy.typing import NDArray
+
+from torchtwin.errors import first_line
 
 _WHOLE_LINK = 512
 _STAMPS_A_PAGE = 2**17
@@ -112,21 +113,18 @@ class TimerKernels:
     """For one GPU, and one thread at a time. Making it raises OSError where there is no NVIDIA driver."""
 
     def __init__(self, device: int) -> None:
-        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         self._demands = torch.zeros(1, dtype=torch.int64, device=device)
         self._pages: list[torch.Tensor] = []
         """None is given back, since a kernel may still be about to write to it."""
         self._free = Stamps(np.zeros(0, np.int64), 0, 0)
-        handle, self._context, module = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
-        self._kernels = {name: ctypes.c_void_p() for name in ("stamp", "transfer", "stretch")}
-        self._call("cuDeviceGet", ctypes.byref(handle), device)
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), handle)
-        self._call("cuModuleLoadData", ctypes.byref(module), PTX.encode())
-        for name, kernel in self._kernels.items():
-            self._call("cuModuleGetFunction", ctypes.byref(kernel), module, f"torchtwin_{name}".encode())
-        self._arguments = (ctypes.c_uint64 * 5)()
-        first = ctypes.addressof(self._arguments)
-        self._pointers = (ctypes.c_void_p * 5)(*range(first, first + 40, 8))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, device))
+        module = self._call(driver.cuModuleLoadData, PTX.encode() + b"\0")
+        self._kernels = {
+            name: self._call(driver.cuModuleGetFunction, module, f"torchtwin_{name}".encode())
+            for name in ("stamp", "transfer", "stretch")
+        }
+        self._arguments = np.zeros(5, np.uint64)
+        self._pointers = self._arguments.ctypes.data + 8 * np.arange(5, dtype=np.uint64)
         stream = torch.cuda.current_stream(device)
         # Launching a kernel for the first time can wait for the whole GPU, so that is done now.
         trial = self.stamp(stream, room=3)
@@ -180,17 +178,26 @@ class TimerKernels:
         return stamps
 
     def _launch(self, kernel: str, stream: torch.cuda.Stream, *arguments: int) -> None:
-        self._arguments[: len(arguments)] = list(arguments)
-        handle = ctypes.c_void_p(stream.cuda_stream)
-        self._call("cuLaunchKernel", self._kernels[kernel], 1, 1, 1, 1, 1, 1, 0, handle, self._pointers, None)
+        self._arguments[: len(arguments)] = arguments
+        one_thread, pointers = (1, 1, 1, 1, 1, 1), self._pointers.ctypes.data
+        self._call(
+            driver.cuLaunchKernel, self._kernels[kernel], *one_thread, 0, stream.cuda_stream, pointers, 0
+        )
 
-    def _call(self, name: str, *arguments: object) -> None:
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         # Autograd's threads may have no context yet, and the script's current GPU may be another.
-        if self._context:
-            self._driver.cuCtxPushCurrent_v2(self._context)
-            status = getattr(self._driver, name)(*arguments)
-            self._driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-        else:
-            status = getattr(self._driver, name)(*arguments)
-        if status:
-            raise OSError(f"{name} failed with CUDA error {status}")
+        _checked(driver.cuCtxPushCurrent, self._context)
+        try:
+            return _checked(function, *arguments)
+        finally:
+            driver.cuCtxPopCurrent()
+
+
+def _checked(function: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:
+        raise OSError(f"there is no NVIDIA driver: {first_line(error)}") from error
+    if status:
+        raise OSError(f"{function.__name__} failed with {status!r}")
+    return results[0] if results else None

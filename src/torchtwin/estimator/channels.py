@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.hardware.clusters import Cluster, Layout
 from torchtwin.ops import Collective
 from torchtwin.twin import Group, Interned
@@ -65,7 +65,7 @@ class Topology(NamedTuple):
     """Ranks that do the same at every moment. The first of each stands for the others."""
     channels: list[Channel]
     """Those of the ranks that stand for others."""
-    notes: list[str]
+    notes: list[Notice]
 
 
 class _Wire(NamedTuple):
@@ -109,7 +109,7 @@ def topology(members: Sequence[Member], cluster: Cluster, world_size: int) -> To
     return Topology(cohorts, list(channels.values()), notes)
 
 
-def _wires(members: Sequence[Member], world_size: int) -> tuple[list[_Wire], list[str]]:
+def _wires(members: Sequence[Member], world_size: int) -> tuple[list[_Wire], list[Notice]]:
     everyone, sets = tuple(range(world_size)), Interned[tuple[int, ...]]()
     numbers: dict[int, int] = {}
 
@@ -145,11 +145,17 @@ def _wires(members: Sequence[Member], world_size: int) -> tuple[list[_Wire], lis
     guessed = {number_of(group) for _, _, group in uses if not group.ranks}
     if guessed:
         notes.append(
-            "The input does not say who is in some process groups. They are taken to hold every rank."
+            Notice(
+                "group-guessed",
+                "The input does not say who is in some process groups. They are taken to hold every rank.",
+            )
         )
     if anonymous:
         notes.append(
-            "The input does not say whom sends and receives are with, so no pipeline bubble is shown."
+            Notice(
+                "peers-unknown",
+                "The input does not say whom sends and receives are with, so no pipeline bubble is shown.",
+            )
         )
     present = {member.rank for member in members}
     for wire in wires.values():

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from torchtwin import progress
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import recorded
 from torchtwin.estimator.activity import Activity
 from torchtwin.estimator.channels import Member, Topology, topology
@@ -177,7 +177,10 @@ class Job:
             # The job did run, so its library may have buffered the sends.
             simulated = run([rank.with_buffered_sends() for rank in scheduled])
             self.topology.notes.append(
-                "Ranks would wait for each other's sends, so sends are taken to be buffered."
+                Notice(
+                    "buffered-sends",
+                    "Ranks would wait for each other's sends, so sends are taken to be buffered.",
+                )
             )
             return simulated
 

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from torchtwin.errors import Notice
 from torchtwin.estimator import recorded
 from torchtwin.estimator.fabric import KINDS
 from torchtwin.estimator.job import Job, Simulation
@@ -120,42 +121,60 @@ def _collectives(simulation: Simulation) -> list[CollectiveCost]:
     return sorted(rows, key=lambda row: -row.time_ms)
 
 
-def _warnings(simulation: Simulation, rows: list[RankEstimate]) -> list[str]:
+def _warnings(simulation: Simulation, rows: list[RankEstimate]) -> list[Notice]:
     job, twin = simulation.job, simulation.job.twin
     warnings = [*twin.notes, *job.topology.notes, *job.steps[0].notes]
     warnings += [warning for priced in job.steps for warning in priced.warnings]
     if len(twin.ranks) < twin.world_size:
         warnings.append(
-            f"The input holds {len(twin.ranks):,} of the job's {twin.world_size:,} ranks. The others are taken to "
-            "be like them and never to keep them waiting, which hides stragglers and pipeline bubbles."
+            Notice(
+                "missing-ranks",
+                f"The input holds {len(twin.ranks):,} of the job's {twin.world_size:,} ranks. The others are taken to "
+                "be like them and never to keep them waiting, which hides stragglers and pipeline bubbles.",
+            )
         )
     if twin.world_size == 1:
         warnings.append(
-            "The input is of a job of one rank, so the network plays no part. Record the job at its full size "
-            "with `torchtwin capture --fake --world-size N`."
+            Notice(
+                "one-rank",
+                "The input is of a job of one rank, so the network plays no part. Record the job at its full size "
+                "with `torchtwin capture --fake --world-size N`.",
+            )
         )
     if any(row.peak_memory_bytes is None for row in rows):
-        warnings.append("The input gives no tensor sizes, so its memory is unknown.")
+        warnings.append(Notice("no-shapes", "The input gives no tensor sizes, so its memory is unknown."))
     elif twin.dataflow_inferred:
         warnings.append(
-            "The input does not say how long tensors live, so peak memory is a guess from shapes."
+            Notice(
+                "memory-guessed",
+                "The input does not say how long tensors live, so peak memory is a guess from shapes.",
+            )
         )
     if any(row.recorded_step_ms for row in rows) and job.machine.settings.host_us is None:
         warnings.append(
-            "The hosts keep their recorded pace, with the profiler's overhead and every stall. To see the step "
-            "without those, give --host-us."
+            Notice(
+                "recorded-host-pace",
+                "The hosts keep their recorded pace, with the profiler's overhead and every stall. To see the step "
+                "without those, give --host-us.",
+            )
         )
     errors = [
         abs((row.recreated_step_ms or 0) / row.recorded_step_ms - 1) for row in rows if row.recorded_step_ms
     ]
     if max(errors, default=0) > _WELL_RECREATED:
         warnings.append(
-            f"With the recorded transfers, the simulation is off the recorded step by {max(errors):.0%}: the trace "
-            "does not show every dependency. Trust the difference between two networks more than either time."
+            Notice(
+                "poorly-recreated",
+                f"With the recorded transfers, the simulation is off the recorded step by {max(errors):.0%}: the trace "
+                "does not show every dependency. Trust the difference between two networks more than either time.",
+            )
         )
     if (share := max(map(_unmodelled_share, simulation.ranks))) >= _NOTABLE_SHARE:
         warnings.append(
-            f"{share:.0%} of the kernel time has no model. `estimate --target` lists those operators."
+            Notice(
+                "unmodelled-work",
+                f"{share:.0%} of the kernel time has no model. `estimate --target` lists those operators.",
+            )
         )
     return list(dict.fromkeys(warnings))
 

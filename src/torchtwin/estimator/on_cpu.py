@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from torchtwin.errors import Notice
 from torchtwin.estimator.on_gpu import skipped
 from torchtwin.hardware.gpus.target import Cpu
 from torchtwin.ops import (
@@ -98,10 +99,13 @@ def estimate_on_cpu(twin: Twin, step: Step, cpu: Cpu, host_us: float | None = No
         )
     host_ms += (step.page_faults or 0) * cpu.costs.get(PAGE_FAULT, (0.0,))[0] / 1000
     peak = _peak_bytes(program, device) or None
-    warnings = ["A CPU has no power model, so power and energy are unknown."]
+    warnings = [Notice("no-power-model", "A CPU has no power model, so power and energy are unknown.")]
     if twin.environment.threads not in (None, cpu.threads) and device == "cpu":
         warnings.append(
-            f"The twin was recorded with {twin.environment.threads} threads. {cpu.name} has {cpu.threads}."
+            Notice(
+                "other-threads",
+                f"The twin was recorded with {twin.environment.threads} threads. {cpu.name} has {cpu.threads}.",
+            )
         )
     return EstimateResult(
         target=cpu.name,

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from torchtwin.errors import Notice
 from torchtwin.estimator.activity import predicted_kernels
 from torchtwin.estimator.memory import live_bytes, memory_on_gpu, peak_bytes
 from torchtwin.estimator.power import OperatingPoint, power_over_time, settle, sweep_clocks, timeline_at
@@ -33,13 +34,23 @@ def estimate_on_gpu(twin: Twin, gpu: Gpu, settings: Settings) -> EstimateResult:
     if unmodelled >= _NOTABLE_SHARE:
         how = "scaled by what their names suggest" if source else "priced by their bytes alone"
         names = ", ".join([row.op for row in operators if not row.modelled][:3])
-        warnings.append(f"{unmodelled:.0%} of the kernel time has no model, and was {how}: chiefly {names}.")
+        warnings.append(
+            Notice(
+                "unmodelled-work",
+                f"{unmodelled:.0%} of the kernel time has no model, and was {how}: chiefly {names}.",
+            )
+        )
     if not kernel_ms:
-        warnings.append("Nothing in this step computes on the GPU, so its time is that of the host alone.")
+        warnings.append(
+            Notice(
+                "no-gpu-work",
+                "Nothing in this step computes on the GPU, so its time is that of the host alone.",
+            )
+        )
     live = live_bytes(step)
     tensor_bytes, memory = peak_bytes(step, live), None
     if tensor_bytes is None:
-        warnings.append("The input gives no tensor sizes, so its memory is unknown.")
+        warnings.append(Notice("no-shapes", "The input gives no tensor sizes, so its memory is unknown."))
     else:
         groups = {call.collective.group for call in step.step.program.calls if call.collective}
         memory = memory_on_gpu(tensor_bytes, len(groups), gpu.spec.memory_bytes)

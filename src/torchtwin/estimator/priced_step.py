@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator.kernels.prices import Costs, Prices
 from torchtwin.estimator.recorded import communication_us
 from torchtwin.estimator.simulator import Action, Schedule
@@ -70,9 +70,9 @@ class PricedStep:
     labels: Sequence[Label] = ()
     scaled_from: str | None = None
     """The GPU whose measured times it was scaled from."""
-    notes: Sequence[str] = ()
+    notes: Sequence[Notice] = ()
     """What the passes changed."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
     @cached_property
     def prices(self) -> Prices:

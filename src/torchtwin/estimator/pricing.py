@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import host
 from torchtwin.estimator.kernels.demand import GAP_US
 from torchtwin.estimator.priced_step import PricedStep, unfused_attention
@@ -67,8 +67,11 @@ def price(twin: Twin, gpu: Gpu, host_us: float | None = None, networked: bool = 
     priced = _with_kernels(twin, priced, host_us, needs_shapes)
     if any(unfused_attention(call) for call, _ in priced.step.program.counted_calls()):
         priced.warnings.append(
-            f"On {gpu.name}, PyTorch would run some attention on its math backend, which is slow and stores the "
-            "scores. It is priced so. The usual cause is enable_gqa=True with a mask: repeat the heads instead."
+            Notice(
+                "math-attention",
+                f"On {gpu.name}, PyTorch would run some attention on its math backend, which is slow and stores the "
+                "scores. It is priced so. The usual cause is enable_gqa=True with a mask: repeat the heads instead.",
+            )
         )
     return _with_transfers(priced, transfers, pace) if networked else priced
 
@@ -152,10 +155,13 @@ def _with_kernels(twin: Twin, priced: PricedStep, host_us: float | None, needs_s
     )
     if shapeless:
         priced.warnings.append(
-            f"{cause}, and there are no shapes. Their times are kept as if they had run on {gpu.name}."
+            Notice(
+                "unknown-source-gpu",
+                f"{cause}, and there are no shapes. Their times are kept as if they had run on {gpu.name}.",
+            )
         )
         return scaled_step(priced, gpu, recorded_on or "unknown")
-    priced.warnings.append(f"{cause}. Only the operators' shapes were used.")
+    priced.warnings.append(Notice("unknown-source-gpu", f"{cause}. Only the operators' shapes were used."))
     return priced.lowered(gpu, priced.item)
 
 
@@ -166,8 +172,11 @@ def _with_transfers(priced: PricedStep, transfers: Ints, pace: Floats | None) ->
     if (unexplained := (priced.recorded_us > 0) & (action < Action.TRANSFER)).any():
         action[unexplained & (action == Action.NONE)] = Action.LAUNCH
         priced.warnings.append(
-            "Some communication kernels belong to no collective that the trace describes. They keep their "
-            "recorded times, whatever the network."
+            Notice(
+                "unexplained-communication",
+                "Some communication kernels belong to no collective that the trace describes. They keep their "
+                "recorded times, whatever the network.",
+            )
         )
     event, host_us = (
         np.where(own >= Action.TRANSFER, handle, old.event),

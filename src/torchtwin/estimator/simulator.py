@@ -146,7 +146,7 @@ class DeadlockError(TorchtwinError):
 class _Task(Moment):
     """A run that the host has issued. Its moment is when the stream is done with it."""
 
-    __slots__ = ("awaited", "earliest", "free", "transfer", "stall", "work")
+    __slots__ = ("awaited", "earliest", "free", "stall", "transfer", "work")
 
     def __init__(self, work: float, stall: float, reach: float) -> None:
         self.at, self.waiting = None, None

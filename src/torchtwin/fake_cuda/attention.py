@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchtwin.agent.patches import Function
 from torchtwin.ops import Attention, sdpa
-from torchtwin.probes.sdpa import backend_setting
+from torchtwin.patches import Function
+from torchtwin.torch_private.sdpa import backend_setting
 
 aten: Any = torch.ops.aten
 _ALIGNMENT = 8

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtwin.agent.patches import Function, Patches
 from torchtwin.fake_cuda.operations import map_tensors, tensors_in
 from torchtwin.fake_cuda.overrides import Overrides
 from torchtwin.fake_cuda.placement import index_of
+from torchtwin.patches import Function, Patches
+from torchtwin.torch_private.operators import DispatchKey, has_kernel, is_registered
 
 POLICIES = {
     "lower": """_convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -56,10 +57,7 @@ def cast_as_cuda_does(overrides: Overrides, patches: Patches) -> None:
 def is_cast(name: str) -> bool:
     if name == "_cudnn_rnn":  # its rule is compiled only into CUDA builds
         return True
-    operator = f"aten::{name}"
-    return torch._C._dispatch_has_kernel(operator) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        operator, torch._C.DispatchKey.AutocastCUDA
-    )
+    return is_registered(f"aten::{name}", "") and has_kernel(f"aten::{name}", DispatchKey.AutocastCUDA)
 
 
 class _Autocast:

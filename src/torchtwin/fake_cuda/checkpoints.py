@@ -12,17 +12,18 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.patches import Function, Patches
+from torchtwin.errors import Notice
+from torchtwin.fake_cuda.notices import Notices
 from torchtwin.fake_cuda.placement import index_of, knowledge_of
-from torchtwin.fake_cuda.remarks import Remarks
+from torchtwin.patches import Function, Patches
 
 _PLACEHOLDER = b"torchtwin: a fake run has no weights to save."
 
 
 class Checkpoints:
-    def __init__(self, remarks: Remarks, is_real: Callable[[str], bool]) -> None:
+    def __init__(self, notices: Notices, is_real: Callable[[str], bool]) -> None:
         """A real file, in a cache or under --allow-writes, gets no placeholder: a real run might load it."""
-        self._remarks, self._is_real = remarks, is_real
+        self._notices, self._is_real = notices, is_real
         self._last_saved: object = None
         self._saved_to: set[object] = set()
 
@@ -79,7 +80,12 @@ class Checkpoints:
         return skipped
 
     def _note_unsaved(self) -> None:
-        self._remarks.here("the script saves tensors. They were not written, since they have no values.")
+        self._notices.here(
+            Notice(
+                "checkpoint-skipped",
+                "the script saves tensors. They were not written, since they have no values.",
+            )
+        )
 
 
 def _is_placeholder(file: Any) -> bool:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from torchtwin.agent import operator_level
-from torchtwin.agent.patches import Function, Patches
 from torchtwin.fake_cuda.attention import attention
 from torchtwin.fake_cuda.overrides import Overrides
+from torchtwin.patches import Function, Patches
+from torchtwin.torch_private import operators as operator_level
+from torchtwin.torch_private.operators import DispatchKey, kernel_of
+from torchtwin.torch_private.tensors import suggest_memory_format
 
 aten: Any = torch.ops.aten
 _CUDNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
@@ -37,8 +38,8 @@ def choose_as_cuda_does(overrides: Overrides, patches: Patches) -> None:
 
 def _keep_whole(overrides: Overrides, patches: Patches, operator: Any) -> None:
     """With a kernel of its own, as it has on CUDA, an operator is not opened up and has its own derivative."""
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    overrides.library.impl(operator, partial(operator._op_dk, composite), "CPU")
+    composite = DispatchKey.CompositeImplicitAutograd
+    overrides.library.impl(operator, kernel_of(operator, composite), "CPU")
     operator_level.kernel_to_look_inside.cache_clear()
     patches.callback(operator_level.kernel_to_look_inside.cache_clear)
 

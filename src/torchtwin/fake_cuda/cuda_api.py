@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import torch
 import torch.backends.cudnn
 
-from torchtwin.agent.patches import Function, Patches, returning
 from torchtwin.fake_cuda.gpus import Event, Gpus, Stream
+from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.placement import Device
-from torchtwin.fake_cuda.remarks import Unsupported
+from torchtwin.patches import Function, Patches, returning
 
 NAME = "torchtwin fake GPU"
 _CAPABILITY = (9, 0)

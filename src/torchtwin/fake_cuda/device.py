@@ -4,12 +4,9 @@ import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Self
 
-import torch
-
-from torchtwin.agent.patches import Patches
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.fake_cuda import overrides
 from torchtwin.fake_cuda.autocast import cast_as_cuda_does
 from torchtwin.fake_cuda.composites import choose_as_cuda_does, choose_without_reading
@@ -19,10 +16,10 @@ from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.placement import Memory, device_of, plain
 from torchtwin.fake_cuda.tensor_api import answer_for_tensors
 from torchtwin.fake_cuda.transfers import Transfer
+from torchtwin.patches import Patches
+from torchtwin.torch_private.modes import mode_count, pop_mode, push_mode
 
 __all__ = ["FakeDevice", "Transfer", "device_of", "plain"]
-
-_C: Any = torch._C
 
 
 class FakeDevice:
@@ -44,8 +41,8 @@ class FakeDevice:
         self._patches = Patches()
 
     @property
-    def notes(self) -> list[str]:
-        return list(self.gpus.remarks)
+    def notes(self) -> list[Notice]:
+        return list(self.gpus.notices)
 
     def __enter__(self) -> Self:
         self.install()
@@ -88,16 +85,16 @@ class FakeDevice:
 
     def _start(self, kernels: Kernels, patches: Patches) -> None:
         def enter() -> None:
-            _C._push_on_torch_dispatch_stack(kernels)
+            push_mode(kernels)
             overrides.switch(on=True)
 
         def leave() -> None:
             kernels.active = False
             overrides.switch(on=False)
-            stack = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+            stack = [pop_mode() for _ in range(mode_count())]
             for mode in reversed(stack):
                 if mode is not kernels:
-                    _C._push_on_torch_dispatch_stack(mode)
+                    push_mode(mode)
 
         def covering(bootstrap: Callable[..., None]) -> Callable[..., None]:
             def covered(thread: threading.Thread) -> None:
@@ -110,8 +107,8 @@ class FakeDevice:
             return covered
 
         def leave_thread() -> None:
-            while _C._len_torch_dispatch_stack():
-                _C._pop_torch_dispatch_stack(None)
+            while mode_count():
+                pop_mode()
 
         patches.wrap(threading.Thread, "_bootstrap_inner", covering)
         enter()

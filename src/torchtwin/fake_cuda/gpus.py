@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from torchtwin.fake_cuda.notices import Notices
 from torchtwin.fake_cuda.placement import HOST, Device, Memory, actual_device
-from torchtwin.fake_cuda.remarks import Remarks
 from torchtwin.fake_cuda.transfers import Transfer
 
 _CUDA = 1  # c10::DeviceType::CUDA
@@ -19,7 +19,7 @@ class Gpus:
 
     def __init__(self, count: int, on_transfer: Callable[[Transfer], None] | None) -> None:
         self.count, self.on_transfer = count, on_transfer
-        self.memory, self.remarks = Memory(), Remarks()
+        self.memory, self.notices = Memory(), Notices()
         self.current, self.was_chosen = 0, False
         self.streams: dict[int, Stream] = {}
         self.stream_numbers = itertools.count(1)

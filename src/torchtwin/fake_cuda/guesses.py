@@ -11,7 +11,6 @@ MOST_INTEGERS = 2**22
 
 _CHOICES = {"topk": -1, "argmax": None, "argmin": None, "max": None, "min": None, "multinomial": -1}
 _DISTINCT = ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
-SHAPED_BY_VALUES = frozenset({"nonzero", "masked_select", "bincount", "repeat_interleave", *_DISTINCT})
 
 
 def invent(operation: Operation, result: Tensor) -> None:

@@ -5,21 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtwin.agent.operator_level import kernel_to_look_inside
+from torchtwin.errors import Notice
 from torchtwin.fake_cuda.computing import compute
 from torchtwin.fake_cuda.gpus import Gpus
-from torchtwin.fake_cuda.hollow import HollowKernels
+from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.operations import Operation, traits_of
 from torchtwin.fake_cuda.placement import index_of, is_pinned, own_block
-from torchtwin.fake_cuda.remarks import Unsupported
+from torchtwin.fake_cuda.shape_only import ShapeOnlyKernels
 from torchtwin.fake_cuda.transfers import transfers_in
+from torchtwin.torch_private.modes import (
+    TorchDispatchMode,
+    in_fake_tensor_mode,
+    no_torch_function,
+    pop_mode,
+    push_mode,
+)
+from torchtwin.torch_private.operators import DispatchKey, OpOverload, kernel_of, kernel_to_look_inside
 
-_C: Any = torch._C
 _NEED_ONE_DEVICE = frozenset({"mm", "addmm", "bmm", "convolution", "embedding", "cat", "nll_loss_forward"})
 # Its shapes come from lengths on the host, which the meta device cannot read.
-_OPENED = {torch.ops.aten._pack_padded_sequence.default: _C.DispatchKey.CompositeExplicitAutograd}
+_OPENED = {torch.ops.aten._pack_padded_sequence.default: DispatchKey.CompositeExplicitAutograd}
 
 
 class Kernels(TorchDispatchMode):
@@ -36,7 +42,7 @@ class Kernels(TorchDispatchMode):
         self._run: Callable[[Operation], Any] = (
             (lambda operation: compute(operation, gpus.memory))
             if real_values
-            else HollowKernels(gpus.memory, gpus.remarks).run
+            else ShapeOnlyKernels(gpus.memory, gpus.notices).run
         )
 
     def __torch_dispatch__(
@@ -44,19 +50,19 @@ class Kernels(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         # DTensor works out its shapes with PyTorch's own fake tensors.
-        if not self.active or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:
+        if not self.active or in_fake_tensor_mode():
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             raise Unsupported(f"{func.name()} needs torch.compile, which the fake device does not run.")
         if (key := kernel_to_look_inside(func) or _OPENED.get(func)) is not None:
-            _C._push_on_torch_dispatch_stack(self)
+            push_mode(self)
             try:
-                return func._op_dk(key, *args, **kwargs)
+                return kernel_of(func, key)(*args, **kwargs)
             finally:
-                _C._pop_torch_dispatch_stack(None)
-        with _C.DisableTorchFunction():
+                pop_mode()
+        with no_torch_function():
             if not traits_of(func).touches_no_values:
                 return self._dispatch(Operation(func, args, kwargs))
             return func(*args, **kwargs)
@@ -89,8 +95,11 @@ class Kernels(TorchDispatchMode):
     def _check_devices(self, operation: Operation) -> None:
         is_strict = operation.name in _NEED_ONE_DEVICE or torch.Tag.pointwise in operation.operator.tags
         if is_strict and any(index_of(t) is None and t.dim() and t.numel() for t in operation.tensors):
-            self._gpus.remarks.here(
-                "host and device tensors meet in one operator, which fails on a real GPU."
+            self._gpus.notices.here(
+                Notice(
+                    "mixed-devices",
+                    "host and device tensors meet in one operator, which fails on a real GPU.",
+                )
             )
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtwin.torch_private.operators import schema_of
+
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _BOOKKEEPING = ("profiler", "prim", "_c10d_functional")
 _RESIZES = frozenset({"resize_", "resize_as_"})
@@ -30,7 +32,7 @@ class Traits:
 
 @cache
 def traits_of(operator: Any) -> Traits:
-    schema = operator._schema
+    schema = schema_of(operator)
     namespace, _, name = schema.name.partition("::")
     arguments = list(enumerate(schema.arguments))
     written = tuple(at for at, each in arguments if each.alias_info and each.alias_info.is_write)

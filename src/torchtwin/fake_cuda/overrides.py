@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.library import Library, fallthrough_kernel
 
-from torchtwin.agent.patches import Patches
 from torchtwin.fake_cuda.operations import tensors_in
 from torchtwin.fake_cuda.placement import index_of
+from torchtwin.patches import Patches
+from torchtwin.torch_private.modes import include_key, key_named, no_torch_function
 
-_C: Any = torch._C
 _KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_KEY = key_named(_KEY_NAME)
 
 Override = Callable[..., Any]
 """Takes the function that it stands in for, and then the operator's arguments."""
@@ -44,12 +44,12 @@ class Overrides:
 
 def switch(*, on: bool) -> None:
     """For this thread."""
-    _C._dispatch_tls_set_dispatch_key_included(_KEY, on)
+    include_key(_KEY, on)
 
 
 def _kernel(operator: Any, chain: list[Override], keys: Any, *args: Any, **kwargs: Any) -> Any:
     call = partial(operator.redispatch, keys.remove(_KEY))
-    with _C.DisableTorchFunction():
+    with no_torch_function():
         if any(index_of(tensor) is not None for tensor in tensors_in(args)):
             for override in chain:
                 call = partial(override, call)

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_C: Any = torch._C
+from torchtwin.torch_private.modes import TorchDispatchMode, no_dispatch, no_torch_function
+from torchtwin.torch_private.operators import DispatchKey, kernel_of
+from torchtwin.torch_private.tensors import device_index, has_storage, make_wrapper, set_bits, storage_at
+
 Device = torch.device
 HOST = Device("cpu")
 _CHUNK_BYTES = 2**32
@@ -85,7 +87,7 @@ class Memory:
         self._next = self._end = 0
         self._lock = threading.Lock()
 
-    def hollow(self, layout: Layout, index: int | None) -> Tensor:
+    def unbacked(self, layout: Layout, index: int | None) -> Tensor:
         """It has addresses but no pages, so code that escapes us reads zeros and does not crash."""
         size = (layout.storage_bytes // _ALIGNMENT + 1) * _ALIGNMENT
         with self._lock:
@@ -125,7 +127,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def index_of(tensor: Tensor) -> int | None:
     """Which GPU it is believed to be on."""
-    index: int = _C.TensorBase.get_device(tensor)
+    index: int = device_index(tensor)
     return index if index >= 0 else None
 
 
@@ -136,9 +138,9 @@ def device_of(tensor: Tensor) -> str:
 
 def block_of(tensor: Tensor) -> Block | None:
     if tensor.is_sparse:
-        with _C._DisableTorchDispatch():
+        with no_dispatch():
             tensor = tensor._values()
-    return vars(tensor.untyped_storage()).get("block") if _C._has_storage(tensor) else None
+    return vars(tensor.untyped_storage()).get("block") if has_storage(tensor) else None
 
 
 def own_block(tensor: Tensor) -> Block:
@@ -161,9 +163,9 @@ def is_pinned(tensor: Tensor) -> bool:
 
 def plain(tensor: Tensor) -> Tensor:
     """The same memory as an ordinary host tensor, apart from autograd."""
-    if _C.TensorBase.get_device(tensor) < 0:
+    if device_index(tensor) < 0:
         return tensor
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+    with no_dispatch(), no_torch_function():
         if tensor.is_sparse:
             return _sparse_like(tensor, None, plain)
         storage = tensor.untyped_storage()
@@ -172,7 +174,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+    with no_dispatch(), no_torch_function():
         return _seed(torch.uint8, storage.device.index).data.set_(storage)
 
 
@@ -191,7 +193,7 @@ def believed_device(device: torch.device) -> torch.device:
 
 
 def _tensor_at(address: int, layout: Layout, block: Block, index: int | None) -> Tensor:
-    storage = _C._construct_storage_from_data_pointer(address, actual_device(index), layout.storage_bytes)
+    storage = storage_at(address, actual_device(index), layout.storage_bytes)
     _attach(storage, block)
     return _seed(layout.dtype, index).data.set_(storage, layout.offset, layout.shape, layout.strides)
 
@@ -220,7 +222,7 @@ def _sparse_like(model: Tensor, index: int | None, place: Callable[[Tensor], Ten
         "is_coalesced": model.is_coalesced(),
     }
     with nullcontext() if index is None else EmptyParts():
-        sparse: Tensor = make._op_dk(_C.DispatchKey.SparseCPU, *parts, **options)
+        sparse: Tensor = kernel_of(make, DispatchKey.SparseCPU)(*parts, **options)
     return sparse
 
 
@@ -230,8 +232,7 @@ def _attach(storage: UntypedStorage, block: Block) -> None:
 
 def _with_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
     if model.is_conj() or model.is_neg():
-        _C._set_conj(tensor, model.is_conj())
-        _C._set_neg(tensor, model.is_neg())
+        set_bits(tensor, conjugated=model.is_conj(), negated=model.is_neg())
     return tensor
 
 
@@ -242,7 +243,7 @@ class _Shell(Tensor):
 @cache
 def _seed(dtype: torch.dtype, index: int | None) -> Tensor:
     """No factory gives a tensor on "cpu:N", but a wrapper can be put there, and its alias is plain."""
-    with torch.inference_mode(False), _C._DisableTorchDispatch():
-        shell = _C.TensorBase._make_wrapper_subclass(_Shell, (0,), dtype=dtype, device=actual_device(index))
+    with torch.inference_mode(False), no_dispatch():
+        shell = make_wrapper(_Shell, (0,), dtype=dtype, device=actual_device(index))
         alias: Tensor = torch.ops.aten.alias.default(shell)
         return alias.data

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from torchtwin.agent.patches import Patches, returning
-from torchtwin.emulation import objects, stages, torch_private
+from torchtwin.emulation import objects, stages
 from torchtwin.emulation.group import EmulatedGroup
 from torchtwin.emulation.requests import Request, listed
 from torchtwin.emulation.values import Values
 from torchtwin.emulation.work import EmulatedWork
+from torchtwin.fake_cuda.notices import Notices, Unsupported
 from torchtwin.fake_cuda.operations import map_tensors
 from torchtwin.fake_cuda.placement import (
     Knowledge,
@@ -25,9 +25,11 @@ from torchtwin.fake_cuda.placement import (
     own_block,
     plain,
 )
-from torchtwin.fake_cuda.remarks import Remarks, Unsupported
-from torchtwin.fake_cuda.seat import Letters, Seat
+from torchtwin.fake_cuda.rank_setup import RankSetup, SentMessages
 from torchtwin.ops import TensorSpec
+from torchtwin.patches import Patches, returning
+from torchtwin.torch_private import distributed
+from torchtwin.torch_private.modes import unseen
 from torchtwin.twin import Group
 
 _LARGEST_MOVED_BYTES = 2**22
@@ -42,30 +44,30 @@ class Listener(Protocol):
 class FakeRank:
     """From now until `patches` are undone, the process groups that this process makes are fake."""
 
-    def __init__(self, seat: Seat, remarks: Remarks, patches: Patches) -> None:
-        self.seat = seat
+    def __init__(self, setup: RankSetup, notices: Notices, patches: Patches) -> None:
+        self.setup = setup
         self.listener: Listener | None = None
         self.groups: list[Group] = []
         """All that the script made, whether or not this rank is in them."""
-        self.sent: Letters = {}
+        self.sent: SentMessages = {}
         self._received: Counter[str] = Counter()
         self._echoes: dict[object, bytes | None] = {}
         self._stage_outputs: list[TensorSpec] = []
         for owner in (dist, c10d):
             patches.set(owner, "is_nccl_available", returning(True))
-        torch_private.replace_groups(patches, self._make_group, seat.rank, seat.world_size)
-        objects.stand_in_for_sources(patches, (*seat.earlier, seat.rank), remarks.note)
+        distributed.replace_groups(patches, self._make_group, setup.rank, setup.world_size)
+        objects.stand_in_for_sources(patches, (*setup.earlier, setup.rank), notices.note)
         stages.watch_stage_outputs(patches, partial(setattr, self, "_stage_outputs"))
-        stages.answer_for_absent_stages(patches, lambda rank: rank not in seat.earlier, self._inputs_from)
+        stages.answer_for_absent_stages(patches, lambda rank: rank not in setup.earlier, self._inputs_from)
         patches.wrap(c10d, "_new_process_group_helper", self._listing_groups)
 
     def _listing_groups(self, make: Callable[..., Any]) -> Callable[..., Any]:
         def listing(size: int, position: int, ranks: list[int], *args: Any, **named: Any) -> Any:
-            seat = self.seat
-            if not dist.is_initialized() and (position, size) != (seat.rank, seat.world_size):
+            setup = self.setup
+            if not dist.is_initialized() and (position, size) != (setup.rank, setup.world_size):
                 raise Unsupported(
-                    f"the script asks to be rank {position} of {size}, but is recorded as rank {seat.rank} of "
-                    f"{seat.world_size}. Give --world-size {size}, and let the script read RANK."
+                    f"the script asks to be rank {position} of {size}, but is recorded as rank {setup.rank} of "
+                    f"{setup.world_size}. Give --world-size {size}, and let the script read RANK."
                 )
             name = named["group_name"] if "group_name" in named else args[2]
             self.groups.append(Group(tuple(ranks or range(size)), str(name), str(args[0])))
@@ -80,7 +82,7 @@ class FakeRank:
             ticket = object()
             if self.listener:
                 self.listener.issued(group, request, ticket)
-            torch_private.unseen(partial(self._move, request, ranks, values))
+            unseen(partial(self._move, request, ranks, values))
             wait = partial(self._wait, ticket)
             return EmulatedWork(request, wait, returning(True), partial(_finished, request))
 
@@ -112,7 +114,7 @@ class FakeRank:
         """Small messages, such as pickled objects, are kept for the ranks that run later. True if one came."""
         if request.kind not in ("send", "recv", "broadcast"):
             return False
-        tensor, own, peer = _plain_tensors(request.tensors())[0], self.seat.rank, ranks[request.peer or 0]
+        tensor, own, peer = _plain_tensors(request.tensors())[0], self.setup.rank, ranks[request.peer or 0]
         is_sender = request.kind == "send" or (request.kind == "broadcast" and peer == own)
         receivers = ranks if request.kind == "broadcast" else peer if is_sender else own
         address = f"{own if is_sender else peer} to {receivers}"
@@ -123,14 +125,14 @@ class FakeRank:
             if is_kept and request.kind == "send":
                 self._echoes[tensor.dtype, tensor.shape] = self.sent[address][-1]
             return False
-        letters, number = self.seat.letters.get(address, []), self._received[address]
+        messages, number = self.setup.messages.get(address, []), self._received[address]
         self._received[address] += 1
         # A rank that has not run yet is taken to answer as this one spoke, which settles a vote.
         echo = self._echoes.get((tensor.dtype, tensor.shape)) if request.kind == "recv" else None
-        letter = letters[number] if number < len(letters) else echo
-        if not letter or len(letter) != tensor.numel() * tensor.itemsize:
+        message = messages[number] if number < len(messages) else echo
+        if not message or len(message) != tensor.numel() * tensor.itemsize:
             return False
-        plain(tensor).copy_(torch.frombuffer(bytearray(letter), dtype=tensor.dtype).view(tensor.shape))
+        plain(tensor).copy_(torch.frombuffer(bytearray(message), dtype=tensor.dtype).view(tensor.shape))
         if fills_its_storage(tensor):
             own_block(tensor).knowledge = Knowledge.EXACT
         return True
@@ -139,7 +141,7 @@ class FakeRank:
         """A stage that has not run yet is taken to give what this one gave."""
         if not self._stage_outputs:
             raise Unsupported(
-                f"the stage on rank {self.seat.rank} asks rank {sender}, which has not run, for the shapes of "
+                f"the stage on rank {self.setup.rank} asks rank {sender}, which has not run, for the shapes of "
                 "its inputs. Give PipelineStage input_args and output_args."
             )
         return self._stage_outputs

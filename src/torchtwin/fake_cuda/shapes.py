@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from torchtwin.fake_cuda.operations import Operation, map_tensors
 from torchtwin.fake_cuda.placement import Layout
+from torchtwin.torch_private.operators import schema_of
+from torchtwin.torch_private.tensors import Generator, suggest_memory_format
 
 _MOST_REMEMBERED = 100_000
 
@@ -35,7 +36,7 @@ _remembered: dict[object, Outline] = {}
 def outline_of(operation: Operation) -> Outline:
     if (
         operation.name.startswith(("_foreach_", "_fused_", "_amp_"))
-        and not operation.operator._schema.returns
+        and not schema_of(operation.operator).returns
     ):
         return Outline(None, (), ())
     key = (operation.operator, _key(operation.args), _key(tuple(operation.kwargs.items())))
@@ -52,7 +53,7 @@ def _key(value: Any) -> object:
         return value.dtype, value.size(), value.stride()
     if isinstance(value, list | tuple):
         return tuple([_key(item) for item in value])
-    return None if isinstance(value, torch._C.Generator | torch.ScriptObject) else (type(value), value)
+    return None if isinstance(value, Generator | torch.ScriptObject) else (type(value), value)
 
 
 def _work_out(operation: Operation) -> Outline:

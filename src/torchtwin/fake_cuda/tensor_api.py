@@ -9,7 +9,6 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device
 
-from torchtwin.agent.patches import Function, Patches, returning
 from torchtwin.fake_cuda import guesses
 from torchtwin.fake_cuda.gpus import Gpus
 from torchtwin.fake_cuda.operations import map_tensors, tensors_in
@@ -22,6 +21,8 @@ from torchtwin.fake_cuda.placement import (
     is_pinned,
     knowledge_of,
 )
+from torchtwin.patches import Function, Patches, returning
+from torchtwin.torch_private.modes import no_dispatch
 
 _C: Any = torch._C
 _FACTORIES = """empty empty_strided empty_permuted zeros ones full eye arange linspace logspace rand randn randint
@@ -160,7 +161,7 @@ def _answer_for_moves(patches: Patches, gpus: Gpus) -> None:
     def assigning(assign: Function) -> Function:
         def assigned(tensor: Tensor, index: Any, value: Any) -> Any:
             if type(value) in (int, float, bool) and index_of(tensor) is not None:
-                with _C._DisableTorchDispatch():  # as on CUDA, the number stays on the host
+                with no_dispatch():  # as on CUDA, the number stays on the host
                     value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
             return assign(tensor, index, value)
 
@@ -203,8 +204,8 @@ def _answer_for_reads(patches: Patches, gpus: Gpus) -> None:
         tensor = tensor if index_of(tensor) is None else tensor.detach().cpu()
         if not knowledge_of(tensor):
             return tensor
-        gpus.remarks.read(1.0 if tensor.is_floating_point() else 1)
-        with _C._DisableTorchDispatch():
+        gpus.notices.read(1.0 if tensor.is_floating_point() else 1)
+        with no_dispatch():
             return guesses.readable(tensor).detach().contiguous()
 
     def is_wrapper(tensor: Tensor) -> bool:

@@ -5,13 +5,11 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from torchtwin.fake_cuda.guesses import SHAPED_BY_VALUES
-from torchtwin.fake_cuda.hollow import is_mask
 from torchtwin.fake_cuda.operations import Operation
 from torchtwin.fake_cuda.placement import index_of, is_pinned
-
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
-_WAITS = frozenset({*SHAPED_BY_VALUES, "equal", "allclose", "_linalg_check_errors"})
+from torchtwin.fake_cuda.shape_only import is_mask
+from torchtwin.ops import Wait, operator_named
+from torchtwin.torch_private.operators import schema_of
 
 
 class Transfer(NamedTuple):
@@ -30,7 +28,7 @@ class Transfer(NamedTuple):
 
 
 def transfers_in(operation: Operation) -> Iterator[Transfer]:
-    name, args, operator = operation.name, operation.args, operation.operator._schema.name
+    name, args, operator = operation.name, operation.args, schema_of(operation.operator).name
     non_blocking = bool(operation.argument("non_blocking"))
     if name == "_to_copy":
         if _on_host(args[0]) != (operation.index is None) and not args[0].is_meta:
@@ -44,11 +42,11 @@ def transfers_in(operation: Operation) -> Iterator[Transfer]:
                 yield Transfer(kind, _bytes(target), is_pinned(host), non_blocking, operator)
     elif operation.index is None:
         return
-    elif name == "_local_scalar_dense":
+    elif (wait := operator_named(operator).waits_for) is Wait.VALUE:
         yield Transfer("download", args[0].itemsize, operator=operator)
-    elif name in _WAITS and operation.argument("output_size") is None:
+    elif wait in (Wait.CONDITION, Wait.SHAPE, Wait.LIBRARY) and operation.argument("output_size") is None:
         yield Transfer("sync", operator=operator)
-    elif name in _INDEXING:
+    elif wait is Wait.INDICES:
         yield from _indexing(operation, operator)
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError
 from torchtwin.files import PathLike
 from torchtwin.files.text import plain_key, read_text, shown, unpasted
 
@@ -21,7 +21,7 @@ def read_json_object(path: PathLike, what: str) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
             if (first := values.setdefault(plain_key(key), value)) is not value and first != value:
-                raise TorchtwinError(
+                raise InputError(
                     f"{path} gives {shown(key)} as {shown(first)} and as {shown(value)}. Keep one."
                 )
         return dict(pairs)
@@ -29,17 +29,17 @@ def read_json_object(path: PathLike, what: str) -> dict[str, Any]:
     text = read_text(path, what)
     text = text if _is_json(text) else _plain_json(text)
     if (start := text.find("{")) < 0 or (text.lstrip().startswith("[") and _is_json(text)):
-        raise TorchtwinError(f"{path} does not hold a JSON object. Give {what}.")
+        raise InputError(f"{path} does not hold a JSON object. Give {what}.")
     try:
         values, end = json.JSONDecoder(object_pairs_hook=without_clashes).raw_decode(text, start)
         if "{" in text[end:] or '":' in text[:start] + text[end:]:
             raise json.JSONDecodeError("There are keys outside the one object", text, end)
     except json.JSONDecodeError as error:
-        raise TorchtwinError(
+        raise InputError(
             f"{path}, line {error.lineno}: it is not valid JSON. {error.msg}. Give {what}."
         ) from None
     except (ValueError, RecursionError):
-        raise TorchtwinError(
+        raise InputError(
             f"{path} has brackets nested hundreds deep, or a number of thousands of digits. Is it {what}?"
         ) from None
     return dict(values)

@@ -1,13 +1,15 @@
 """The one place where a typed or pasted file becomes text, and the words for errors about it."""
 
+import codecs
 import difflib
 import json
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError
 from torchtwin.files import PathLike
 from torchtwin.files.ledger import note_input
 
@@ -26,12 +28,18 @@ def read_text(path: PathLike, what: str, most_mib: int = 1) -> str:
         with Path(path).open("rb") as stream:
             data = stream.read(most_mib * 2**20 + 1)
     except (OSError, ValueError) as error:
-        raise TorchtwinError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     if len(data) > most_mib * 2**20:
-        raise TorchtwinError(
-            f"{path} is larger than {most_mib} MiB, the limit for {what}. Is it the right file?"
-        )
-    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(f"{path} is larger than {most_mib} MiB, the limit for {what}. Is it the right file?")
+    return b"".join(as_utf8([data])).decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Every file of text is read through this, whole or a piece at a time. It drops a byte order mark."""
+    rest = iter(chunks)
+    first = next(rest, b"")
+    encoding, whole = json.detect_encoding(first), chain([first], rest)
+    return whole if encoding == "utf-8" else map(str.encode, codecs.iterdecode(whole, encoding, "replace"))
 
 
 def unpasted(text: str) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError, TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.files.text import plain_key, read_text, shown, suggestion, unpasted
-from torchtwin.units import parse_count
+from torchtwin.files.units import parse_count
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def read_toml(path: PathLike, what: str, source: str | None = None) -> "Table":
     source, text = source or str(path), read_text(path, what)
     for position, line in enumerate(text.split("\n"), 1):
         if line.count(".") > _MOST_DOTS and not line.lstrip().startswith("#"):
-            raise TorchtwinError(f"{source}, line {position}: it has over {_MOST_DOTS} dots. Split the line.")
+            raise InputError(f"{source}, line {position}: it has over {_MOST_DOTS} dots. Split the line.")
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError):
@@ -39,7 +39,7 @@ def read_toml(path: PathLike, what: str, source: str | None = None) -> "Table":
         except tomllib.TOMLDecodeError as error:
             raise _syntax_error(text, source, str(error)) from None
         except (ValueError, RecursionError):
-            raise TorchtwinError(
+            raise InputError(
                 f"{source} has brackets nested hundreds deep, or a number of thousands of digits. Is it {what}?"
             ) from None
     table = Table(values, source, _key_lines(text))
@@ -108,7 +108,7 @@ class Table:
         path = self._path if key is None else (*self._path, key)
         while path and path not in self._lines:
             path = path[:-1]
-        return TorchtwinError(f"{self.source}{f', line {self._lines[path]}' if path else ''}: {message}")
+        return InputError(f"{self.source}{f', line {self._lines[path]}' if path else ''}: {message}")
 
     @property
     def _where(self) -> str:
@@ -117,9 +117,9 @@ class Table:
 
 def text(value: object) -> str:
     if not isinstance(value, str):
-        raise TorchtwinError(f"{shown(value)} is not text. Put it in quotes.")
+        raise InputError(f"{shown(value)} is not text. Put it in quotes.")
     if "\0" in value or "\ufffd" in value:
-        raise TorchtwinError(f"{shown(value)} {_SAVE_AS}")
+        raise InputError(f"{shown(value)} {_SAVE_AS}")
     return value.strip()
 
 
@@ -162,7 +162,7 @@ def _syntax_error(text: str, source: str, message: str) -> TorchtwinError:
     if "overwrite" in cause or "twice" in cause:
         remedy = "It is given twice: keep one."
     elif "\ufffd" in line or "\0" in line:
-        return TorchtwinError(f"{source}, line {position}: it {_SAVE_AS}")
+        return InputError(f"{source}, line {position}: it {_SAVE_AS}")
     elif "\\" in value:
         remedy = "Write a path with / or put it in single quotes."
     elif equals and re.fullmatch(r"\d[\d,. ]*", value):
@@ -171,4 +171,4 @@ def _syntax_error(text: str, source: str, message: str) -> TorchtwinError:
         remedy = f'Text and values with units go in quotes: {key} = "{value}"'
     else:
         remedy = f'{cause}. Each line is a [section] or key = "value".'
-    return TorchtwinError(f"{source}, line {position}: `{line}` is not valid TOML. {remedy}")
+    return InputError(f"{source}, line {position}: `{line}` is not valid TOML. {remedy}")

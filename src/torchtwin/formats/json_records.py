@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from torchtwin import progress
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError, Notice, TorchtwinError
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.json_repair import repairs
 from torchtwin.formats.limits import MAX_FAULTS, MAX_RECORD_BYTES
@@ -66,22 +66,23 @@ class JsonRecords(Generic[T]):
             if match := opening.search(text):
                 self._around = text[: match.start()]
                 return text[match.end() :]
-        raise TorchtwinError(f'{self._file} has no "{self._key}" list. {self._why_cut} Record it again.')
+        raise InputError(f'{self._file} has no "{self._key}" list. {self._why_cut} Record it again.')
 
     def _finish(self, tail: bytes, chunks: Iterator[bytes]) -> None:
         self._around += tail
         if re.search(self._opening, self._around):
-            raise TorchtwinError(
-                f"{self._file} holds several traces, one after another. Give a file for each."
-            )
+            raise InputError(f"{self._file} holds several traces, one after another. Give a file for each.")
         if any(chunks):
-            raise TorchtwinError(
+            raise InputError(
                 f"{self._file} goes on after its last {self._noun} for more than the limit of "
                 f"{MAX_RECORD_BYTES >> 20} MiB. Record it again."
             )
         if self._faults:
             self._file.note(
-                f"{self._file} is damaged in {self._faults:,} place(s); whole {self._noun}s were read."
+                Notice(
+                    "salvaged",
+                    f"{self._file} is damaged in {self._faults:,} place(s); whole {self._noun}s were read.",
+                )
             )
 
     def _decode(self, text: bytes) -> tuple[list[T], bytes]:
@@ -163,7 +164,12 @@ class JsonRecords(Generic[T]):
             except (msgspec.DecodeError, UnicodeDecodeError):
                 continue
             if fault:
-                self._file.note(f"{self._file} is not valid JSON, because of {fault}. It was read in full.")
+                self._file.note(
+                    Notice(
+                        "json-repaired",
+                        f"{self._file} is not valid JSON, because of {fault}. It was read in full.",
+                    )
+                )
             self._count += 1
             return True
         return False
@@ -177,25 +183,25 @@ class JsonRecords(Generic[T]):
             else f"in the middle of {self._noun} {self._count + 1:,}"
         )
         if not self._count:
-            raise TorchtwinError(f"{self._file} ends before its first {self._noun}.\n{self._why_cut}")
+            raise InputError(f"{self._file} ends before its first {self._noun}.\n{self._why_cut}")
         if not self._file.salvage:
-            raise TorchtwinError(
+            raise InputError(
                 f"{self._file} ends {place}.\n"
                 f"{self._why_cut} Use --salvage to read the {self._count:,} whole {self._noun}s."
             )
-        self._file.note(f"{self._file} ends {place}, so the step may be incomplete.")
+        self._file.note(Notice("salvaged", f"{self._file} ends {place}, so the step may be incomplete."))
 
     def _damaged(self, problem: str) -> None:
         if not self._file.salvage:
             raise self._error(problem, f"Use --salvage to read the whole {self._noun}s.")
         self._faults += 1
         if self._faults > MAX_FAULTS:
-            raise TorchtwinError(
+            raise InputError(
                 f"{self._file} is damaged in more than the limit of {MAX_FAULTS:,} places. Copy it again."
             )
 
     def _error(self, problem: str, remedy: str = "Record it again.") -> TorchtwinError:
-        return TorchtwinError(f"{self._file}: {self._noun} {self._count + 1:,} {problem}. {remedy}")
+        return InputError(f"{self._file}: {self._noun} {self._count + 1:,} {problem}. {remedy}")
 
 
 def json_field(text: bytes, name: str) -> Any:

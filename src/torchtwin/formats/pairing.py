@@ -6,9 +6,8 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from torchtwin.files.ledger import note_input
-from torchtwin.formats import execution_trace, profiler_trace
 from torchtwin.formats.input_file import InputFile
-from torchtwin.formats.registry import EXECUTION_TRACE, PROFILER_TRACE, Format, format_of, unrecognised
+from torchtwin.formats.registry import Format, format_of, unrecognised
 from torchtwin.twin.limits import MAX_RANKS
 
 _KIND_WORD = re.compile("e[tg]|exec(ution)?|kineto|prof(iler?)?|traces?|host|device|pt|pytorch|json|gz")
@@ -23,16 +22,23 @@ class Input(NamedTuple):
     format: Format
     process: int | None = None
     rank: int | None = None
-    partner: InputFile | None = None
+    partner: "Input | None" = None
     """Of a profiler trace, the execution trace of the same process."""
 
     @property
     def files(self) -> list[InputFile]:
-        return [self.file] if self.partner is None else [self.file, self.partner]
+        return [self.file] if self.partner is None else [self.file, self.partner.file]
 
     def apart(self) -> list["Input"]:
-        partners = [] if self.partner is None else [Input(self.partner, EXECUTION_TRACE, self.process)]
-        return [self._replace(partner=None), *partners]
+        return [self._replace(partner=None), *filter(None, [self.partner])]
+
+    @property
+    def is_execution_trace(self) -> bool:
+        return self.format.NAME == "execution trace"
+
+    @property
+    def is_profiler_trace(self) -> bool:
+        return self.format.NAME == "profiler trace"
 
 
 def identify(file: InputFile) -> Input:
@@ -40,18 +46,15 @@ def identify(file: InputFile) -> Input:
     if entry is None:
         raise unrecognised(file)
     note_input(file.path)
-    if entry is PROFILER_TRACE:
-        found = Input(file, entry, *profiler_trace.process_and_rank(file))
-    else:
-        found = Input(file, entry, execution_trace.process(file) if entry is EXECUTION_TRACE else None)
+    found = Input(file, entry, *getattr(entry, "process_and_rank", lambda _: ())(file))
     del file.head  # a fleet has thousands
     return found
 
 
 def pair(inputs: list[Input]) -> list[Input]:
     """Each execution trace joins the profiler trace of its process, if there is one."""
-    profiled = [entry for entry in inputs if entry.format is PROFILER_TRACE and entry.partner is None]
-    recorded = [entry for entry in inputs if entry.format is EXECUTION_TRACE]
+    profiled = [entry for entry in inputs if entry.is_profiler_trace and entry.partner is None]
+    recorded = [entry for entry in inputs if entry.is_execution_trace]
     if not profiled or not recorded:
         return inputs
     # Each profiler trace is filed under every clue that may lead to it, and taken out when it is paired.
@@ -59,7 +62,7 @@ def pair(inputs: list[Input]) -> list[Input]:
     for entry in profiled:
         for key in _filed_under(entry):
             free[key][entry.file] = entry
-    partners: dict[InputFile, InputFile] = {}
+    partners: dict[InputFile, Input] = {}
     # Processes on different hosts can have the same id, so the surest clue is followed for all files first.
     waiting = dict(zip(recorded, ranks_from_names(recorded), strict=True))
     for clue in ("stem", "rank", "process"):
@@ -73,11 +76,11 @@ def pair(inputs: list[Input]) -> list[Input]:
                 default=None,
             )
             if best is not None:
-                partners[best.file] = entry.file
+                partners[best.file] = entry
                 del waiting[entry]
                 for key in _filed_under(best):
                     del free[key][best.file]
-    joined = set(partners.values())
+    joined = {each.file for each in partners.values()}
     return [
         entry._replace(partner=partners.get(entry.file, entry.partner))
         for entry in inputs
@@ -89,7 +92,7 @@ def profiler_cycles(inputs: list[Input]) -> list[list[Input]]:
     """A profiler with a schedule writes a file for each cycle. They are listed together, and any other alone."""
     cycles: defaultdict[object, list[Input]] = defaultdict(list)
     for entry in inputs:
-        repeats = entry.format is PROFILER_TRACE and entry.process is not None
+        repeats = entry.is_profiler_trace and entry.process is not None
         # In containers, ranks that do not give their number may share a process id too.
         named = entry.file.path.name.rpartition(".pt.trace")[0].rpartition(".")[0]
         key = (entry.file.path.parent, named or entry.file.pattern, entry.process, entry.rank)

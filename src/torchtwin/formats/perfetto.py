@@ -9,24 +9,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from torchtwin import progress
-from torchtwin.formats.protobuf_messages import declare, text_for_protobuf
+from torchtwin.formats.schemas import perfetto_pb2
 from torchtwin.twin import NONE, Floats, Phase, Program, Rank, Step, Twin
+from torchtwin.twin.builder import as_text
 from torchtwin.twin.redaction import redacted
 
-# The part of Perfetto's schema that we use, with its field numbers.
-_Trace = declare(
-    "timeline",
-    {
-        "Trace": "Packet[] packet 1",
-        "Packet": "uint64 timestamp 8; uint32 sequence 10; Event event 11; Track track 60",
-        "Track": "uint64 uuid 1; string name 2; Process process 3; Thread thread 4; uint64 parent 5",
-        "Process": "int32 pid 1; string name 6",
-        "Thread": "int32 pid 1; int32 tid 2; string name 5",
-        "Event": "Note[] notes 4; int32 type 9; uint64 track 11; string[] categories 22; string name 23; "
-        "fixed64[] flows 47; fixed64[] ending_flows 48",
-        "Note": "string value 6; string name 10",
-    },
-)["Trace"]
 _BEGIN, _END = 1, 2
 _PACKETS_HELD = 4096
 _UNTIMED_OP_US = 1.0
@@ -116,17 +103,17 @@ class _Writer:
     def _write(self, packets: Iterable[dict[str, object]]) -> None:
         # Traces that follow one another in a file are one trace.
         self._stream.write(
-            _Trace(packet=[{"sequence": 1, **packet} for packet in packets]).SerializeToString()
+            perfetto_pb2.Trace(packet=[{"sequence": 1, **packet} for packet in packets]).SerializeToString()
         )
 
 
 def _begin(piece: _Slice, track: int) -> dict[str, object]:
-    notes = [{"name": name, "value": text_for_protobuf(value)} for name, value in (piece.notes or {}).items()]
+    notes = [{"name": name, "value": as_text(value)} for name, value in (piece.notes or {}).items()]
     flows = {"flows" if piece.category == "op" else "ending_flows": piece.flows}
     return {
         "type": _BEGIN,
         "track": track,
-        "name": text_for_protobuf(piece.name),
+        "name": as_text(piece.name),
         "categories": [piece.category],
         "notes": notes,
         **flows,

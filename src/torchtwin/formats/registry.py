@@ -1,42 +1,30 @@
-"""The formats that can be an input. To add one, write its module and list it here."""
+"""Which format a file is in."""
 
+import pkgutil
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol
 
-from torchtwin.errors import TorchtwinError
-from torchtwin.formats import chakra, execution_trace, op_list, profiler_trace
+from torchtwin.errors import InputError, TorchtwinError
+from torchtwin.formats import readers
 from torchtwin.formats.input_file import InputFile
-from torchtwin.formats.limits import MAX_BINARY_BYTES, MAX_OP_LIST_BYTES
-from torchtwin.formats.traces.events import Trace
+from torchtwin.formats.readers import twin
 from torchtwin.twin import Twin
-from torchtwin.twin import file as twin_file
+
+if TYPE_CHECKING:
+    from torchtwin.formats.traces.events import Trace
 
 
-class Format(NamedTuple):
-    name: str
-    recognises: Callable[[bytes], bool]
-    """From the first bytes, unpacked."""
-    read: Callable[[InputFile], Twin | Trace]
-    """A Trace is one rank, whose number and partner may follow from the other inputs."""
+class Format(Protocol):
+    """A module of `readers`."""
 
+    NAME: str
 
-def _whole(read: Callable[[bytes, str], Twin], limit: int) -> Callable[[InputFile], Twin]:
-    return lambda file: read(file.whole(limit), str(file))
+    def recognises(self, file: InputFile) -> bool: ...
 
+    def read(self, file: InputFile) -> "Twin | Trace": ...
 
-TWIN = Format(
-    "twin", lambda head: head.startswith(twin_file.SIGNATURE[:5]), _whole(twin_file.decode, MAX_BINARY_BYTES)
-)
-EXECUTION_TRACE = Format("execution trace", execution_trace.recognises, execution_trace.read)
-PROFILER_TRACE = Format("profiler trace", profiler_trace.recognises, profiler_trace.read)
-FORMATS = (
-    TWIN,
-    EXECUTION_TRACE,
-    PROFILER_TRACE,
-    Format("Chakra file", chakra.recognises, chakra.read),
-    Format("op list", op_list.recognises, _whole(op_list.read, MAX_OP_LIST_BYTES)),
-)
 
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
@@ -50,23 +38,34 @@ _OTHER_FILES = {
 _JSON_INPUT = re.compile(rb'"(traceEvents|nodes|prec|precM)"\s*:')
 
 
+@cache
+def _readers() -> list[Format]:
+    modules: list[Any] = [
+        import_module(f"{readers.__name__}.{each.name}") for each in pkgutil.iter_modules(readers.__path__)
+    ]
+    return modules
+
+
 def format_of(file: InputFile) -> Format | None:
-    return next((entry for entry in FORMATS if file.head and entry.recognises(file.head)), None)
+    # A twin does not wait for the other readers to be imported.
+    return (
+        twin
+        if twin.recognises(file)
+        else next((each for each in _readers() if file.head and each.recognises(file)), None)
+    )
 
 
 def unrecognised(file: InputFile) -> TorchtwinError:
     if not file.text_head.strip():
-        return TorchtwinError(f"{file} is empty. Its writer may have been stopped: record or copy it again.")
+        return InputError(f"{file} is empty. Its writer may have been stopped: record or copy it again.")
     kinds = [kind for start, kind in _OTHER_FILES.items() if file.head.startswith(start)]
     if (
         not kinds
         and not file.text_head.lstrip().startswith((b"{", b"["))
         and _JSON_INPUT.search(file.text_head)
     ):
-        return TorchtwinError(f"{file} has other text before its JSON. Remove all before the first {{ or [.")
+        return InputError(f"{file} has other text before its JSON. Remove all before the first {{ or [.")
     kinds += ["a tar archive"] * (file.head[257:262] == b"ustar")
-    names = ", ".join(entry.name for entry in FORMATS)
+    names = ", ".join(entry.NAME for entry in _readers())
     cause = f"is {kinds[0]}" if kinds else "is not in a format that torchtwin reads"
-    return TorchtwinError(
-        f"{file} {cause}. Give one of these, plain or gzipped, or a folder of them: {names}."
-    )
+    return InputError(f"{file} {cause}. Give one of these, plain or gzipped, or a folder of them: {names}.")

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from torchtwin import units
 from torchtwin.errors import TorchtwinError
-from torchtwin.files import PathLike
+from torchtwin.files import PathLike, units
 from torchtwin.files.text import shown, suggestion
 from torchtwin.files.toml import VERSION, Table, beside, quoted, read_toml, text
 from torchtwin.hardware.clusters import Cluster, Correction, Curve, Library, Link, Operation, Side

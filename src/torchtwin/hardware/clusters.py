@@ -1,14 +1,16 @@
 """A cluster: nodes of like GPUs, and the links inside and between them."""
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.files.text import suggestion
 from torchtwin.ops import CollectiveKind
 
 Operation = Literal[CollectiveKind, "send_recv"]
@@ -152,3 +154,17 @@ class Cluster(Struct, frozen=True, kw_only=True):
 
     def with_bandwidth(self, side: Side, bandwidth: float) -> "Cluster":
         return replace(self, **{side: self.link(side).at_bandwidth(bandwidth)})
+
+
+_BY_LETTERS: dict[str, Operation] = {name.replace("_", ""): name for name in get_args(Operation)}
+
+
+def operation_named(name: str) -> Operation | None:
+    return _BY_LETTERS.get(re.sub(r"[-_\s]", "", name.lower()).removesuffix("perf"))
+
+
+def parse_operation(name: str) -> Operation:
+    operation = operation_named(name)
+    if operation is None:
+        raise TorchtwinError(f"there is no operation {name}. {suggestion(name, get_args(Operation))}")
+    return operation

@@ -30,6 +30,7 @@ class Consumption:
     """The share of the driver's last sample period in which a kernel ran, from 0 to 1."""
     reason: str | None = None
     """Why the energy is unknown, if it is."""
+    was_too_short: bool = False
 
 
 class Meter:
@@ -97,6 +98,7 @@ class Meter:
         elif self._energy_j() is None:
             used.reason = self.reason
         elif used.seconds < _SHORTEST_SPAN_S:
+            used.was_too_short = True
             used.reason = f"the GPU's energy counter needs a run of {_SHORTEST_SPAN_S} s or more"
         else:
             used.reason = "the GPU's energy counter moved too seldom during the run"

@@ -1,4 +1,4 @@
-"""One entry for each operator: its FLOPs, bytes and kernels, whether the host waits, what steers it, and its equivalent.
+"""One entry for each operator: its FLOPs, bytes, kernels, waits, steering values and equivalent.
 
 Entries are in the module of their family, and `entries.Operator` says what they hold. Never imports torch.
 """
@@ -34,7 +34,14 @@ from torchtwin.ops.convolutions import Convolution
 from torchtwin.ops.copies import crosses_host_link
 from torchtwin.ops.dtypes import MASKS, dtype_named, is_floating, is_integer, item_bytes
 from torchtwin.ops.elementwise import FUSED
-from torchtwin.ops.entries import IDLE_FAMILIES, MULTIPLYING_FAMILIES, Family, operator_named, operator_of
+from torchtwin.ops.entries import (
+    IDLE_FAMILIES,
+    MULTIPLYING_FAMILIES,
+    Family,
+    Wait,
+    operator_named,
+    operator_of,
+)
 from torchtwin.ops.gemms import Gemm, Gemms, gemm_kernel
 from torchtwin.ops.kernels import Cuda, Tf32
 from torchtwin.ops.questions import (

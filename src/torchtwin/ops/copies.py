@@ -9,7 +9,7 @@ from msgspec import structs
 from torchtwin.ops.calls import Call
 from torchtwin.ops.dtypes import item_bytes
 from torchtwin.ops.elementwise import pointwise_kernels
-from torchtwin.ops.entries import Family, Operator, Traffic, destinations, total_bytes, written_bytes
+from torchtwin.ops.entries import Family, Operator, Traffic, Wait, destinations, total_bytes, written_bytes
 from torchtwin.ops.kernels import Access, StreamingKernel
 from torchtwin.ops.steering import counts_result
 from torchtwin.ops.strides import has_wide_rows
@@ -87,7 +87,12 @@ _COPY.define(
 )
 _COPY.define("cat stack", kernels=partial(_rearranging, joins=True))
 _COPY.define("repeat", result_bytes=_repeated_result)
-_COPY.define("repeat_interleave", waits=_counts_repeats, controls=counts_result("lengths", "self"))
+_COPY.define(
+    "repeat_interleave",
+    waits_for=Wait.SHAPE,
+    waits_if=_counts_repeats,
+    controls=counts_result("lengths", "self"),
+)
 _COPY.define("clone lift_fresh_copy", kernels=pointwise_kernels)
 _COPY.define("slice_backward select_backward", result_bytes=_whole_gradient, kernels=_padding)
 _COPY.define(
@@ -98,7 +103,7 @@ _COPY.define(
 _COPY.define_matching(r"(reflection|replication)_pad\w+_backward", kernels=_padding)
 _COPY.define_matching(r"(reflection|replication)_pad|\w+_copy$")
 
-_TRANSFER = replace(_COPY, kernels=_transfer, waits=_blocks)
+_TRANSFER = replace(_COPY, kernels=_transfer, waits_for=Wait.COPY, waits_if=_blocks)
 _TRANSFER.define("_to_copy _copy_from")
 _TRANSFER.define("copy", traffic=_overwriting)
 
@@ -109,4 +114,4 @@ def _if_it_converts(call: Call) -> Operator | None:
     return _TRANSFER if converts else None
 
 
-Operator(Family.VIEW).define("to type_as", waits=_blocks, variant=_if_it_converts)
+Operator(Family.VIEW).define("to type_as", waits_for=Wait.COPY, waits_if=_blocks, variant=_if_it_converts)

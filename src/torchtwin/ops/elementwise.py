@@ -91,7 +91,8 @@ POINTWISE.define(
 POINTWISE.define("gelu erf erfc sin cos mish gelu_and_mul", instructions=24)
 POINTWISE.define("gelu_backward", instructions=36)
 POINTWISE.define(
-    "eq ne lt le gt ge isfinite isinf isnan isneginf isposinf isin signbit logical_and logical_not logical_or logical_xor",
+    "eq ne lt le gt ge isfinite isinf isnan isneginf isposinf isin signbit "
+    "logical_and logical_not logical_or logical_xor",
     result_bytes=partial(_broadcast_result, is_predicate=True),
 )
 POINTWISE.define("pow", kernels=_power)

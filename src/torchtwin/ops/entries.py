@@ -44,6 +44,18 @@ IDLE_FAMILIES = frozenset({Family.VIEW, Family.BOOKKEEPING, Family.SYNCHRONIZATI
 MULTIPLYING_FAMILIES = frozenset({Family.GEMM, Family.CONVOLUTION, Family.ATTENTION})
 
 
+class Wait(StrEnum):
+    VALUE = "value"
+    CONDITION = "condition"
+    SHAPE = "shape"
+    """The size of a result, which depends on values."""
+    INDICES = "indices"
+    """The positions that a mask marks, or an index that is on the host."""
+    COPY = "copy"
+    LIBRARY = "library"
+    """A count or a status that the operator reads for itself."""
+
+
 class Traffic(NamedTuple):
     read: int
     written: int
@@ -128,8 +140,9 @@ class Operator:
     """Where it has no geometry."""
     instructions: int = 0
     """For one element, if there are many more than for an addition."""
-    waits: Callable[[Call], bool] | None = None
-    """Whether the host waits for the GPU, because it needs a value or the size of a result."""
+    waits_for: Wait | None = None
+    """What the host needs from the GPU before it can go on."""
+    waits_if: Callable[[Call], bool] = always
     controls: ControlRule | None = None
     """The operands whose values steer it."""
     equivalent: Equivalent | None = None

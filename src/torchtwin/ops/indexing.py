@@ -7,7 +7,7 @@ from functools import partial
 
 from torchtwin.ops.calls import Call, TensorSpec
 from torchtwin.ops.dtypes import MASKS, is_floating, item_bytes
-from torchtwin.ops.entries import UNKNOWN_OPERATOR, Family, Operator, Traffic, total_bytes
+from torchtwin.ops.entries import UNKNOWN_OPERATOR, Family, Operator, Traffic, Wait, total_bytes
 from torchtwin.ops.kernels import Access, StreamingKernel
 from torchtwin.ops.steering import Control, ControlKind, extent, holds, operand, spec_of, whole
 from torchtwin.ops.strides import has_wide_rows, largest
@@ -153,7 +153,7 @@ _GATHER.define("take", controls=_flat)
 _GATHER.define("gather", kernels=_by_rows, controls=_along_dim)
 _GATHER.define("index_select", traffic=partial(_gathering, _slices), kernels=_by_rows, controls=_along_dim)
 _INDEX = replace(_GATHER, traffic=partial(_gathering, _broadcast_indices), controls=_advanced)
-_INDEX.define("index", kernels=_by_rows, waits=_indexing_waits)
+_INDEX.define("index", kernels=_by_rows, waits_for=Wait.INDICES, waits_if=_indexing_waits)
 _INDEX.define("_unsafe_index")
 
 _SCATTER = Operator(
@@ -166,7 +166,7 @@ _SCATTER.define("index_add index_copy index_reduce", traffic=partial(_scattering
 _PUT = replace(
     _SCATTER, traffic=partial(_scattering, _broadcast_indices), kernels=_advanced_indexing, controls=_advanced
 )
-_PUT.define("index_put _index_put_impl", waits=_indexing_waits)
+_PUT.define("index_put _index_put_impl", waits_for=Wait.INDICES, waits_if=_indexing_waits)
 _PUT.define("_unsafe_index_put")
 _PUT.define("masked_scatter", kernels=_indexed, controls=holds("mask", "mask"))
 UNKNOWN_OPERATOR.define("masked_scatter_backward", controls=holds("mask", "mask"))

@@ -61,8 +61,8 @@ def kernels_of(call: Call, cuda: Cuda) -> Sequence[KernelShape]:
 
 
 def makes_host_wait(call: Call) -> bool:
-    rule = operator_of(call).waits
-    return rule is not None and rule(call)
+    entry = operator_of(call)
+    return entry.waits_for is not None and entry.waits_if(call)
 
 
 def controls(call: Call) -> list[Control]:

@@ -13,7 +13,7 @@ from torchtwin.ops.entries import (
     Family,
     Operator,
     Traffic,
-    always,
+    Wait,
     largest_input,
 )
 from torchtwin.ops.kernels import Access, StreamingKernel
@@ -40,8 +40,8 @@ _REDUCTION.define("""sum nansum mean prod all any amax amin aminmax argmax argmi
     batch_norm_stats batch_norm_backward_reduce mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
     binary_cross_entropy_with_logits""")
 _REDUCTION.define("max min", variant=lambda call: POINTWISE if len(call.input_tensors) == 2 else None)
-_REDUCTION.define("equal", waits=always)
-_REDUCTION.define("bincount", waits=always, controls=counts_result("bins", "self"))
+_REDUCTION.define("equal", waits_for=Wait.CONDITION)
+_REDUCTION.define("bincount", waits_for=Wait.SHAPE, controls=counts_result("bins", "self"))
 _REDUCTION.define("histc", equivalent=Equivalent("layers.histogram_of_integers", "the same on floats"))
 _REDUCTION.define_matching("triton_(red|per)_")
 
@@ -97,7 +97,8 @@ def _batch_norm(call: Call, moved: Traffic) -> list[StreamingKernel]:
 
 _NORM = Operator(Family.NORMALIZATION, kernels=_normalization)
 _NORM.define(
-    "native_layer_norm layer_norm rms_norm _fused_rms_norm _weight_norm_interface fused_add_rms_norm rmsnorm fused_add_rmsnorm"
+    "native_layer_norm layer_norm rms_norm _fused_rms_norm _weight_norm_interface "
+    "fused_add_rms_norm rmsnorm fused_add_rmsnorm"
 )
 _NORM.define("native_group_norm native_group_norm_backward group_norm", kernels=_batch_norm)
 _NORM.define(
@@ -126,8 +127,8 @@ def _scan(call: Call, moved: Traffic) -> list[StreamingKernel]:
 
 _SCAN = Operator(Family.SCAN, kernels=_scan)
 _SCAN.define("cumsum cumprod cummax cummin logcumsumexp")
-_SCAN.define("nonzero", waits=always, controls=counts_result("mask", "self"))
-_SCAN.define("masked_select", waits=always, controls=counts_result("mask", "mask"))
+_SCAN.define("nonzero", waits_for=Wait.SHAPE, controls=counts_result("mask", "self"))
+_SCAN.define("masked_select", waits_for=Wait.SHAPE, controls=counts_result("mask", "mask"))
 
 
 def _sort(call: Call, moved: Traffic, only_selects: bool = False) -> list[StreamingKernel]:
@@ -148,10 +149,10 @@ _SORT, _selection = Operator(Family.SORT, kernels=_sort), partial(_sort, only_se
 _SORT.define("sort argsort randperm coalesce")
 _SORT.define("topk kthvalue median", kernels=_selection)
 _SORT.define("multinomial", kernels=_selection, controls=holds("probabilities", "self"))
-_SORT.define("_coalesce", waits=always)
-_SORT.define("_unique _unique2", waits=always, controls=counts_result("distinct", "self"))
-_SORT.define("unique_dim unique_consecutive", waits=always, controls=_runs)
-UNKNOWN_OPERATOR.define("unique_dim_consecutive", waits=always, controls=_runs)
+_SORT.define("_coalesce", waits_for=Wait.LIBRARY)
+_SORT.define("_unique _unique2", waits_for=Wait.SHAPE, controls=counts_result("distinct", "self"))
+_SORT.define("unique_dim unique_consecutive", waits_for=Wait.SHAPE, controls=_runs)
+UNKNOWN_OPERATOR.define("unique_dim_consecutive", waits_for=Wait.SHAPE, controls=_runs)
 
 
 def _pooled_result(call: Call) -> int:

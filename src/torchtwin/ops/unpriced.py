@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from torchtwin.ops.calls import Call
-from torchtwin.ops.entries import UNKNOWN_OPERATOR, Equivalent, always
+from torchtwin.ops.entries import UNKNOWN_OPERATOR, Equivalent, Wait
 from torchtwin.ops.steering import Control, extent, holds, operand, spec_of, whole
 
-UNKNOWN_OPERATOR.define("allclose _linalg_check_errors _to_sparse", waits=always)
+UNKNOWN_OPERATOR.define("allclose", waits_for=Wait.CONDITION)
+UNKNOWN_OPERATOR.define("_linalg_check_errors _to_sparse", waits_for=Wait.LIBRARY)
 UNKNOWN_OPERATOR.define(
     "linalg_cholesky_ex cholesky linalg_inv_ex _linalg_solve_ex cholesky_inverse linalg_lu_factor_ex",
     controls=holds("positive_definite", "self"),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from torchtwin.ops.calls import Call
-from torchtwin.ops.entries import Equivalent, Family, Operator, always
+from torchtwin.ops.entries import Equivalent, Family, Operator, Wait
 from torchtwin.ops.steering import Control, extent, operand, spec_of, whole
 
 Operator(Family.VIEW).define("""view _unsafe_view view_as reshape reshape_as _reshape_alias alias detach lift
@@ -39,4 +39,5 @@ _BOOKKEEPING.define("_sparse_coo_tensor_with_dims_and_tensors", controls=_coordi
 
 _WAIT = Operator(Family.SYNCHRONIZATION)
 _WAIT.define("wait_tensor c10d::wait cuda::*")
-_WAIT.define("_local_scalar_dense item is_nonzero", waits=always)
+_WAIT.define("_local_scalar_dense item", waits_for=Wait.VALUE)
+_WAIT.define("is_nonzero", waits_for=Wait.CONDITION)

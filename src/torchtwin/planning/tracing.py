@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.profiler import record_function
 
-from torchtwin.fake_cuda.seat import Seat
+from torchtwin.fake_cuda.rank_setup import RankSetup
 from torchtwin.planning.template import UNITS_LABEL, Template, template_of
 from torchtwin.recorder.fake.in_process import fake_job
 from torchtwin.strategies.config import ModelConfig
@@ -18,7 +18,7 @@ from torchtwin.strategies.stage import Stage
 def trace(config: ModelConfig, layout: Layout) -> Template:
     """`layout` has one stage, one replica and one micro-batch."""
     config = replace(config, layers=1)
-    with fake_job(Seat(rank=0, world_size=layout.tp)) as job:
+    with fake_job(RankSetup(rank=0, world_size=layout.tp)) as job:
         device = torch.device("cuda")
         stage = Stage(Setting(config, layout, join_groups(layout, config.tied), device))
         text = torch.zeros(layout.seq + 1, layout.micro_batch, dtype=torch.int64, device=device)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from torchtwin.fake_cuda.placement import believed_device
 from torchtwin.ops import Argument, Complex, Symbol, TensorSpec, Unknown, tensor_spec
+from torchtwin.torch_private.operators import OpOverload, schema_of
 
 _SYMBOL_KINDS: dict[type, Any] = {
     torch.dtype: "dtype",
@@ -36,9 +37,9 @@ class Signature:
 
 @cache
 def signature_of(operator: Any) -> Signature:
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, OpOverload):
         return Signature(f"higher_order::{operator.name()}", "", (), (), (), 1)
-    schema = operator._schema
+    schema = schema_of(operator)
     return Signature(
         schema.name,
         schema.overload_name,

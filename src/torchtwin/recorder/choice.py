@@ -8,6 +8,7 @@ from msgspec import structs
 
 from torchtwin.agent.census import Census
 from torchtwin.agent.steps import Boundary, Change, StepFinder
+from torchtwin.errors import Notice
 from torchtwin.recorder.session import Session
 from torchtwin.twin import Twin
 
@@ -17,10 +18,6 @@ _LONGER = 3
 """Where a script shows that it may change."""
 _BEFORE_TRAINING = 10
 """Where it has only called a model so far, but has imported code that trains."""
-_UNDER_CUPTI = (
-    "The steps were timed after the profiler had run on earlier ones, which slows every launch on a GPU. "
-    "--skip {} avoids that."
-)
 
 
 class Choice(NamedTuple):
@@ -117,9 +114,14 @@ class StepChooser:
             return None
         census = structs.replace(census, completed=now.completed, kinds=now.kinds, calls=now.calls)
         twin, number = session.twin(), session.recorded[0].step.completed
-        notes = [_UNDER_CUPTI.format(session.start)] if session.findings.timed_under_cupti else []
+        notes = [_under_cupti(session.start)] if session.findings.timed_under_cupti else []
         if not rule and now.rule != census.rule:
-            notes.append(f"Later, a step was {now.rule}, but too late or too briefly for one to be recorded.")
+            notes.append(
+                Notice(
+                    "step-choice",
+                    f"Later, a step was {now.rule}, but too late or too briefly for one to be recorded.",
+                )
+            )
         return Choice(
             replace(twin, notes=(*twin.notes, *notes)),
             rule or census.rule or "",
@@ -158,3 +160,11 @@ class StepChooser:
         """In nominal seconds."""
         steps = self._finder.last.completed - session.recorded[0].step.completed + 1 if session else 0
         return steps * session.nominal_s if session else 0
+
+
+def _under_cupti(start: int) -> Notice:
+    return Notice(
+        "profiler-overhead",
+        "The steps were timed after the profiler had run on earlier ones, which slows every launch on a GPU. "
+        f"--skip {start} avoids that.",
+    )

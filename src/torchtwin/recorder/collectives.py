@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
-from torchtwin.agent.operator_level import WAIT_TENSOR
-from torchtwin.agent.patches import Undo, replace
 from torchtwin.formats.traces.collectives import kind_named
 from torchtwin.ops import WAIT, Collective, CollectiveKind, collective_call
+from torchtwin.patches import Undo, replace
 from torchtwin.recorder.arguments import signature_of, spec_of
 from torchtwin.recorder.tape import Entry, Storage, View
 from torchtwin.recorder.writer import TapeWriter
+from torchtwin.torch_private.modes import no_modes
+from torchtwin.torch_private.operators import WAIT_TENSOR
+from torchtwin.torch_private.tensors import tree_leaves
 from torchtwin.twin import Group, Interned
 
 
@@ -112,7 +112,7 @@ class CollectiveRecorder:
         def wrap(wait: Callable[..., Any]) -> Callable[..., Any]:
             def watched(work: Any, *args: Any, **kwargs: Any) -> Any:
                 self.wait_for_work(work)
-                with _disable_current_modes():  # what gloo copies as it finishes belongs to the collective
+                with no_modes():  # what gloo copies as it finishes belongs to the collective
                     return wait(work, *args, **kwargs)
 
             return watched

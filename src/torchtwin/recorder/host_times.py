@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtwin.probes.overheads import EVENT_COST_RANGE, USUAL_EVENT_COST, Overheads
 from torchtwin.recorder.profiled import Measurement
 from torchtwin.recorder.tape import Entry
+from torchtwin.replayer.probes.overheads import EVENT_COST_RANGE, USUAL_EVENT_COST, Overheads
 from torchtwin.twin import Floats, HostTimes
 
 _LONG_OP_US = 200

@@ -9,6 +9,7 @@ import torch
 
 from torchtwin.ops import TensorSpec
 from torchtwin.recorder.tape import Storage, View
+from torchtwin.torch_private.tensors import address_of
 
 
 @dataclass(slots=True)
@@ -38,7 +39,7 @@ class Identities:
 
     def storage_of(self, tensor: torch.Tensor) -> Storage | None:
         owner: Any = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
-        watched = self._watched.get(owner._cdata)
+        watched = self._watched.get(address_of(owner))
         return watched.storage if watched else None
 
     def forget(self, key: int) -> None:
@@ -50,7 +51,7 @@ class Identities:
         self._watched.clear()
 
     def _watch(self, owner: Any, made_by_op: bool) -> _Watched:
-        key = owner._cdata
+        key = address_of(owner)
         if key not in self._watched:
             # PyTorch keeps the Python object for as long as the C++ one lives, so this fires on the real free.
             reference = weakref.ref(owner, lambda _: self.forget(key))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from torchtwin.agent.steps import Boundary
-from torchtwin.probes.profiler import Events, now_us
 from torchtwin.replayer.runtime import host
 from torchtwin.replayer.runtime.clock import StepClock
 from torchtwin.replayer.runtime.pages import page_faults
+from torchtwin.torch_private.profiler import Events, now_us
 
 
-class Duty(Enum):
+class StepMode(Enum):
     """Recording slows a step severalfold and profiling by a little, so each has steps of its own."""
 
     WARM_UP = auto()
@@ -33,16 +33,16 @@ _ON_A_GPU = {5.0: "ttpp", 0.0: "tttt" + "p" * 6}
 """Once the profiler has run, CUPTI stays attached and slows every launch."""
 
 
-def measuring_schedule(step_s: float, *, on_gpu: bool) -> list[Duty]:
-    """The duties after the recorded steps: fewer where steps are slow."""
+def measuring_schedule(step_s: float, *, on_gpu: bool) -> list[StepMode]:
+    """The modes after the recorded steps: fewer where steps are slow."""
     schedules = _ON_A_GPU if on_gpu else _ON_A_CPU
     letters = next(letters for slowest, letters in schedules.items() if step_s >= slowest)
-    return [Duty.TIME if letter == "t" else Duty.PROFILE for letter in letters]
+    return [StepMode.TIME if letter == "t" else StepMode.PROFILE for letter in letters]
 
 
 @dataclass
 class Observation:
-    duty: Duty
+    mode: StepMode
     gpu: int | None
     events: Events | None = None
     """Of a profiled step, once its profiler has stopped. Steps in a row share them."""
@@ -67,7 +67,7 @@ class Observation:
         self.page_faults += page_faults()
         self.host_unit_us += host.unit_us() / 2
         self.step = step
-        if self.gpu is not None and self.duty is Duty.TIME:
+        if self.gpu is not None and self.mode is StepMode.TIME:
             self.peak_memory_bytes = torch.cuda.max_memory_allocated(self.gpu)
 
     @property

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from torchtwin.agent.dispatch import OperatorMode
-from torchtwin.agent.operator_level import NOT_WORK
-from torchtwin.agent.patches import Undo, replace
-from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.ops import SYNCHRONIZE_STREAM, Call, Symbol, TensorSpec, Unknown, controls, is_view, map_atoms
 from torchtwin.ops.sdpa import BackendSetting
-from torchtwin.probes.sdpa import backend_setting
+from torchtwin.patches import Undo, replace
 from torchtwin.recorder.arguments import describe, device_name, signature_of
 from torchtwin.recorder.collectives import CollectiveRecorder
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.writer import TapeWriter
+from torchtwin.torch_private.autograd import current_node, in_backward
+from torchtwin.torch_private.modes import OperatorMode, no_modes
+from torchtwin.torch_private.operators import NOT_WORK
+from torchtwin.torch_private.sdpa import backend_setting
+from torchtwin.torch_private.tensors import address_of, printing
 
 _CTC_LENGTHS = {torch.ops.aten._ctc_loss.Tensor: 2, torch.ops.aten._ctc_loss_backward.Tensor: 3}
 
@@ -33,7 +33,7 @@ class OperatorRecorder:
         self._undos: list[Undo] = [
             self.collectives.watch_waits(),
             replace(torch.UntypedStorage, "resize_", self._watch_resize),
-            replace(torch._tensor_str, "_str", self._watch_print),
+            replace(*printing, self._watch_print),
             *watch_streams(self.writer),
         ]
         self._mode.start()
@@ -50,7 +50,7 @@ class OperatorRecorder:
         self.writer.identities.close()
 
     def _end_step(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        with _disable_current_modes():
+        with no_modes():
             self.collectives.wait_for_all()
             self.writer.assign_roles(optimizers)
 
@@ -132,10 +132,10 @@ class OperatorRecorder:
 
         def watched(storage: torch.UntypedStorage, nbytes: int) -> Any:
             was_empty = storage.nbytes() == 0
-            with _disable_current_modes(), self.writer.lock:
+            with no_modes(), self.writer.lock:
                 result = resize(storage, nbytes)
                 if was_empty or not nbytes:
-                    self.writer.identities.forget(storage._cdata)
+                    self.writer.identities.forget(address_of(storage))
                 if was_empty and nbytes:
                     self._add_allocation(storage, nbytes)
             return result
@@ -157,7 +157,7 @@ def _holds_gpu_data(tensor: torch.Tensor) -> bool:
 
 def _backward_is_ending() -> bool:
     """That is when DDP waits for a bucket, and the first thing that it then does is take views of it."""
-    return in_backward() and torch._C._current_autograd_node() is None
+    return in_backward() and current_node() is None
 
 
 def _as_when_unwatched(operator: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

@@ -14,8 +14,8 @@ from torch.nn import Module
 
 from torchtwin.agent.models import class_name
 from torchtwin.agent.sources import owner_of
-from torchtwin.agent.torch_hooks import in_backward
 from torchtwin.recorder.tape import Place
+from torchtwin.torch_private.autograd import current_node, in_backward, next_sequence_number, sequence_number
 from torchtwin.twin import Interned, Phase, Scope, Source
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
@@ -48,10 +48,10 @@ class Places:
     def here(self, stream: Any = None) -> Place:
         nesting, source = self._walk_stack()
         self._module_ran = self._module_ran or bool(nesting)
-        node = torch._C._current_autograd_node()
+        node = current_node()
         if node is None:
             # Autograd makes its node just before the operator runs, so this is the node's number.
-            self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, (nesting, source))
+            self._forward.setdefault(next_sequence_number() - 1, (nesting, source))
             scopes = self._with_labels(nesting)
         else:
             origin, forward_source = self._origin_of(node)
@@ -85,7 +85,7 @@ class Places:
         parameter = getattr(node, "variable", None)
         if isinstance(parameter, torch.Tensor):
             return self._owners.get(id(parameter), ()), None
-        return self._forward.get(node._sequence_nr(), ((), None))
+        return self._forward.get(sequence_number(node), ((), None))
 
     def _with_labels(self, nesting: tuple[Scope, ...]) -> tuple[Scope, ...]:
         scopes = list(nesting)

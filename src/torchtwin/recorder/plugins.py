@@ -11,10 +11,10 @@ from torchtwin.agent.plan import Plan
 from torchtwin.agent.plugin import Plugin, rank_and_world
 from torchtwin.agent.steps import Boundary, Change
 from torchtwin.agent.torch_hooks import gpu_in_use
-from torchtwin.probes.pacer import Pacer
 from torchtwin.recorder.choice import StepChooser
 from torchtwin.recorder.protocol import CaptureSettings, Outcome, PaceSettings, Start, Status
 from torchtwin.recorder.session import Session
+from torchtwin.replayer.probes.pacer import Pacer
 from torchtwin.twin import file
 
 _STATUS_EVERY_S = 2

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtwin.agent.operator_level import WAIT_TENSOR
 from torchtwin.ops import calls
-from torchtwin.probes.alignment import align, is_operator, match_key, operators_among
-from torchtwin.probes.profiler import Events, HostEvent
 from torchtwin.recorder.tape import Entry
+from torchtwin.replayer.probes.alignment import align, is_operator, match_key, operators_among
+from torchtwin.torch_private.operators import WAIT_TENSOR
+from torchtwin.torch_private.profiler import Events, HostEvent
 from torchtwin.twin import NONE, Floats, Interned, Ints, Kernel, KernelKind, Kernels, UnseenWork
 
 _SHORTEST_UNSEEN_US = 100

@@ -13,11 +13,11 @@ from torchtwin.agent.plugin import rank_and_world
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.ops import flops
-from torchtwin.probes import profiler
-from torchtwin.recorder.observations import Duty, Observation, measuring_schedule
+from torchtwin.recorder.observations import Observation, StepMode, measuring_schedule
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.tape import Tape
 from torchtwin.recorder.twin_maker import Findings, make_twin
+from torchtwin.torch_private import profiler
 from torchtwin.twin import Twin
 
 Optimizers = Callable[[], Iterable[torch.optim.Optimizer]]
@@ -63,26 +63,26 @@ class Session:
 
     @property
     def recorded(self) -> list[Observation]:
-        return self.findings.of(Duty.RECORD)
+        return self.findings.of(StepMode.RECORD)
 
     def boundary(self, step: Boundary) -> None:
         kept = self._end_observation(step)
-        duty = self._next_duty(step.completed)
-        self.is_complete = duty is Duty.WATCH
-        self._switch_recorder(duty, keep_last=kept)
-        if duty is not Duty.PROFILE:
+        mode = self._next_mode(step.completed)
+        self.is_complete = mode is StepMode.WATCH
+        self._switch_recorder(mode, keep_last=kept)
+        if mode is not StepMode.PROFILE:
             self._stop_profiler()
         if not self._measured and not self.is_complete:
             self.findings.gpu = self._gpu_in_use()
-        if duty in (Duty.TIME, Duty.PROFILE):
-            duty = self._start_profiler() if duty is Duty.PROFILE else duty
+        if mode in (StepMode.TIME, StepMode.PROFILE):
+            mode = self._start_profiler() if mode is StepMode.PROFILE else mode
             if self.findings.gpu is not None and not (kept and self._measured):
                 # Loading, autotuning, evaluation and the recorder had peaks of their own.
                 torch.cuda.reset_peak_memory_stats(self.findings.gpu)
             self.findings.script_was_profiling |= self._profiler is None and profiler.is_running()
-            if duty is Duty.TIME and not self._measured:
+            if mode is StepMode.TIME and not self._measured:
                 self.findings.timed_under_cupti = Session.cupti_is_attached
-        self._current = Observation(duty, self.findings.gpu)
+        self._current = Observation(mode, self.findings.gpu)
 
     def resume(self) -> None:
         """Begin the present step again."""
@@ -91,11 +91,13 @@ class Session:
                 self._recorder.next_step(self._optimizers())
             if self.findings.gpu is not None:
                 torch.cuda.reset_peak_memory_stats(self.findings.gpu)
-            self._current = Observation(self._current.duty, self.findings.gpu)
+            self._current = Observation(self._current.mode, self.findings.gpu)
 
     def close(self) -> None:
         """Stop looking. A step that is under way is dropped."""
-        self._switch_recorder(None, keep_last=self._current is not None and self._current.duty is Duty.FOLLOW)
+        self._switch_recorder(
+            None, keep_last=self._current is not None and self._current.mode is StepMode.FOLLOW
+        )
         self._stop_profiler()
         self._unwatch_profilers()
         self._current = None
@@ -121,7 +123,7 @@ class Session:
     def _new_recorder(self) -> OperatorRecorder:
         return OperatorRecorder()
 
-    def _schedule(self) -> list[Duty]:
+    def _schedule(self) -> list[StepMode]:
         # Ranks should be profiled in the same steps, whatever their own work.
         step_s = 1.0 if self.findings.world_size > 1 else self.nominal_s
         return measuring_schedule(step_s, on_gpu=self.findings.gpu is not None)
@@ -132,22 +134,26 @@ class Session:
             return False
         current.end(step)
         has_odd_shapes = self._usual_shapes and step.usual_shapes not in (None, step.shapes)
-        if current.duty is Duty.RECORD and (has_odd_shapes or not step.typical) and self._recorder:
+        if current.mode is StepMode.RECORD and (has_odd_shapes or not step.typical) and self._recorder:
             self._unusual = current, self._recorder.writer.tapes[-1]
             return False
-        if not step.typical and current.duty is not Duty.FOLLOW:
+        if not step.typical and current.mode is not StepMode.FOLLOW:
             return False
         self.findings.observations.append(current)
         self.start = (
-            step.completed - 1 if current.duty is Duty.RECORD and len(self.recorded) == 1 else self.start
+            step.completed - 1 if current.mode is StepMode.RECORD and len(self.recorded) == 1 else self.start
         )
-        self._measured += current.duty in (Duty.TIME, Duty.PROFILE)
+        self._measured += current.mode in (StepMode.TIME, StepMode.PROFILE)
         self._forget_slow_start()
         return True
 
     def _forget_slow_start(self) -> None:
         """The steps are then timed again. Which step is recorded never depends on the clock."""
-        plain = [each for each in self.findings.of(Duty.TIME, Duty.WATCH) if each.step.completed > self.start]
+        plain = [
+            each
+            for each in self.findings.of(StepMode.TIME, StepMode.WATCH)
+            if each.step.completed > self.start
+        ]
         first, latest = plain[:_COMPARED_STEPS], plain[_COMPARED_STEPS:][-_COMPARED_STEPS:]
         if len(latest) < _COMPARED_STEPS or not self._schedule():
             return
@@ -160,19 +166,23 @@ class Session:
             self.started_slowly, self.start, self._measured = True, latest[0].step.completed - 1, 0
             self.findings.forget_times_before(latest)
 
-    def _next_duty(self, completed: int) -> Duty:
+    def _next_mode(self, completed: int) -> StepMode:
         if len(self.recorded) < self._steps:
-            return Duty.WARM_UP if completed < self._skip else Duty.RECORD
-        if not self.findings.of(Duty.FOLLOW):
-            return Duty.FOLLOW
-        duty = next(iter(self._schedule()[self._measured :]), Duty.WATCH)
+            return StepMode.WARM_UP if completed < self._skip else StepMode.RECORD
+        if not self.findings.of(StepMode.FOLLOW):
+            return StepMode.FOLLOW
+        mode = next(iter(self._schedule()[self._measured :]), StepMode.WATCH)
         is_long = any(len(tape.entries) > _MOST_OPS_TO_PROFILE_AGAIN for tape in self.findings.tapes)
-        if duty is Duty.PROFILE and is_long and self._schedule()[: self._measured].count(Duty.PROFILE):
-            return Duty.TIME if self.findings.gpu is None else Duty.WATCH
-        return duty
+        if (
+            mode is StepMode.PROFILE
+            and is_long
+            and self._schedule()[: self._measured].count(StepMode.PROFILE)
+        ):
+            return StepMode.TIME if self.findings.gpu is None else StepMode.WATCH
+        return mode
 
-    def _switch_recorder(self, duty: Duty | None, *, keep_last: bool) -> None:
-        recorder, wanted = self._recorder, duty in (Duty.RECORD, Duty.FOLLOW)
+    def _switch_recorder(self, mode: StepMode | None, *, keep_last: bool) -> None:
+        recorder, wanted = self._recorder, mode in (StepMode.RECORD, StepMode.FOLLOW)
         if recorder is not None:
             if keep_last:
                 self.findings.tapes.append(recorder.writer.tapes[-1])
@@ -186,18 +196,18 @@ class Session:
             self.findings.rank, self.findings.world_size = rank_and_world()
             self._recorder = self._new_recorder()
         if self._recorder is not None:
-            self._recorder.writer.summarising = self._recorder.writer.locating = duty is Duty.RECORD
+            self._recorder.writer.summarising = self._recorder.writer.locating = mode is StepMode.RECORD
 
-    def _start_profiler(self) -> Duty:
+    def _start_profiler(self) -> StepMode:
         if self._profiler is None and not profiler.is_running() and not self.findings.script_has_profiler:
             self._profiler = profiler.Profiler(cuda=self.findings.gpu is not None)
             Session.cupti_is_attached |= self.findings.gpu is not None
-        return Duty.TIME if self._profiler is None else Duty.PROFILE
+        return StepMode.TIME if self._profiler is None else StepMode.PROFILE
 
     def _stop_profiler(self) -> None:
         if self._profiler is not None:
             events = self._profiler.stop().events()
-            for observation in self.findings.of(Duty.PROFILE):
+            for observation in self.findings.of(StepMode.PROFILE):
                 observation.events = observation.events or events
             self._profiler = None
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from torchtwin.agent.patches import Undo, replace
 from torchtwin.ops import calls
+from torchtwin.patches import Undo, replace
 from torchtwin.recorder.tape import View
 from torchtwin.recorder.writer import TapeWriter
+from torchtwin.torch_private.tensors import Event, Stream
 
-_C: Any = torch._C
 _OUR_SCRIPTS = ("torchtwin.strategies", "torchtwin.examples")
 
 
@@ -36,9 +36,9 @@ def watch_streams(writer: TapeWriter) -> list[Undo]:
     functions = {"synchronize": log.synchronize_device}
     watched: list[tuple[object, dict[str, Any]]] = [
         (torch.cuda.Event, event_methods),
-        (_ExtensionType(_C.Event), event_methods),
+        (_ExtensionType(Event), event_methods),
         (torch.cuda.Stream, stream_methods),
-        (_ExtensionType(_C.Stream), stream_methods),
+        (_ExtensionType(Stream), stream_methods),
         (torch.cuda, functions),
         (torch.accelerator, functions),
     ]
@@ -72,7 +72,7 @@ def _is_ours(module: str) -> bool:
 
 
 def _on_host(args: tuple[Any, ...]) -> bool:
-    return any(isinstance(each, _C.Stream) and each.device.type == "cpu" for each in args)
+    return any(isinstance(each, Stream) and each.device.type == "cpu" for each in args)
 
 
 class _StreamLog:

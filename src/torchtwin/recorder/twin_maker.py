@@ -5,14 +5,15 @@ import time
 from dataclasses import dataclass, field
 from statistics import median, median_low
 
-from torchtwin.probes import profiler
-from torchtwin.probes.overheads import Overheads, measure_overheads
+from torchtwin.errors import Notice
 from torchtwin.recorder.assembly import Assembly
 from torchtwin.recorder.environment import describe_environment
 from torchtwin.recorder.host_times import Slowdown, host_times
-from torchtwin.recorder.observations import Duty, Observation
+from torchtwin.recorder.observations import Observation, StepMode
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Tape
+from torchtwin.replayer.probes.overheads import Overheads, measure_overheads
+from torchtwin.torch_private import profiler
 from torchtwin.twin import NO_KERNELS, Group, Rank, Step, Twin
 
 _GOOD_MATCH = 0.9
@@ -31,31 +32,35 @@ class Findings:
     gpu: int | None = None
     timed_under_cupti: bool = False
 
-    def of(self, *duties: Duty) -> list[Observation]:
-        return [each for each in self.observations if each.duty in duties]
+    def of(self, *modes: StepMode) -> list[Observation]:
+        return [each for each in self.observations if each.mode in modes]
 
     def forget_times_before(self, steady: list[Observation]) -> None:
         """An early profile stays until there is a later one."""
-        self.observations = [each for each in self.observations if each.duty not in (Duty.TIME, Duty.WATCH)]
+        self.observations = [
+            each for each in self.observations if each.mode not in (StepMode.TIME, StepMode.WATCH)
+        ]
         for each in steady:
-            each.duty = Duty.TIME
+            each.mode = StepMode.TIME
         self.observations += steady
 
     def profiled(self) -> list[Observation]:
-        first = min((each.step.completed for each in self.of(Duty.TIME)), default=0)
-        return [each for each in self.of(Duty.PROFILE) if each.step.completed > first] or self.of(
-            Duty.PROFILE
+        first = min((each.step.completed for each in self.of(StepMode.TIME)), default=0)
+        return [each for each in self.of(StepMode.PROFILE) if each.step.completed > first] or self.of(
+            StepMode.PROFILE
         )
 
     def shapes_vary(self) -> bool:
         whole = (
             tape
-            for tape, each in zip(self.tapes, self.of(Duty.RECORD, Duty.FOLLOW), strict=False)
+            for tape, each in zip(self.tapes, self.of(StepMode.RECORD, StepMode.FOLLOW), strict=False)
             if each.step.typical
         )
         forms = {tuple(tuple(s.shape for s in e.call.input_tensors) for e in tape.entries) for tape in whole}
         inputs = {
-            each.step.shapes for each in self.of(Duty.RECORD, Duty.TIME, Duty.PROFILE) if each.step.shapes
+            each.step.shapes
+            for each in self.of(StepMode.RECORD, StepMode.TIME, StepMode.PROFILE)
+            if each.step.shapes
         }
         return len(forms) > 1 or len(inputs) > 1
 
@@ -63,12 +68,12 @@ class Findings:
 def make_twin(findings: Findings) -> Twin:
     unit_us = median(each.host_unit_us for each in findings.profiled() or findings.observations)
     overheads = measure_overheads(
-        unit_us, can_profile=bool(findings.of(Duty.PROFILE)) and not profiler.is_running()
+        unit_us, can_profile=bool(findings.of(StepMode.PROFILE)) and not profiler.is_running()
     )
-    notes: list[str] = []
+    notes: list[Notice] = []
     steps = tuple(
         _make_step(tape, recorded, findings, overheads, notes)
-        for tape, recorded in zip(findings.tapes, findings.of(Duty.RECORD), strict=False)
+        for tape, recorded in zip(findings.tapes, findings.of(StepMode.RECORD), strict=False)
     )
     notes += _notes_on_the_run(findings, steps)
     environment = describe_environment(unit_us, overheads.call_us, findings.gpu)
@@ -81,17 +86,25 @@ def _make_step(
     recorded: Observation,
     findings: Findings,
     overheads: Overheads,
-    notes: list[str],
+    notes: list[Notice],
 ) -> Step:
-    plain, plain_alike = _most_alike(findings.of(Duty.TIME), recorded)
+    plain, plain_alike = _most_alike(findings.of(StepMode.TIME), recorded)
     profiled, profiled_alike = _most_alike(findings.profiled(), recorded)
     if not plain:
-        plain, plain_alike = _most_alike(findings.of(Duty.WARM_UP)[-1:], recorded)
+        plain, plain_alike = _most_alike(findings.of(StepMode.WARM_UP)[-1:], recorded)
         timed_by = "comes from one warm-up step" if plain else "is unknown"
-        notes.append(f"The script ended before a plain step could be timed, so the step time {timed_by}.")
+        notes.append(
+            Notice(
+                "step-not-timed",
+                f"The script ended before a plain step could be timed, so the step time {timed_by}.",
+            )
+        )
     elif not plain_alike:
         notes.append(
-            "No timed step had the recorded step's input shapes, so the step time is that of others."
+            Notice(
+                "other-shapes-timed",
+                "No timed step had the recorded step's input shapes, so the step time is that of others.",
+            )
         )
     spans = [ProfiledStep(each.events, each.start_us, each.end_us) for each in profiled if each.events]
     measurements = sorted(
@@ -100,8 +113,11 @@ def _make_step(
     best = measurements[0] if measurements else None
     if best and best.matched_share < _GOOD_MATCH:
         notes.append(
-            f"Only {best.matched_share:.0%} of the recorded operators match a profiled step. The recorded step "
-            "may not be typical (an evaluation, a new epoch): try another --skip."
+            Notice(
+                "untypical-step",
+                f"Only {best.matched_share:.0%} of the recorded operators match a profiled step. The recorded step "
+                "may not be typical (an evaluation, a new epoch): try another --skip.",
+            )
         )
     measurements = [each for each in measurements if best and each.matched_share > best.matched_share - 0.02]
 
@@ -155,21 +171,33 @@ def _most_alike(candidates: list[Observation], recorded: Observation) -> tuple[l
     return alike or candidates, bool(alike)
 
 
-def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[str]:
+def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[Notice]:
     notes = []
     if findings.shapes_vary():
         advice = "Replay takes a typical one, or --step N." if len(steps) > 1 else "--steps N records more."
-        notes.append(f"Shapes vary from step to step. {advice}")
+        notes.append(Notice("shapes-vary", f"Shapes vary from step to step. {advice}"))
     if any(scope.kind == "compiled" for step in steps for scope in step.program.scopes):
         notes.append(
-            "The job uses torch.compile. It was recorded and timed as its eager operators; "
-            "`replay --compile` compiles them."
+            Notice(
+                "recorded-eagerly",
+                "The job uses torch.compile. It was recorded and timed as its eager operators; "
+                "`replay --compile` compiles them.",
+            )
         )
-    if not findings.of(Duty.PROFILE):
+    if not findings.of(StepMode.PROFILE):
         cause = (
             "runs its own profiler" if findings.script_has_profiler else "ended before a step was profiled"
         )
-        notes.append(f"The script {cause}, so operator times are rough and host time is unknown.")
+        notes.append(
+            Notice(
+                "not-profiled", f"The script {cause}, so operator times are rough and host time is unknown."
+            )
+        )
     if findings.script_was_profiling:
-        notes.append("The script's own profiler was running during timed steps, which slows them.")
+        notes.append(
+            Notice(
+                "profiler-overhead",
+                "The script's own profiler was running during timed steps, which slows them.",
+            )
+        )
     return notes

@@ -8,12 +8,12 @@ import msgspec
 import torch
 
 from torchtwin.ops import Call, TensorSpec
-from torchtwin.probes.memory import dense_parts
 from torchtwin.recorder.arguments import spec_of
 from torchtwin.recorder.identities import Identities
 from torchtwin.recorder.places import Places
 from torchtwin.recorder.summarise import summarise
 from torchtwin.recorder.tape import Entry, Place, Tape, View
+from torchtwin.replayer.probes.memory import dense_parts
 from torchtwin.twin import Phase, Role, Summary
 
 Summaries = dict[int, Summary | None]

@@ -12,6 +12,7 @@ from torchtwin.ops import Argument, Call, Complex, Handle, Symbol, TensorSpec, U
 from torchtwin.replayer.permitted import refusal
 from torchtwin.replayer.runtime.operators import find
 from torchtwin.replayer.script import CAN_PIN, DEVICE
+from torchtwin.torch_private.operators import overloads_of, schema_of
 
 _SYMBOL_TYPES = {
     "dtype": torch.dtype,
@@ -23,10 +24,6 @@ _SYMBOL_TYPES = {
 
 class CannotReplay(Exception):
     """The message completes "left out because…"."""
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:200]
 
 
 class Slot(NamedTuple):
@@ -50,12 +47,12 @@ def bindings(call: Call, *, has_host: bool = True) -> list[Binding]:
         raise CannotReplay("the trace has no shapes; record it with record_shapes=True")
     scored: list[tuple[int, int, int, Any]] = []
     for operator in _overloads(call):
-        parameters = operator._schema.arguments
+        parameters = schema_of(operator).arguments
         if len(call.args) <= len(parameters) and all(
             p.has_default_value() for p in parameters[len(call.args) :]
         ):
             fits = [_fit(argument, str(p.type)) for argument, p in zip(call.args, parameters, strict=False)]
-            if all(fits) or operator._schema.overload_name == call.overload:
+            if all(fits) or schema_of(operator).overload_name == call.overload:
                 scored.append((len(parameters) - len(call.args), -sum(fits), len(scored), operator))
     if not scored:
         raise CannotReplay("its arguments fit no form that the operator has in this PyTorch")
@@ -78,14 +75,13 @@ def torch_constant(kind: str, name: str) -> Any:
 def _overloads(call: Call) -> list[Any]:
     if reason := refusal(call.name):
         raise CannotReplay(reason)
-    names = [schema.overload_name for schema in torch._C._jit_get_schemas_for_operator(call.name)]
-    # TorchScript has built-ins of the same names, which are not tensor operators.
-    names = [name for name in names if torch._C._dispatch_has_kernel(f"{call.name}.{name}".rstrip("."))]
-    if not names:
+    if not (names := overloads_of(call.name)):
         hint = "" if call.name.startswith("aten::") else "; load the module that defines it with --import"
         raise CannotReplay(f"this PyTorch has no such operator{hint}")
     found = [find(call.name, name) for name in ([call.overload] if call.overload in names else names)]
-    texts = (p.name for each in found for p in each._schema.arguments if re.search(r"\bstr\b", str(p.type)))
+    texts = (
+        p.name for each in found for p in schema_of(each).arguments if re.search(r"\bstr\b", str(p.type))
+    )
     if reason := refusal(call.name, texts):
         raise CannotReplay(reason)
     return found
@@ -115,7 +111,7 @@ def _fit(argument: Argument, kind: str) -> int:
 
 def _bind(call: Call, operator: Any, has_host: bool) -> Binding:
     slots, args, kwargs = count(), [], {}
-    given = list(zip(call.args, operator._schema.arguments, strict=False))
+    given = list(zip(call.args, schema_of(operator).arguments, strict=False))
     for argument, parameter in given:
         lost = isinstance(argument, Unknown) and parameter.has_default_value()
         value = parameter.default_value if lost else _value(argument, str(parameter.type), slots)

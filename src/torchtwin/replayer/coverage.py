@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from torchtwin.probes.alignment import align, operators_among
-from torchtwin.probes.overheads import USUAL_EVENT_COST, event_units
-from torchtwin.probes.profiler import Events
+from torchtwin.replayer.probes.alignment import align, operators_among
+from torchtwin.replayer.probes.overheads import USUAL_EVENT_COST, event_units
 from torchtwin.replayer.runtime import host
 from torchtwin.replayer.script import Script
 from torchtwin.results.replay import OperatorTime, OpNote
+from torchtwin.torch_private.profiler import Events
 from torchtwin.twin import NONE, KernelKind, Program, Step
 
 _UNSEEN = "the profiler saw it, but no recorded operator stands for it"

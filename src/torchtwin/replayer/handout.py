@@ -4,7 +4,7 @@ import torch
 
 from torchtwin.replayer import coverage
 from torchtwin.replayer.cohort import check_together, group_table, step_index
-from torchtwin.replayer.handout_files import RUNTIME_PACKAGE, Handout
+from torchtwin.replayer.handout_files import RUNTIME_PACKAGE, BenchmarkSource
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.runtime.switches import SWITCHES
 from torchtwin.replayer.script import Expression, Name, source_of
@@ -31,7 +31,7 @@ from {RUNTIME_PACKAGE}.operators import operator
 from {RUNTIME_PACKAGE}.workspace import placeholder'''
 
 
-def make_handout(twin: Twin, options: ReplayOptions) -> Handout:
+def make_handout(twin: Twin, options: ReplayOptions) -> BenchmarkSource:
     """With several ranks the benchmark communicates. One rank's collectives are left out."""
     ranks = twin.ranks
     together = len(ranks) > 1
@@ -48,7 +48,7 @@ def make_handout(twin: Twin, options: ReplayOptions) -> Handout:
                 definitions += replica.code(suffix).definitions
             written[step.program.fingerprint] = (suffix, replica.page_faults)
             script = replica.script
-            summary = summary or Handout(
+            summary = summary or BenchmarkSource(
                 "",
                 len(ranks),
                 len(step.program),

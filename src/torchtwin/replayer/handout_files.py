@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from torchtwin.errors import Notice
 from torchtwin.redaction.text import redact
 from torchtwin.replayer import runtime
 from torchtwin.results import GenerateResult
@@ -13,7 +14,7 @@ from torchtwin.results.replay import OpNote
 RUNTIME_PACKAGE = "twin_runtime"
 
 
-class Handout(NamedTuple):
+class BenchmarkSource(NamedTuple):
     source: str
     ranks: int
     ops_total: int
@@ -22,11 +23,11 @@ class Handout(NamedTuple):
     skipped: list[OpNote]
     substituted: list[OpNote]
     memory_bytes: int
-    warnings: list[str]
+    warnings: list[Notice]
     torch_version: str
 
 
-def write_handout(handout: Handout, result: GenerateResult, folder: Path) -> None:
+def write_handout(handout: BenchmarkSource, result: GenerateResult, folder: Path) -> None:
     (folder / "benchmark.py").write_text(handout.source, encoding="utf-8")
     (folder / "README.md").write_text(_readme(result, handout.torch_version), encoding="utf-8")
     source = Path(runtime.__file__).parent

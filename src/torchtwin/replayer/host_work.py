@@ -38,7 +38,7 @@ def host_units(step: Step, environment: Environment, *, wanted: bool) -> Ints:
 
 
 def _call_weight(call: Call) -> float:
-    """What calling it costs among real work, against the plainest call in a tight loop.
+    """What calling it costs among real work, against the simplest call in a tight loop.
 
     Fitted to the time between operators in profiled replays of a small Llama, MLP, CNN and GRU.
     """

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from dataclasses import replace
-from typing import Literal, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from msgspec import Struct, structs
 
@@ -18,18 +18,11 @@ from torchtwin.agent.script import Script
 from torchtwin.errors import TorchtwinError
 from torchtwin.replayer import crashes
 from torchtwin.replayer.cohort import step_index
-from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.replayer.permitted import is_custom
 from torchtwin.twin import Rank, Twin, file
 
 T = TypeVar("T")
-
-
-class Task(Struct):
-    kind: Literal["alone", "together", "among_emulated", "paced", "hand_out"]
-    options: ReplayOptions
-    rank: int | None = None
-    cluster: str | None = None
 
 
 class WorkerSettings(Struct):
@@ -106,9 +99,10 @@ def one_step_of(twin: Twin, rank: Rank, step: int | None) -> Twin:
 
 def _needs_operators_of_this_process(twin: Twin, options: ReplayOptions) -> bool:
     """A notebook's own operators exist nowhere else."""
-    torch = sys.modules.get("torch")
-    if torch is None or options.torch_only:
+    if "torch" not in sys.modules or options.torch_only:
         return False
+    from torchtwin.torch_private.operators import overloads_of
+
     programs = {step.program for rank in twin.ranks for step in rank.steps}
     names = {call.name for program in programs for call in program.calls}
-    return any(is_custom(name) and torch._C._jit_get_schemas_for_operator(name) for name in names)
+    return any(is_custom(name) and overloads_of(name) for name in names)

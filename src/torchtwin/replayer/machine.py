@@ -13,6 +13,7 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.ops import flops
 from torchtwin.replayer.memory import check_memory, free_host_bytes, memory_needed
 from torchtwin.replayer.runtime.switches import Setting
+from torchtwin.torch_private.operators import cpu_multiplies_natively
 from torchtwin.twin import Environment, Program
 from torchtwin.twin.liveness import Lifetimes
 
@@ -41,16 +42,15 @@ def settings_for(environment: Environment, threads: int | None) -> dict[str, Set
 
 def slow_types(program: Program, device: str, chosen: Collection[str]) -> dict[str, str]:
     """Swaps for the half types that this CPU only emulates, where that would take minutes a step."""
-    is_native = {
-        "bfloat16": torch.ops.mkldnn._is_mkldnn_bf16_supported,
-        "float16": torch.ops.mkldnn._is_mkldnn_fp16_supported,
-    }
     work: Counter[str] = Counter()
     for call, count in zip(program.calls, program.call_counts.tolist(), strict=True):
         work.update({spec.dtype: flops(call) * count for spec in call.input_tensors[:1]})
-    heavy = [name for name in is_native if work[name] > _TOO_MUCH_TO_EMULATE_FLOPS and name not in chosen]
-    has_onednn = torch.backends.mkldnn.is_available()
-    return {name: "float32" for name in heavy if device == "cpu" and not (has_onednn and is_native[name]())}
+    heavy = [
+        name
+        for name in ("bfloat16", "float16")
+        if work[name] > _TOO_MUCH_TO_EMULATE_FLOPS and name not in chosen
+    ]
+    return {name: "float32" for name in heavy if device == "cpu" and not cpu_multiplies_natively(name)}
 
 
 def usable_cores() -> int:

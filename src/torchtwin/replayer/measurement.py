@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from torchtwin import progress
+from torchtwin.errors import Notice
 from torchtwin.hardware.meters import Consumption
-from torchtwin.probes import profiler
-from torchtwin.probes.memory import PeakMeter, live_tensor_bytes
-from torchtwin.probes.pacer import gpu_meter
 from torchtwin.replayer import coverage
+from torchtwin.replayer.probes.memory import PeakMeter, live_tensor_bytes
+from torchtwin.replayer.probes.pacer import gpu_meter
 from torchtwin.replayer.replica import Replica
 from torchtwin.replayer.runtime.timing import Benchmark
 from torchtwin.results import ReplayResult
+from torchtwin.torch_private import profiler
 
 _SLOW_STEP_S = 10
 
@@ -48,11 +49,21 @@ def measure(replica: Replica, iterations: int | None, network: Any = None) -> Re
 
     warnings = list(script.warnings)
     if not benchmark.workspace.is_finite():
-        warnings.append("The made-up weights turned to NaN while the replay ran, which can change its time.")
+        warnings.append(
+            Notice(
+                "nan-values",
+                "The made-up weights turned to NaN while the replay ran, which can change its time.",
+            )
+        )
     if peak is None:
-        warnings.append("Memory and operator times are unknown, because a profiler was already running.")
+        warnings.append(
+            Notice(
+                "not-profiled",
+                "Memory and operator times are unknown, because a profiler was already running.",
+            )
+        )
     if device != "cpu" and used.power_w is None:
-        warnings.append(f"Power is unknown: {used.reason}")
+        warnings.append(Notice("power-unmeasured", f"Power is unknown: {used.reason}"))
     low, middle, high = np.percentile(times, [10, 50, 90]).tolist()
     everything, compute = coverage.time_coverage(step, script)
     skipped, substituted = coverage.notes(step, script)

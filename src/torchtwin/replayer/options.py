@@ -1,5 +1,7 @@
 """How a twin is to be replayed. Importing it does not import torch."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from torchtwin.errors import TorchtwinError
@@ -31,3 +33,12 @@ class ReplayOptions(Struct, frozen=True, kw_only=True):
 
     def leaves_out(self, name: str) -> bool:
         return self.without is not None and matches_globs((name, name.partition("::")[2]), self.without)
+
+
+class Task(Struct):
+    """What a replay's process is asked to do."""
+
+    kind: Literal["replay", "together", "paced", "hand_out"]
+    options: ReplayOptions
+    rank: int | None = None
+    cluster: str | None = None

@@ -13,10 +13,11 @@ from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.permitted import is_built_in
 from torchtwin.replayer.runtime.equivalents import is_home
 from torchtwin.replayer.stage import Stage
+from torchtwin.torch_private.operators import schema_of
 
 
 @dataclass
-class Way:
+class Variant:
     function: str
     args: list[Any]
     kwargs: dict[str, Any]
@@ -26,7 +27,7 @@ class Way:
 
 @dataclass
 class Plan:
-    ways: list[Way]
+    variants: list[Variant]
     specs: list[TensorSpec]
     controls: list[Control]
     written: list[int]
@@ -44,7 +45,7 @@ def plan_call(call: Call, stage: Stage, options: ReplayOptions) -> Plan:
     trail = crashes.trail_for(describe(call))
     plan = Plan([], call.input_tensors, controls(call), written, gives_values, trail)
     try:
-        plan.ways = list(_ways(call, stage, options))
+        plan.variants = list(_variants(call, stage, options))
     except CannotReplay as reason:
         plan.failure = str(reason)
     if len(plan.specs) != len(call.input_operands):
@@ -57,7 +58,7 @@ def describe(call: Call) -> str:
     return f"{call.name}({', '.join(map(str, specs[:6]))}{', …' * (len(specs) > 6)})"
 
 
-def _ways(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Way]:
+def _variants(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Variant]:
     if options.leaves_out(call.name):
         raise CannotReplay("--without names it")
     equivalent = operator_of(call).equivalent if call.arguments_known and not call.is_in_place else None
@@ -74,14 +75,18 @@ def _ways(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Way]:
     for operator, args, kwargs in found:
         if equivalent and equivalent.home:
             function = stage.function(
-                "equivalent", call.name, operator._schema.overload_name, equivalent.function, equivalent.home
+                "equivalent",
+                call.name,
+                schema_of(operator).overload_name,
+                equivalent.function,
+                equivalent.home,
             )
         else:
-            function = stage.function("operator", call.name, operator._schema.overload_name)
-        yield Way(function, args, kwargs, tuple(operator.tags), None if is_native else note)
+            function = stage.function("operator", call.name, schema_of(operator).overload_name)
+        yield Variant(function, args, kwargs, tuple(operator.tags), None if is_native else note)
     if equivalent and (is_native or not found):
         home = "fbgemm" if equivalent.home == "fbgemm" and not is_native else None
         args, kwargs = found[0][1:] if found else (plain_arguments(call), {})
-        yield Way(
+        yield Variant(
             stage.function("equivalent", call.name, "", equivalent.function, home), args, kwargs, (), note
         )

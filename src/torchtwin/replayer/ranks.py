@@ -1,55 +1,26 @@
-"""Replaying all the ranks of a twin together, on `torch.distributed`."""
+"""One rank's part in a replay of them all, on `torch.distributed`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from torchtwin.errors import TorchtwinError
-from torchtwin.replayer.binding import first_line
-from torchtwin.replayer.cohort import check_together, group_table, step_index
-from torchtwin.replayer.isolation import Task, perform_apart
-from torchtwin.replayer.machine import choose_device, usable_cores
-from torchtwin.replayer.memory import check_memory, free_host_bytes, memory_needed
+from torchtwin.agent import link
+from torchtwin.errors import TorchtwinError, first_line
+from torchtwin.replayer.cohort import group_table, step_index
+from torchtwin.replayer.machine import choose_device
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.runtime.network import Network
 from torchtwin.replayer.runtime.ranks import join, launched_as
 from torchtwin.replayer.single import replay_step
 from torchtwin.results import ReplayResult
 from torchtwin.results.replay import RankTime
-from torchtwin.twin import Rank, Twin, lifetimes, main_device
+from torchtwin.twin import Rank, Twin, main_device
 
 Connect = Callable[[str], Any]
-_FEWER_RANKS = "Replay one rank with --rank, emulate the others with --cluster, or run it under torchrun."
-_PROCESS_BYTES = 300 << 20
-
-
-def replay_together(twin: Twin, options: ReplayOptions) -> ReplayResult:
-    """Under a launcher this process stands for one of the ranks. Otherwise it starts them all here."""
-    check_together(twin, options.step)
-    if launched_as():
-        return perform_apart(twin, Task("together", options), ReplayResult)
-    device = _device_of(twin, options)
-    if device == "cpu":
-        programs = Counter(rank.steps[step_index(twin, rank, options.step)].program for rank in twin.ranks)
-        needed = sum(n * (memory_needed(lifetimes(each)) + _PROCESS_BYTES) for each, n in programs.items())
-        check_memory(
-            needed, free_host_bytes(), device, f"That is for {len(twin.ranks)} ranks. {_FEWER_RANKS}"
-        )
-    elif torch.cuda.device_count() < len(twin.ranks):
-        found = f"this machine has {torch.cuda.device_count()}"
-        raise TorchtwinError(f"{len(twin.ranks)} ranks need a GPU each, and {found}. {_FEWER_RANKS}")
-    task = Task("together", replace(options, device=device.partition(":")[0]))
-    result = perform_apart(twin, task, ReplayResult, processes=len(twin.ranks))
-    result.rank = 0
-    if len(twin.ranks) * result.threads > usable_cores():
-        result.warnings.append(f"{len(twin.ranks)} ranks shared {usable_cores()} cores, which slows them.")
-    return result
 
 
 def replay_own_rank(twin: Twin, options: ReplayOptions) -> ReplayResult:
@@ -90,7 +61,7 @@ def own_rank(twin: Twin, options: ReplayOptions) -> Iterator[tuple[Rank, ReplayO
     if launch.world_size != twin.world_size:
         raise TorchtwinError(f"the job had {twin.world_size} ranks, but {launch.world_size} were started.")
     groups, own = group_table(twin)
-    device = join(launch, _device_of(twin, options))
+    device = join(launch, device_for(twin, options))
     try:
         yield (
             twin.rank(launch.rank),
@@ -101,17 +72,17 @@ def own_rank(twin: Twin, options: ReplayOptions) -> Iterator[tuple[Rank, ReplayO
         dist.destroy_process_group()
 
 
-def _device_of(twin: Twin, options: ReplayOptions) -> str:
+def device_for(twin: Twin, options: ReplayOptions) -> str:
     return choose_device(options.device, main_device(twin.ranks[0].typical_step.program))
 
 
 def _from_every_rank(result: ReplayResult, ranks: int) -> list[ReplayResult]:
     """As bytes in tensors, because `all_gather_object` would unpickle what a peer sends."""
-    data = torch.frombuffer(bytearray(msgspec.msgpack.encode(result)), dtype=torch.uint8)
+    data = torch.frombuffer(bytearray(link.encode(result)), dtype=torch.uint8)
     sizes = [torch.zeros(1, dtype=torch.long) for _ in range(ranks)]
     dist.all_gather(sizes, torch.tensor([len(data)]))
     longest = int(max(sizes))
     parts = [torch.empty(longest, dtype=torch.uint8) for _ in range(ranks)]
     dist.all_gather(parts, torch.nn.functional.pad(data, (0, longest - len(data))))
     pairs = zip(parts, sizes, strict=True)
-    return [msgspec.msgpack.decode(part[:size].numpy().tobytes(), type=ReplayResult) for part, size in pairs]
+    return [link.decode(part[:size].numpy().tobytes(), ReplayResult) for part, size in pairs]

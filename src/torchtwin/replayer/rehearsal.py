@@ -11,20 +11,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from torchtwin import progress
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError, first_line
 from torchtwin.ops import Call, TensorSpec, flops
 from torchtwin.replayer import crashes
-from torchtwin.replayer.binding import CannotReplay, Slot, first_line
+from torchtwin.replayer.binding import CannotReplay, Slot
 from torchtwin.replayer.coordination import Coordination
 from torchtwin.replayer.nans import clear_nan, has_nan
 from torchtwin.replayer.options import ReplayOptions
-from torchtwin.replayer.plans import Plan, Way, describe, plan_call
+from torchtwin.replayer.plans import Plan, Variant, describe, plan_call
 from torchtwin.replayer.script import Expression, Script, Statement, Targets, Variable
 from torchtwin.replayer.stage import Stage
 from torchtwin.replayer.tensors import Tensors
+from torchtwin.torch_private.tensors import tree_map_only
 from torchtwin.twin import Op, Operand, Program, main_device
 from torchtwin.twin.liveness import Lifetimes
 
@@ -71,7 +71,9 @@ class _Rehearsal:
         self._tensors.finish()
         if self._not_finite:
             names = ", ".join(sorted(self._not_finite)[:5])
-            self._script.warnings.append(f"Made-up values gave NaN in {names}, which can change their time.")
+            self._script.warnings.append(
+                Notice("nan-values", f"Made-up values gave NaN in {names}, which can change their time.")
+            )
         return self._script
 
     def _add(self, index: int, op: Op) -> None:
@@ -82,9 +84,9 @@ class _Rehearsal:
             raise CannotReplay(plan.failure)
         crashes.now_running(plan.trail)
         errors = []
-        for way in plan.ways:
+        for variant in plan.variants:
             for variables in self._candidates(index, op, plan):
-                expression = self._expression(way, op, plan, variables)
+                expression = self._expression(variant, op, plan, variables)
                 try:
                     result = self._run(op, plan, expression)
                 except Exception as error:  # operators raise every kind
@@ -93,15 +95,21 @@ class _Rehearsal:
                     continue
                 usable = self._has_sound_values(op, plan, expression, variables, result)
                 self._keep(
-                    index, op, plan, way, Statement(index, expression), variables, result if usable else None
+                    index,
+                    op,
+                    plan,
+                    variant,
+                    Statement(index, expression),
+                    variables,
+                    result if usable else None,
                 )
-                plan.ways = [way]
+                plan.variants = [variant]
                 return
         plan.failure = errors[0]
         raise CannotReplay(plan.failure)
 
     def _run(self, op: Op, plan: Plan, expression: Expression) -> Any:
-        """A large matrix product cannot fail on its values, so running it once is enough."""
+        """A large GEMM cannot fail on its values, so running it once is enough."""
         if plan.proven is not None:
             self._script.work_s += plan.seconds
             return tree_map_only(torch.Tensor, _filled_like, plan.proven)
@@ -143,13 +151,13 @@ class _Rehearsal:
             ]
         yield [pins.get(at) or tensors.fresh(*pair, harmless=True) for at, pair in enumerate(pairs)]
 
-    def _expression(self, way: Way, op: Op, plan: Plan, variables: list[Variable]) -> Expression:
+    def _expression(self, variant: Variant, op: Op, plan: Plan, variables: list[Variable]) -> Expression:
         operands: list[Any] = list(variables)
         results = {output.storage: output.tensor for output in op.outputs}
-        for at in plan.written or [0] * (torch.Tag.inplace_view in way.tags):
+        for at in plan.written or [0] * (torch.Tag.inplace_view in variant.tags):
             # An operator that reshapes its argument in place must not change it for other users.
             own = op.inputs[at]
-            if torch.Tag.inplace_view in way.tags or results.get(own.storage, own.tensor) != own.tensor:
+            if torch.Tag.inplace_view in variant.tags or results.get(own.storage, own.tensor) != own.tensor:
                 operands[at] = Expression("torch.detach", (variables[at],))
 
         def fill(value: Any) -> Any:
@@ -157,8 +165,8 @@ class _Rehearsal:
                 return operands[value.operand]
             return list(map(fill, value)) if isinstance(value, list) else value
 
-        kwargs = {name: fill(value) for name, value in way.kwargs.items()}
-        return Expression(way.function, tuple(map(fill, way.args)), kwargs)
+        kwargs = {name: fill(value) for name, value in variant.kwargs.items()}
+        return Expression(variant.function, tuple(map(fill, variant.args)), kwargs)
 
     def _has_sound_values(
         self, op: Op, plan: Plan, expression: Expression, variables: list[Variable], result: Any
@@ -181,7 +189,7 @@ class _Rehearsal:
         index: int,
         op: Op,
         plan: Plan,
-        way: Way,
+        variant: Variant,
         statement: Statement,
         used: list[Variable],
         result: Any,
@@ -190,14 +198,14 @@ class _Rehearsal:
         for at in plan.written:
             self._tensors.note_write(op.inputs[at], used[at])
         is_steered = any(control.kind in _SHAPE_CONTROLS for control in plan.controls)
-        if torch.Tag.dynamic_output_shape in way.tags and not is_steered and "index" not in op.call.name:
+        if torch.Tag.dynamic_output_shape in variant.tags and not is_steered and "index" not in op.call.name:
             result = None  # its shape could differ from one iteration to the next
         unchanged = {op.inputs[at].tensor for at in plan.written}
         shape = op.call.outputs if len(op.call.outputs) != 1 else op.call.outputs[0]
         targets = self._targets(shape, result, iter(op.outputs), unchanged)
         self._script.statements.append(statement._replace(targets=targets))
-        if way.substitution:
-            self._script.substituted[index] = way.substitution
+        if variant.substitution:
+            self._script.substituted[index] = variant.substitution
 
     def _targets(
         self, shape: object, value: Any, operands: Iterator[Operand], unchanged: set[int]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtwin import progress
-from torchtwin.replayer.binding import first_line
+from torchtwin.errors import Notice, first_line
 from torchtwin.replayer.codegen import Code, write_code
 from torchtwin.replayer.host_work import host_units
 from torchtwin.replayer.machine import check_room
@@ -18,6 +18,7 @@ from torchtwin.replayer.runtime import host, operators
 from torchtwin.replayer.runtime.timing import Benchmark
 from torchtwin.replayer.runtime.workspace import Workspace
 from torchtwin.replayer.stage import RUNTIME
+from torchtwin.torch_private.autograd import compile_error
 from torchtwin.twin import Environment, Step, lifetimes, main_device
 from torchtwin.twin.passes import recast, with_plain_lookups
 
@@ -80,9 +81,12 @@ class Replica:
             nonlocal chosen
             try:
                 chosen(workspace)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except compile_error() as error:
                 self.script.warnings.append(
-                    f"{function.__name__} would not compile, and ran eagerly: {first_line(error)}"
+                    Notice(
+                        "not-compiled",
+                        f"{function.__name__} would not compile, and ran eagerly: {first_line(error)}",
+                    )
                 )
                 chosen = function
                 function(workspace)

@@ -5,8 +5,9 @@ from statistics import median
 import torch
 
 from torchtwin.emulation.peer_scripts import pipeline_scripts
+from torchtwin.emulation.rank_clocks import TimedStep
 from torchtwin.emulation.settings import World
-from torchtwin.emulation.world import Emulation, Lap, emulated
+from torchtwin.emulation.world import Emulation, emulated
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.replayer.cohort import group_table, step_index
@@ -22,7 +23,7 @@ class _EmulatedNetwork(Network):
 
     def __init__(self, emulation: Emulation, groups: list[tuple[int, ...]], device: str) -> None:
         super().__init__(groups, range(len(groups)), torch.device(device))
-        self.laps: list[Lap] = []
+        self.laps: list[TimedStep] = []
         self._emulation = emulation
 
     def begin_step(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchtwin.errors import Notice
 from torchtwin.twin import NONE
 
 
@@ -61,7 +62,7 @@ class Script:
     substituted: dict[int, str] = field(default_factory=dict)
     work_s: float = 0.0
     """About how long its operators take on a CPU."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
 
 def variables_in(value: Any) -> Iterator[Variable]:

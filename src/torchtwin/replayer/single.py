@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from torchtwin.errors import TorchtwinError
-from torchtwin.replayer.binding import first_line
+from torchtwin.errors import Notice, TorchtwinError, first_line
 from torchtwin.replayer.machine import choose_device, load_custom_operators, settings_for, slow_types
 from torchtwin.replayer.measurement import measure
 from torchtwin.replayer.microbenchmarks import time_each_call
@@ -46,16 +45,33 @@ def prepared(
         replica = Replica(step, environment, options, device, communicate=communicate)
         notes = replica.script.warnings
         notes += [
-            f"This CPU multiplies {old} many times slower than {new}, so {new} ran in its place. "
-            f"--dtype {old}={old} keeps it."
+            Notice(
+                "dtype-swapped",
+                f"This CPU multiplies {old} many times slower than {new}, so {new} ran in its place. "
+                f"--dtype {old}={old} keeps it.",
+            )
             for old, new in swaps.items()
         ]
         if refused:
-            notes.append(f"These recorded settings could not be applied: {', '.join(refused)}.")
+            notes.append(
+                Notice(
+                    "settings-refused", f"These recorded settings could not be applied: {', '.join(refused)}."
+                )
+            )
         if recorded.partition(":")[0] != device.partition(":")[0]:
-            notes.append(f"Recorded on {recorded} and replayed on {device}, so the two times differ in kind.")
+            notes.append(
+                Notice(
+                    "other-device",
+                    f"Recorded on {recorded} and replayed on {device}, so the two times differ in kind.",
+                )
+            )
         elif not options.threads and (environment.threads or 0) > torch.get_num_threads():
-            notes.append(f"Recorded on {environment.threads} threads, which is more than this machine has.")
+            notes.append(
+                Notice(
+                    "other-threads",
+                    f"Recorded on {environment.threads} threads, which is more than this machine has.",
+                )
+            )
         try:
             yield replica
         except (RuntimeError, IndexError, ValueError) as error:
@@ -78,6 +94,9 @@ def replay_step(
     if result.skipped:
         left_out = sum(note.count for note in result.skipped)
         result.warnings.append(
-            f"{left_out:,} operators or kernels were left out, and the step time lacks them."
+            Notice(
+                "ops-left-out",
+                f"{left_out:,} operators or kernels were left out, and the step time lacks them.",
+            )
         )
     return result

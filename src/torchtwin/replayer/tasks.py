@@ -4,14 +4,13 @@ from typing import NoReturn
 
 from torchtwin.agent.link import Link
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.probes.memory import live_tensor_bytes
-from torchtwin.probes.pacer import Pacer
 from torchtwin.replayer import coverage
 from torchtwin.replayer.cohort import step_index
 from torchtwin.replayer.handout import make_handout
-from torchtwin.replayer.handout_files import Handout
-from torchtwin.replayer.isolation import Task
-from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.handout_files import BenchmarkSource
+from torchtwin.replayer.options import ReplayOptions, Task
+from torchtwin.replayer.probes.memory import live_tensor_bytes
+from torchtwin.replayer.probes.pacer import Pacer
 from torchtwin.replayer.ranks import own_rank, replay_own_rank
 from torchtwin.replayer.single import prepared, replay_step
 from torchtwin.results import ReplayResult
@@ -19,7 +18,7 @@ from torchtwin.results.replay import Covered
 from torchtwin.twin import Twin
 
 
-def perform(twin: Twin, task: Task) -> ReplayResult | Handout:
+def perform(twin: Twin, task: Task) -> ReplayResult | BenchmarkSource:
     if task.kind == "hand_out":
         return make_handout(twin, task.options)
     if task.kind == "together":

@@ -1,7 +1,6 @@
 """A process that replays one rank for the torchtwin that started it."""
 
 import os
-import re
 import signal
 import time
 import traceback
@@ -12,10 +11,10 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.replayer import crashes
 from torchtwin.replayer.isolation import Progress, WorkerSettings
 from torchtwin.replayer.memory import hold_to_free_memory
+from torchtwin.torch_private.failures import is_out_of_memory
 from torchtwin.twin import file
 
 _PROGRESS_EVERY_S = 0.25
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 
 
 def main() -> None:
@@ -27,7 +26,7 @@ def main() -> None:
     except TorchtwinError as error:
         link.send_last("failed", str(error))
     except Exception as error:
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             link.send_last(
                 "failed", "the replay ran out of memory. Replay a part with --only, --ops or --phase."
             )

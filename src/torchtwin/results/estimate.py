@@ -111,7 +111,7 @@ class EstimateResult(Result, kw_only=True):
     throttled: bool = False
     utilization: Utilization | None = None
     flops_by_precision: dict[str, int] = field(default_factory=dict)
-    """Of products, convolutions and attention on one device. A key is a dtype, or "tf32"."""
+    """Of GEMMs, convolutions and attention on one device. A key is a dtype, or "tf32"."""
     unmodelled_share: float = 0.0
     """Of `kernel_ms`, the part that belongs to operators with no model."""
     cost_per_1000_steps: float | None = None

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from torchtwin.errors import Notice
 from torchtwin.results.base import Provenance, Result, ScriptResult
 
 
@@ -88,7 +89,7 @@ class Covered(Struct):
     device: str
     skipped: list[OpNote]
     substituted: list[OpNote]
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 class Usage(Struct):

@@ -16,7 +16,7 @@ class ShowResult(Result, kw_only=True):
     """In the whole input, copies and memsets aside."""
     collectives: int
     flops: int | None
-    """Of matrix products, convolutions and attention. Like the bytes, unknown for an input with no shapes."""
+    """Of GEMMs, convolutions and attention. Like the bytes, unknown for an input with no shapes."""
     step_ms: float | None
     world_size: int
     rank: int

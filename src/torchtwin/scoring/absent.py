@@ -6,7 +6,7 @@ from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.agent.script import Script
 from torchtwin.emulation import settings
 from torchtwin.emulation.session import run_ranks
-from torchtwin.errors import ScriptError, TorchtwinError
+from torchtwin.errors import Notice, ScriptError, TorchtwinError
 from torchtwin.estimator import Job, Machine, gpu_of, summarise
 from torchtwin.hardware.arithmetic import peak_flops
 from torchtwin.hardware.clusters import Cluster
@@ -35,7 +35,7 @@ def estimate_run(script: Script, run: Run, suite: Suite, cluster: Cluster) -> tu
         exposed_share=(estimate.exposed_communication_ms + estimate.waiting_ms) / estimate.step_ms,
         load_balance=formulas.load_balance([row.compute_ms for row in estimate.by_rank for _ in row.ranks]),
         energy_j=estimate.energy_j,
-        notes=[warning for warning in estimate.warnings if "job of one rank" not in warning],
+        notes=[warning for warning in estimate.warnings if warning.code != "one-rank"],
     )
     return outcome, twin
 
@@ -53,12 +53,24 @@ def dense_peak(twin: Twin, work: Work, gpu: Gpu) -> float | None:
 
 def emulate_run(script: Script, run: Run, suite: Suite, cluster: Cluster) -> tuple[Outcome, Twin | None]:
     """The times are rank 0's. What all the ranks do comes from a fake capture."""
-    outcome, twin = Outcome(notes=["energy and load balance are unknown, since only one rank runs."]), None
+    outcome, twin = (
+        Outcome(
+            notes=[
+                Notice("power-unmeasured", "energy and load balance are unknown, since only one rank runs.")
+            ]
+        ),
+        None,
+    )
     try:
         twin = _fake_twin(script, run)
         outcome.work = work_of(twin)
     except TorchtwinError as error:
-        outcome.notes.append(f"FLOPs, memory and traffic are unknown, since a fake capture failed: {error}")
+        outcome.notes.append(
+            Notice(
+                "fake-device-failed",
+                f"FLOPs, memory and traffic are unknown, since a fake capture failed: {error}",
+            )
+        )
     if outcome.work and outcome.work.pipeline_bubble_share:
         raise TorchtwinError(
             "a pipeline's step depends on the stages that emulation leaves out. List it under estimated_ranks."

@@ -56,7 +56,7 @@ class Cell:
     words: Words
 
 
-class Agenda:
+class RunPlan:
     """What a suite comes to on a machine."""
 
     def __init__(self, suite: Suite, machine: Machine, cluster: Cluster | None) -> None:

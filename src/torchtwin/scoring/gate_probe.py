@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchtwin.agent.patches import replace
-from torchtwin.agent.torch_hooks import in_backward
+from torchtwin.patches import replace
 from torchtwin.scoring.protocol import CheckedStep, Gradient
+from torchtwin.torch_private.autograd import in_backward
 
 _CHUNK = 2**22
 _CLIPPERS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")

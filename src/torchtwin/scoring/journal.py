@@ -10,10 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from torchtwin import __version__
+from torchtwin.agent import link
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import atomic_file
 from torchtwin.scoring.runs import Outcome, Run
+from torchtwin.version import __version__
 
 
 class Journal:
@@ -33,7 +34,7 @@ class Journal:
 
     def recall(self, entry: Path) -> Outcome | None:
         with suppress(OSError, msgspec.DecodeError):
-            return msgspec.msgpack.decode(entry.read_bytes(), type=Outcome)
+            return link.decode(entry.read_bytes(), Outcome)
         return None
 
     def keep(self, entry: Path, outcome: Outcome) -> bool:
@@ -41,7 +42,7 @@ class Journal:
         with suppress(OSError, TorchtwinError):
             self.folder.mkdir(parents=True, exist_ok=True)
             with atomic_file(entry, force=True) as stream:
-                stream.write(msgspec.msgpack.encode(outcome))
+                stream.write(link.encode(outcome))
             return True
         return False
 

@@ -108,7 +108,8 @@ class RankObserver(Plugin):
         report = self._own_report()
         if self._used and len(self._marks) > self._phases.timed:
             report.energy_j = self._used.energy_j and self._used.energy_j / self._phases.timed
-            report.energy_reason = self._used.reason
+            remedy = ". Raise steps in the suite" * self._used.was_too_short
+            report.energy_reason = self._used.reason and self._used.reason + remedy
         else:
             self._stop_timing()
             unmetered = self._used and self._used.reason

@@ -9,7 +9,7 @@ from itertools import compress
 from torchtwin.agent import DEFAULT_SKIP
 from torchtwin.agent.job import Job
 from torchtwin.agent.script import Script
-from torchtwin.errors import ScriptError
+from torchtwin.errors import Notice, ScriptError
 from torchtwin.scoring import formulas
 from torchtwin.scoring.gate import curve_of
 from torchtwin.scoring.protocol import Phases, RankReport
@@ -36,14 +36,21 @@ def run_for_real(script: Script, run: Run, suite: Suite) -> tuple[Outcome, Twin 
         raise ScriptError(census.shortage(phases.checked + 1, skip_is="gate_steps"))
     others = reports[0].busy_cores - sum(report.own_cores for report in reports)
     if run.timed and others > max((os.cpu_count() or 1) - run.ranks, 0) + _NOTABLE_CORES:
-        outcome.notes.append("other programs were competing for the cores, so the times are unreliable.")
+        outcome.notes.append(
+            Notice(
+                "busy-machine", "other programs were competing for the cores, so the times are unreliable."
+            )
+        )
     if not record:
         return outcome, None
     if len(times) < suite.steps:
-        outcome.notes.append(f"the script ended after {len(times)} of the {suite.steps} steps to time.")
+        outcome.notes.append(
+            Notice(
+                "stopped-early", f"the script ended after {len(times)} of the {suite.steps} steps to time."
+            )
+        )
     if reason := next((report.energy_reason for report in reports if report.energy_j is None), None):
-        remedy = " Raise steps in the suite." if "needs a run of" in reason else ""
-        outcome.notes.append(f"there is no energy figure: {reason}.{remedy}")
+        outcome.notes.append(Notice("power-unmeasured", f"there is no energy figure: {reason}."))
     else:
         outcome.energy_j = sum(report.energy_j or 0 for report in reports)
     twin = _twin_of(reports)
@@ -52,13 +59,20 @@ def run_for_real(script: Script, run: Run, suite: Suite) -> tuple[Outcome, Twin 
         phases = Phases(0, DEFAULT_SKIP, 0, True)
         twin = _twin_of(_observe(script, run, phases, suite.timeout_s))
     if twin is None:
-        outcome.notes.append("no step could be recorded, so FLOPs, memory and communication are unknown.")
+        outcome.notes.append(
+            Notice(
+                "not-recorded", "no step could be recorded, so FLOPs, memory and communication are unknown."
+            )
+        )
         return outcome, None
     outcome.work, outcome.fits = work_of(twin), True
     outcome.exposed_share, outcome.load_balance = time_shares(twin)
     if outcome.exposed_share is None:
         outcome.notes.append(
-            "no step could be profiled, so exposed communication and load balance are unknown."
+            Notice(
+                "not-profiled",
+                "no step could be profiled, so exposed communication and load balance are unknown.",
+            )
         )
     outcome.device = twin.environment.device_name or twin.environment.cpu
     return outcome, twin

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtwin import progress
 from torchtwin.agent.script import Script
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.hardware.clusters import Cluster
 from torchtwin.hardware.gpus import catalog
@@ -31,7 +31,7 @@ class Runner:
     """How every run is started, apart from its command."""
     outcomes: dict[Run, Outcome] = field(default_factory=dict)
     failures: dict[Run, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
     def do(self, runs: Mapping[Run, Strategy], *, fresh: bool) -> None:
         suite, journal, recalled, kept = self.suite, Journal(self.suite.path), 0, True
@@ -53,15 +53,20 @@ class Runner:
                 kept &= journal.keep(entry, self.outcomes[run])
         if recalled:
             self.warnings.append(
-                f"{recalled} of the {len(runs)} runs come from an earlier compare that stopped or had failures. "
-                "--fresh does them again."
+                Notice(
+                    "resumed",
+                    f"{recalled} of the {len(runs)} runs come from an earlier compare that stopped or had failures. "
+                    "--fresh does them again.",
+                )
             )
         # After a failure, the user mends that strategy and need not wait for the others again.
         if not self.failures:
             journal.clear()
         elif not kept:
             self.warnings.append(
-                f"{journal.folder} cannot be written, so the next compare will start afresh."
+                Notice(
+                    "no-cache", f"{journal.folder} cannot be written, so the next compare will start afresh."
+                )
             )
 
     def _files_of(self, run: Run, strategy: Strategy) -> list[Path]:
@@ -87,6 +92,8 @@ class Runner:
         try:
             estimate = estimate_twin(twin, self.cluster or load_cluster(DEFAULT_LINKS), self.targets[target])
         except TorchtwinError as error:
-            outcome.notes.append(f"it counts as unsupported on {target}: {error}")
+            outcome.notes.append(
+                Notice("unsupported-target", f"it counts as unsupported on {target}: {error}")
+            )
             return OnGpu(None, None)
         return OnGpu(estimate.step_ms, estimate.fits)

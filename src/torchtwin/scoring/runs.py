@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from torchtwin.agent.script import Script
 from torchtwin.emulation.torchrun import without_torchrun
+from torchtwin.errors import Notice
 from torchtwin.scoring.gate import Curve
 from torchtwin.scoring.suite import Kind, Words
 from torchtwin.scoring.work import Work
@@ -42,7 +43,7 @@ class Outcome(Struct, kw_only=True):
     load_balance: float | None = None
     energy_j: float | None = None
     targets: dict[str, OnGpu] = {}
-    notes: list[str] = []
+    notes: list[Notice] = []
 
 
 def parts_of(words: Words) -> tuple[dict[str, str], list[str]]:

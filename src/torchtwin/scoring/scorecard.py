@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.results import CompareResult
 from torchtwin.results.compare import Comparison, Score
 from torchtwin.scoring import formulas
-from torchtwin.scoring.cells import Agenda
+from torchtwin.scoring.cells import RunPlan
 from torchtwin.scoring.code import Code, read_code, source_files
 from torchtwin.scoring.ranking import compare_scores
 from torchtwin.scoring.runner import Runner
@@ -17,16 +17,21 @@ from torchtwin.scoring.suite import Suite
 _MOST_CELLS_NAMED = 4
 
 
-def scorecard(agenda: Agenda, runner: Runner) -> CompareResult:
-    suite, scorer = agenda.suite, Scorer(agenda, runner.outcomes, runner.failures)
-    scores, warnings = scorer.scores(), list[str]()
+def scorecard(run_plan: RunPlan, runner: Runner) -> CompareResult:
+    suite, scorer = run_plan.suite, Scorer(run_plan, runner.outcomes, runner.failures)
+    scores, warnings = scorer.scores(), list[Notice]()
     codes = _codes(suite, warnings)
     for score in scores:
         _add_code(score, codes.get(score.name), codes.get(suite.baseline.name))
-    comparisons = list(_comparisons(scores, suite.baseline.name, agenda.baseline_ranks, suite.weights))
+    comparisons = list(_comparisons(scores, suite.baseline.name, run_plan.baseline_ranks, suite.weights))
     if unknown := [name for name in suite.weights if any(name not in c.measures for c in comparisons)]:
-        warnings.append(f"rankings leave out the weight of {', '.join(unknown)} where that is unknown.")
-    notes = [f"{_named(cells, scores)}: {note}" for note, cells in scorer.notes.items()]
+        warnings.append(
+            Notice(
+                "weight-left-out",
+                f"rankings leave out the weight of {', '.join(unknown)} where that is unknown.",
+            )
+        )
+    notes = [note.about(_named(cells, scores)) for note, cells in scorer.notes.items()]
     return CompareResult(
         suite=str(suite.path),
         baseline=suite.baseline.name,
@@ -40,7 +45,7 @@ def scorecard(agenda: Agenda, runner: Runner) -> CompareResult:
     )
 
 
-def _codes(suite: Suite, warnings: list[str]) -> dict[str, Code]:
+def _codes(suite: Suite, warnings: list[Notice]) -> dict[str, Code]:
     codes = {}
     for strategy in suite.strategies:
         try:
@@ -48,7 +53,9 @@ def _codes(suite: Suite, warnings: list[str]) -> dict[str, Code]:
                 raise TorchtwinError("its command names no Python file. List its files as sources = [...].")
             codes[strategy.name] = read_code(files)
         except TorchtwinError as error:
-            warnings.append(f"{strategy.name}: the measures of its code are unknown: {error}")
+            warnings.append(
+                Notice("code-unread", f"{strategy.name}: the measures of its code are unknown: {error}")
+            )
     return codes
 
 
@@ -80,16 +87,20 @@ def _comparisons(
             yield compare_scores(members, ranks, weights)
 
 
-def _faults(scores: Sequence[Score]) -> Iterator[str]:
+def _faults(scores: Sequence[Score]) -> Iterator[Notice]:
     for score in scores:
         if score.error:
-            yield f"{_cell(score)} failed: {score.error}"
+            yield Notice("run-failed", f"{_cell(score)} failed: {score.error}")
         elif score.gate and score.equivalent is False:
-            yield f"{score.name} fails the gate, and is not compared: {score.gate.reason}."
+            yield Notice(
+                "gate-failed", f"{score.name} fails the gate, and is not compared: {score.gate.reason}."
+            )
         elif score.gate and score.equivalent is None:
-            yield f"{score.name} is unchecked: {score.gate.reason.rstrip('.')}."
+            yield Notice("gate-unchecked", f"{score.name} is unchecked: {score.gate.reason.rstrip('.')}.")
         if score.fits is False:
-            yield f"{_cell(score)} does not fit on {score.device}, and is not compared."
+            yield Notice(
+                "does-not-fit", f"{_cell(score)} does not fit on {score.device}, and is not compared."
+            )
 
 
 def _cell(score: Score) -> str:

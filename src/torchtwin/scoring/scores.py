@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Mapping
 from statistics import median
 
+from torchtwin.errors import Notice
 from torchtwin.results.compare import Gate, OnTarget, Score
 from torchtwin.scoring import formulas, gate
-from torchtwin.scoring.cells import Agenda, Cell, Check
+from torchtwin.scoring.cells import Cell, Check, RunPlan
 from torchtwin.scoring.runs import Outcome, Run
 from torchtwin.twin import Floats
 
@@ -15,9 +16,11 @@ _MS_AN_HOUR = 3.6e6
 
 
 class Scorer:
-    def __init__(self, agenda: Agenda, outcomes: Mapping[Run, Outcome], failures: Mapping[Run, str]) -> None:
-        self._agenda, self._outcomes, self._failures = agenda, outcomes, failures
-        self.notes: dict[str, list[Score]] = {}
+    def __init__(
+        self, run_plan: RunPlan, outcomes: Mapping[Run, Outcome], failures: Mapping[Run, str]
+    ) -> None:
+        self._agenda, self._outcomes, self._failures = run_plan, outcomes, failures
+        self.notes: dict[Notice, list[Score]] = {}
         """Each with the cells that it is about."""
 
     def scores(self) -> list[Score]:
@@ -28,11 +31,13 @@ class Scorer:
                 self._add_scaling(cell, score, baseline, scores[baseline])
                 self._add_utilization(cell, score, baseline)
             elif score.step_ms:
-                self._note(score, "there is no speedup, since the baseline failed.")
+                self._note(
+                    score, Notice("baseline-failed", "there is no speedup, since the baseline failed.")
+                )
             self._add_portability(cell, score, scores)
         return list(scores.values())
 
-    def _note(self, score: Score, note: str) -> None:
+    def _note(self, score: Score, note: Notice) -> None:
         self.notes.setdefault(note, []).append(score)
 
     def _first(self, cell: Cell) -> Outcome | None:
@@ -71,7 +76,11 @@ class Scorer:
             return score
         if cell.kind == "measured" and cell.ranks > machine.devices:
             self._note(
-                score, f"the ranks shared {machine.devices} cores, so times are too long. Name a cluster."
+                score,
+                Notice(
+                    "shared-cores",
+                    f"the ranks shared {machine.devices} cores, so times are too long. Name a cluster.",
+                ),
             )
         for note in dict.fromkeys(note for run in cell.runs for note in self._outcomes[run].notes):
             self._note(score, note)
@@ -116,7 +125,11 @@ class Scorer:
         if not 1 / _SURPRISING_WORK < excess < _SURPRISING_WORK:
             hint = 'If each rank keeps its batch, set scaling = "weak".' if cell.scaling == "strong" else ""
             self._note(
-                score, f"it does {excess:.2g} times the baseline's arithmetic for its batch. {hint}".strip()
+                score,
+                Notice(
+                    "other-arithmetic",
+                    f"it does {excess:.2g} times the baseline's arithmetic for its batch. {hint}".strip(),
+                ),
             )
         if peak := self._agenda.suite.settings[cell.kind].peak_flops or own.peak_flops:
             score.model_flop_utilization, score.hardware_flop_utilization = (
@@ -124,7 +137,12 @@ class Scorer:
                 for done in (useful, own.work.flops)
             )
         else:
-            self._note(score, "FLOP utilisation is unknown: give the device's peak_flops in the suite.")
+            self._note(
+                score,
+                Notice(
+                    "no-peak-flops", "FLOP utilisation is unknown: give the device's peak_flops in the suite."
+                ),
+            )
 
     def _add_portability(self, cell: Cell, score: Score, scores: Mapping[Cell, Score]) -> None:
         if score.error or not (outcome := self._first(cell)) or not outcome.targets:
@@ -149,11 +167,11 @@ class Scorer:
 
     def _gate(self, cell: Cell) -> Gate:
         """The cell's own check, or else the least favourable of its strategy's."""
-        strategy, agenda = cell.strategy, self._agenda
-        if strategy is agenda.suite.baseline and cell.ranks == agenda.baseline_ranks:
+        strategy, run_plan = cell.strategy, self._agenda
+        if strategy is run_plan.suite.baseline and cell.ranks == run_plan.baseline_ranks:
             return Gate(equivalent=True, reason="it is the baseline")
-        own = [check for check in agenda.checks[strategy] if check.strategy in cell.runs]
-        gates = [self._checked(check) for check in own or agenda.checks[strategy]]
+        own = [check for check in run_plan.checks[strategy] if check.strategy in cell.runs]
+        gates = [self._checked(check) for check in own or run_plan.checks[strategy]]
         if gates:
             return min(gates, key=lambda each: (False, True, None).index(each.equivalent))
         if strategy.scalings == ("weak",):

@@ -9,14 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from torchtwin import units
 from torchtwin.errors import TorchtwinError
-from torchtwin.files import PathLike
+from torchtwin.files import PathLike, units
 from torchtwin.files.text import plain_key, shown, suggestion, unpasted
 from torchtwin.files.toml import Table, beside, read_toml, text
+from torchtwin.files.units import parse_count, parse_number, parse_ranks
 from torchtwin.results.compare import Scaling
 from torchtwin.scoring.measures import MEASURES, measure_named
-from torchtwin.units import parse_count, parse_number, parse_ranks
 
 T = TypeVar("T")
 Kind = Literal["measured", "emulated", "estimated"]

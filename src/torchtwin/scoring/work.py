@@ -134,7 +134,7 @@ def _bubble(twin: Twin) -> float:
 
 
 def _pipeline_events(program: Program) -> str:
-    """A letter for each receive, send, and product of a forward or backward pass, in order."""
+    """A letter for each receive, send, and GEMM of a forward or backward pass, in order."""
 
     def letter(call: Call) -> str:
         if call.collective:

@@ -90,7 +90,7 @@ def _mixes(jobs: Sequence[Job], weights: Floats, feature: Callable[[Cost], Hasha
 
 
 def _distances(jobs: Sequence[Job], weights: Floats, mixes: Floats, candidates: Ints) -> Floats:
-    """From each job to each candidate: the Hellinger distance, which one matrix product gives."""
+    """From each job to each candidate: the Hellinger distance, which one matrix multiplication gives."""
     sized = _mixes(jobs, weights, lambda cost: (cost.operator, cost.elements.bit_length() // 2))
     roots = np.sqrt(np.hstack([(1 - _SIZE_WEIGHT) * mixes, _SIZE_WEIGHT * sized]))
     return np.asarray(np.sqrt(np.maximum(1 - roots @ roots[candidates].T, 0)).round(6), np.float64)

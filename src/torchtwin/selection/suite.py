@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError
 from torchtwin.files import PathLike, atomic_folder
 from torchtwin.files.ledger import note_input
 from torchtwin.files.text import read_text
@@ -57,19 +57,19 @@ def read_suite(folder: PathLike) -> list[SuiteJob]:
     text = read_text(path, "the list of a suite")
     try:
         if (version := msgspec.json.decode(text, type=_Version).version) != VERSION:
-            raise TorchtwinError(
+            raise InputError(
                 f"{path} is in version {version} of the suite format, and this torchtwin reads version "
                 f"{VERSION}. Upgrade torchtwin."
             )
         entries = msgspec.json.decode(text, type=_Manifest, strict=False).jobs
     except (msgspec.DecodeError, RecursionError) as error:
-        raise TorchtwinError(f"{path} is damaged: {error}. {remedy}") from error
+        raise InputError(f"{path} is damaged: {error}. {remedy}") from error
     total = sum(entry.weight for entry in entries)
     if not 0 < total < math.inf or any(entry.weight < 0 for entry in entries):
-        raise TorchtwinError(f"{path} needs at least one job, and weights that are positive. {remedy}")
+        raise InputError(f"{path} needs at least one job, and weights that are positive. {remedy}")
     for entry in entries:
         if Path(entry.file).name != entry.file or not _is_file(Path(folder, entry.file)):
-            raise TorchtwinError(f"{path} lists {entry.file}, which is not a file in its folder. {remedy}")
+            raise InputError(f"{path} lists {entry.file}, which is not a file in its folder. {remedy}")
         note_input(Path(folder, entry.file))
     return [SuiteJob(entry.name, entry.weight / total, Path(folder, entry.file)) for entry in entries]
 

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from torchtwin.errors import TorchtwinError
+from torchtwin.files.units import parse_count, parse_number
 from torchtwin.strategies.config import ModelConfig, read_config
 from torchtwin.strategies.layout import CHOICES, Layout, check_layout, dtype_name
-from torchtwin.units import parse_count, parse_number
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -11,7 +11,7 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.files.json_objects import read_json_object
 from torchtwin.files.text import plain_key, shown
-from torchtwin.units import parse_count, parse_number, within
+from torchtwin.files.units import parse_count, parse_number, within
 
 T = TypeVar("T")
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]

@@ -121,7 +121,7 @@ class Embedding(Piece):
 
 
 class Sublayer:
-    """A norm, a product into the tensor-parallel region, and a product out of it."""
+    """A norm, a GEMM into the tensor-parallel region, and a GEMM out of it."""
 
     def __init__(
         self, setting: Setting, name: str, widths: tuple[int, int], biases: tuple[bool, bool]

@@ -1,4 +1,4 @@
-"""Products and a loss whose weights are split among tensor-parallel ranks.
+"""GEMMs and a loss whose weights are split among tensor-parallel ranks.
 
 After Shoeybi et al. (2019) and, for sequence parallelism, Korthikanti et al. (2022). Activations are laid out
 as [sequence, batch, features].

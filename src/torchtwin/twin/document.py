@@ -1,11 +1,13 @@
 """A twin as it is stored: plain records, with columns as bytes and shared parts written once."""
 
+import itertools
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Raw, Struct, msgpack
 from numpy.typing import NDArray
 
+from torchtwin.errors import Notice
 from torchtwin.ops import Call
 from torchtwin.twin.builder import Interned, as_text
 from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Floats, Ints, OpTable, Repeat, bounds_of
@@ -75,6 +77,7 @@ class Document(Signed):
     steps: list[StoredStep]
     groups: list[Group]
     ranks: list[StoredRank]
+    note_codes: tuple[str, ...] = ()
 
 
 class _ProgramColumns(Struct):
@@ -129,11 +132,12 @@ def to_document(twin: Twin, writer: str) -> Document:
         twin.world_size,
         twin.environment,
         twin.dataflow_inferred,
-        tuple(map(as_text, twin.notes)),
+        tuple(as_text(str(note)) for note in twin.notes),
         [_store_program(fold(programs[fingerprint])) for fingerprint in fingerprints.values],
         stored_steps,
         groups.values,
         ranks,
+        tuple(note.code for note in twin.notes),
         writer=writer,
     )
 
@@ -156,7 +160,9 @@ def from_document(document: Document) -> Twin:
         document.world_size,
         document.environment,
         document.dataflow_inferred,
-        document.notes,
+        tuple(
+            map(Notice, itertools.chain(document.note_codes, itertools.repeat("recorded")), document.notes)
+        ),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError
 from torchtwin.files import PathLike, atomic_file
 from torchtwin.twin import limits
 from torchtwin.twin.document import Document, Signed, from_document, most_bytes_decoded, to_document
@@ -39,7 +39,7 @@ def load(path: PathLike) -> Twin:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
-        raise TorchtwinError(f"cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
     return decode(data, str(path))
 
 
@@ -69,36 +69,36 @@ def decode(data: bytes, name: str) -> Twin:
         check_parts(twin)
     except (zstandard.ZstdError, ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         if writer := _later_writer(body):
-            raise TorchtwinError(
+            raise InputError(
                 f"{name} was written by torchtwin {writer}, and {__version__} cannot read it: {error}. "
                 "Upgrade torchtwin."
             ) from error
         if isinstance(error, OverLimitError):
             raise error.explained(name) from error
-        raise TorchtwinError(f"{name} is damaged: {error}. Copy or capture it again.") from error
+        raise InputError(f"{name} is damaged: {error}. Copy or capture it again.") from error
     except MemoryError as error:
-        raise TorchtwinError(f"{name} does not fit in this machine's memory. Use a larger one.") from error
+        raise InputError(f"{name} does not fit in this machine's memory. Use a larger one.") from error
     return twin
 
 
 def _check_header(data: bytes, name: str) -> None:
     if not data.startswith(SIGNATURE[:5]):
-        raise TorchtwinError(f"{name} is not a twin. Make one with `torchtwin capture`.")
+        raise InputError(f"{name} is not a twin. Make one with `torchtwin capture`.")
     if len(data) < _HEADER.size:
-        raise TorchtwinError(f"{name} is damaged: it is cut short. Copy or capture it again.")
+        raise InputError(f"{name} is damaged: it is cut short. Copy or capture it again.")
     signature, version = _HEADER.unpack_from(data)
     if signature != SIGNATURE:
-        raise TorchtwinError(
+        raise InputError(
             f"{name} is damaged: its line endings were changed, as a copy in text mode does. Copy it again as "
             "binary; in git, put `*.twin binary` in .gitattributes."
         )
     if version > VERSION:
-        raise TorchtwinError(
+        raise InputError(
             f"{name} is in version {version} of the twin format, and this torchtwin reads version {VERSION}. "
             "Upgrade torchtwin."
         )
     if version < 1:
-        raise TorchtwinError(f"{name} is damaged: it has no version. Copy or capture it again.")
+        raise InputError(f"{name} is damaged: it has no version. Copy or capture it again.")
 
 
 def _allowance(file_bytes: int) -> int:

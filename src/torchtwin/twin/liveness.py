@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError
 from torchtwin.ops import TensorSpec
 from torchtwin.twin.columns import Ints, Mask
 from torchtwin.twin.program import HANDED_ON, KEPT, NONE, Program, Role
@@ -60,7 +60,7 @@ def lifetimes(program: Program) -> Lifetimes:
     sizes = np.array([entry.storage_bytes for entry in program.contents], np.int64)
     np.maximum.at(nbytes, which, sizes[content[rows]])
     if nbytes.sum(dtype=np.float64) > _MOST_BYTES:
-        raise TorchtwinError("the step's tensors add up to over 1 EiB, which no job has. Record it again.")
+        raise InputError("the step's tensors add up to over 1 EiB, which no job has. Record it again.")
     with_role = np.array([entry.role is not None for entry in program.contents], bool)[content[rows]]
     role_row = first.copy()
     role_row[which[with_role]] = rows[with_role]

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.ops import Tf32
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.program import NONE, Program
@@ -115,7 +115,7 @@ class Twin:
     environment: Environment = field(default_factory=Environment)
     dataflow_inferred: bool = False
     """The source had no tensor identities, so which op feeds which is a guess from shapes."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Notice, ...] = ()
     """What a user should know about the recording. Every command repeats them as warnings."""
 
     def rank(self, number: int | None = None) -> Rank:
@@ -133,7 +133,7 @@ class Twin:
             self, ranks=tuple(replace(rank, steps=tuple(map(changed, rank.steps))) for rank in self.ranks)
         )
 
-    def noting(self, *notes: str) -> "Twin":
+    def noting(self, *notes: Notice) -> "Twin":
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
     def tf32(self, step: Step) -> Tf32:

@@ -6,6 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from torchtwin.errors import Notice
 from torchtwin.ops import Argument, Atom, Call, Unknown, map_atoms
 from torchtwin.redaction.commands import HIDDEN, redact_command
 from torchtwin.redaction.paths import short_paths
@@ -48,7 +49,8 @@ class _Redaction:
             )
             for rank in self._twin.ranks
         )
-        environment, notes = self._environment(self._twin.environment), map(self._text, self._twin.notes)
+        environment = self._environment(self._twin.environment)
+        notes = (Notice(note.code, self._text(note)) for note in self._twin.notes)
         return replace_fields(self._twin, ranks=ranks, environment=environment, notes=tuple(notes))
 
     def _environment(self, old: Environment) -> Environment:

@@ -2,7 +2,7 @@
 
 import resource
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError
 
 _ALWAYS_FITS_BYTES = 256 << 20
 
@@ -16,7 +16,7 @@ def check_room(needed_bytes: int, what: str) -> None:
     if cap != resource.RLIM_INFINITY:
         free = min(free, cap)
     if needed_bytes > free:
-        raise TorchtwinError(
+        raise InputError(
             f"{what} needs about {needed_bytes / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB is free. "
             "Use a larger machine, or record a smaller step."
         )

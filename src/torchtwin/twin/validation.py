@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError, TorchtwinError
 from torchtwin.ops import Call, Handle, TensorSpec, item_bytes, tensors_in
 from torchtwin.ops.calls import MAX_DIMENSIONS
 from torchtwin.twin import limits
@@ -22,7 +22,7 @@ _TAKES_A_HANDLE = ("c10d::wait", "cuda::stream_wait_event", "cuda::synchronize_e
 
 class OverLimitError(ValueError):
     def explained(self, name: str) -> TorchtwinError:
-        return TorchtwinError(f"{name} is too large: {self}. Record fewer steps or ranks, or a smaller step.")
+        return InputError(f"{name} is too large: {self}. Record fewer steps or ranks, or a smaller step.")
 
 
 def require(holds: object, problem: str) -> None:
@@ -49,7 +49,7 @@ def check_twin(twin: Twin, name: str = "the twin") -> None:
     except OverLimitError as error:
         raise error.explained(name) from error
     except ValueError as error:
-        raise TorchtwinError(f"{name} is not valid: {error}. Record it again.") from error
+        raise InputError(f"{name} is not valid: {error}. Record it again.") from error
 
 
 def check_parts(twin: Twin) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from torchtwin.agent.patches import Function
+from torchtwin.patches import Function
 
 _CHANGES = re.compile(
     r"(create|upload|preupload|delete|update|move|copy|batch|sync|super_squash|permanently)_"

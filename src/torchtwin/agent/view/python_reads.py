@@ -18,8 +18,8 @@ from operator import attrgetter
 from os import lstat
 from typing import Any
 
-from torchtwin.agent.patches import Function, Patches
 from torchtwin.agent.view.paths import DIRECT, WRITING, Paths, mode_of
+from torchtwin.patches import Function, Patches
 
 _DATA_SET_FILES = 256
 _SUPERVISED = (

@@ -7,10 +7,10 @@ import os
 from functools import partial
 from typing import Any
 
-from torchtwin.agent.patches import Function
 from torchtwin.agent.view.changes import Changes
 from torchtwin.agent.view.paths import WRITING
 from torchtwin.agent.view.python_reads import redirect, stand_in, through_os_open, whole
+from torchtwin.patches import Function
 
 
 def install(view: Changes) -> None:

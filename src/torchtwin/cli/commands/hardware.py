@@ -1,7 +1,7 @@
 """The commands that describe GPUs and networks."""
 
 from torchtwin.cli.options import CLUSTER, FORCE, Command, choice, count, flag, number, option, output, words
-from torchtwin.units import parse_ranks
+from torchtwin.files.units import parse_ranks
 
 TARGETS = Command(
     "targets",

@@ -36,7 +36,8 @@ DIAGNOSE = Command(
 )
 FIX = Command(
     "fix",
-    "Rewrite slow patterns, and prove that the results stay the same.\n\nIt prints a diff. Your files change only with --write.",
+    "Rewrite slow patterns, and prove that the results stay the same.\n\n"
+    "It prints a diff. Your files change only with --write.",
     "--write -- python train.py",
     flag("--write", "change the files: all of them, or none"),
     number("--seconds", "s", "time for the timing (default: 4)"),

@@ -20,7 +20,7 @@ from torchtwin.cli.options import (
     pairs,
 )
 from torchtwin.errors import TorchtwinError
-from torchtwin.units import parse_count, parse_number, parse_price, parse_ranks
+from torchtwin.files.units import parse_count, parse_number, parse_price, parse_ranks
 
 
 def _rank_list(text: str) -> list[int]:

@@ -17,7 +17,7 @@ from torchtwin.cli.options import (
     output,
     words,
 )
-from torchtwin.units import parse_ranks
+from torchtwin.files.units import parse_ranks
 
 _RANK = count("--rank", "the rank to break down (default: the first)", least=0)
 

@@ -13,12 +13,11 @@ from statistics import median_low
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
 from torchtwin.diagnosis.inside.loaders import origin_of
 from torchtwin.diagnosis.inside.start import users_file
 from torchtwin.diagnosis.protocol import BACKWARD, LOADER, MODULE, OPTIMIZER, Frame
-from torchtwin.probes.profiler import now_us
+from torchtwin.torch_private.autograd import next_sequence_number
+from torchtwin.torch_private.profiler import now_us
 
 _MARKS = {
     "_BaseDataLoaderIter.__next__": LOADER,
@@ -139,7 +138,7 @@ class LineClock:
         node.seconds += time.perf_counter() - self._last
         node.events += 1
         if self._noting:
-            self._autograd.append((torch._C._autograd._get_sequence_nr(), node))
+            self._autograd.append((next_sequence_number(), node))
 
     def _child(self, parent: _Node, file: str, line: int) -> _Node:
         child = parent.children.get((file, line))

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchtwin.agent.patches import replace
 from torchtwin.diagnosis.inside.start import users_file
+from torchtwin.patches import replace
 
 _origins: dict[int, tuple[str, int]] = {}
 """By the identities of a loader's sampler and of its dataset, which is all that a library's copy of it keeps."""

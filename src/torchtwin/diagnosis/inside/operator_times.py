@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from torchtwin.probes.profiler import Events
+from torchtwin.torch_private.profiler import Events
 
 _PROFILING_US = 0.7
 """What the profiler adds to an operator for each event inside it."""

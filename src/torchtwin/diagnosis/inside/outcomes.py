@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchtwin.agent import torch_hooks
-from torchtwin.agent.patches import replace
 from torchtwin.diagnosis.protocol import CHECKED_STEPS, Outcome
+from torchtwin.patches import replace
+from torchtwin.torch_private.autograd import in_backward
 
 _SAMPLED = 1021
 _PIECE = 2**24
@@ -51,7 +52,7 @@ class Outcomes:
 
     def _keeping_losses(self, backward: Callable[..., None]) -> Callable[..., None]:
         def keeping(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if not torch_hooks.in_backward():
+            if not in_backward():
                 self._losses += [tensor.detach() for tensor in torch_hooks.tensors_in(tensors)]
             backward(tensors, *args, **kwargs)
 

@@ -11,7 +11,6 @@ import torch
 
 from torchtwin.agent.eager import force_eager
 from torchtwin.agent.link import Link, printable
-from torchtwin.agent.patches import replace
 from torchtwin.agent.plan import Plan
 from torchtwin.agent.plugin import Plugin, has_ranks
 from torchtwin.agent.steps import Boundary
@@ -23,8 +22,9 @@ from torchtwin.diagnosis.inside.operator_times import OperatorTimes, operator_ti
 from torchtwin.diagnosis.inside.outcomes import Outcomes
 from torchtwin.diagnosis.inside.repeatability import make_repeatable
 from torchtwin.diagnosis.protocol import Profile, Reply, Request, Settings
-from torchtwin.probes import profiler
+from torchtwin.patches import replace
 from torchtwin.replayer.runtime.clock import StepClock
+from torchtwin.torch_private import profiler
 from torchtwin.twin import file
 
 Steps = Generator[None, None, None]
@@ -129,13 +129,13 @@ class Diagnosis(Plugin):
 
     def _record(self, _: int) -> Steps:
         from torchtwin.recorder.fake.session import FakeSession
-        from torchtwin.recorder.observations import Duty
+        from torchtwin.recorder.observations import StepMode
         from torchtwin.recorder.session import Session
 
         options: tuple[int, int, Any] = (0, 1, lambda: self.steps.optimizers)
         session = FakeSession(self._fake, None, *options) if self._fake else Session(*options)
         session.boundary(Boundary(0))
-        while not session.findings.of(Duty.FOLLOW):
+        while not session.findings.of(StepMode.FOLLOW):
             yield
             session.boundary(self.steps.last)
         self._reply.twin = file.encode(session.twin())

@@ -10,14 +10,12 @@ from torchtwin.diagnosis.rules.slow_loader import LEAST_SHARE
 from torchtwin.diagnosis.traces.idleness import Activity, loading_spans, op_ends
 from torchtwin.diagnosis.traces.quotes import Quotes
 from torchtwin.diagnosis.traffic import direction_of, on_device
-from torchtwin.ops import calls, makes_host_wait
+from torchtwin.ops import Wait, calls, makes_host_wait, operator_of
 from torchtwin.results import DiagnoseResult
 from torchtwin.results.diagnose import Breakdown, Finding, GpuView
 from torchtwin.twin import NONE, Floats, Ints, Phase, Step, Twin
 
 _SYNCS = {each.name for each in (calls.SYNCHRONIZE_STREAM, calls.SYNCHRONIZE_DEVICE, calls.SYNCHRONIZE_EVENT)}
-_SHAPED = ("nonzero", "masked_select", "unique", "index", "where", "repeat_interleave", "bincount")
-_READS = ("item", "local_scalar_dense")
 _MANY_READS = 16
 _RULES = (
     None, "forced-sync", "branch-on-tensor", "host-index", "data-dependent-shape", "scalar-readback",
@@ -117,7 +115,7 @@ class _Examined:
             implied = self._of_each_op(lambda call: makes_host_wait(call) and on_device(call)) > 0
             waits = blamed = np.flatnonzero(syncs | (implied & (causes > 0)))
         else:
-            reads = self._of_each_op(lambda call: call.base_name.strip("_") in _READS) > 0
+            reads = self._of_each_op(lambda call: operator_of(call).waits_for is Wait.VALUE) > 0
             waits = blamed = np.flatnonzero(reads & (self._phases != Phase.OPTIMIZER))
         return waits, blamed, np.where(syncs[blamed], _RULES.index("forced-sync"), causes[blamed])
 
@@ -166,11 +164,12 @@ def _rule_number(direction: int, call: calls.Call) -> int:
 
 
 def _cause(call: calls.Call, direction: int) -> str | None:
-    name = call.base_name.strip("_")
-    if name in ("is_nonzero", "equal", "allclose"):
+    wait = operator_of(call).waits_for
+    if wait is Wait.CONDITION:
         return "branch-on-tensor"
-    if name.startswith(_SHAPED):
+    # A trace shows `torch.where(mask)` and `unique` above the operators that wait.
+    if wait in (Wait.SHAPE, Wait.INDICES) or call.stem.startswith(("where", "unique", "index")):
         return "host-index" if direction > 0 else "data-dependent-shape"
-    if name in _READS or direction < 0:
+    if wait is Wait.VALUE or direction < 0:
         return "scalar-readback"
     return "blocking-upload" if direction > 0 else None

@@ -1,4 +1,4 @@
-"""Fused attention: each tile of queries walks the keys, with a softmax between its two products."""
+"""Fused attention: each tile of queries walks the keys, with a softmax between its two GEMMs."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Matrix products: tiles of the result are spread over the SMs in waves, and the best tile is taken."""
+"""GEMMs: tiles of the result are spread over the SMs in waves, and the best tile is taken."""
 
 import numpy as np
 

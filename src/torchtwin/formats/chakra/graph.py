@@ -14,7 +14,7 @@ import numpy as np
 from torchtwin.formats.chakra import messages
 from torchtwin.formats.chakra.dependencies import DataDependencies
 from torchtwin.formats.chakra.messages import NodeType, set_attributes
-from torchtwin.formats.protobuf_messages import text_for_protobuf
+from torchtwin.formats.schemas import chakra_pb2
 from torchtwin.formats.traces.names import CPP_TYPES
 from torchtwin.ops import (
     Argument,
@@ -29,6 +29,7 @@ from torchtwin.ops import (
     moved_bytes,
 )
 from torchtwin.twin import NONE, Kernel, KernelKind, Op, Operand, Rank
+from torchtwin.twin.builder import as_text
 
 _HOST_WAITS = (calls.SYNCHRONIZE_EVENT.name, calls.SYNCHRONIZE_STREAM.name, calls.SYNCHRONIZE_DEVICE.name)
 _STREAM_WAITS = (calls.WAIT.name, calls.STREAM_WAIT_EVENT.name)
@@ -134,9 +135,9 @@ class Graph:
         self, name: str, start: float, duration: float, needs: Iterable[int], after: Iterable[int]
     ) -> Any:
         self._on_device.append(False)
-        return messages.Node(
+        return chakra_pb2.Node(
             id=len(self._on_device) - 1,
-            name=text_for_protobuf(name),
+            name=as_text(name),
             type=NodeType.COMPUTE,
             data_deps=sorted(needs),
             ctrl_deps=sorted(after),

@@ -1,26 +1,10 @@
-"""The part of Chakra's schema (et_def.proto) that we use, with its field numbers."""
+"""What Chakra's numbers mean, and the attributes of its nodes."""
 
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
-from torchtwin.formats.protobuf_messages import declare, text_for_protobuf
-
-_MESSAGES = declare(
-    "chakra",
-    {
-        "Attribute": "string name 1; double double_val 3; int32 int32_val 7; int64 int64_val 9; "
-        "uint32 uint32_val 11; uint64 uint64_val 13; sint32 sint32_val 15; sint64 sint64_val 17; "
-        "fixed32 fixed32_val 19; fixed64 fixed64_val 21; sfixed32 sfixed32_val 23; sfixed64 sfixed64_val 25; "
-        "bool bool_val 27; string string_val 29; bytes bytes_val 31",
-        "Values": "string values 1; string shapes 2; string types 3",
-        "Metadata": "string version 1; Attribute[] attr 2",
-        "Node": "uint64 id 1; string name 2; int32 type 3; uint64[] ctrl_deps 4; uint64[] data_deps 5; "
-        "uint64 start_time_micros 6; uint64 duration_micros 7; Values inputs 8; Values outputs 9; "
-        "Attribute[] attr 10",
-    },
-)
-Metadata, Node = _MESSAGES["Metadata"], _MESSAGES["Node"]
+from torchtwin.twin.builder import as_text
 
 TWIN_ATTRIBUTE = "torchtwin_rank"
 DIGEST_ATTRIBUTE = "torchtwin_nodes_sha256"
@@ -67,4 +51,4 @@ def set_attributes(message: Any, **values: bool | int | str | bytes) -> None:
         field = _FIELDS.get(name, _FIELDS_BY_TYPE[type(value)])
         if type(value) is int:
             value = min(value, 2**31 - 1 if field == "int32_val" else 2**63 - 1)
-        message.attr.add(name=name, **{field: text_for_protobuf(value) if isinstance(value, str) else value})
+        message.attr.add(name=name, **{field: as_text(value) if isinstance(value, str) else value})

@@ -8,12 +8,12 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError, Notice
 from torchtwin.formats.chakra import messages, read_varint
 from torchtwin.formats.chakra.lost_parents import Flat, likely_parents
 from torchtwin.formats.chakra.messages import NodeType
 from torchtwin.formats.input_file import InputFile
-from torchtwin.formats.limits import MAX_BINARY_BYTES
+from torchtwin.formats.schemas import chakra_pb2
 from torchtwin.formats.traces.collectives import RECORD
 from torchtwin.formats.traces.events import (
     DeviceEvent,
@@ -31,6 +31,7 @@ from torchtwin.formats.traces.node_tree import NodeTree
 from torchtwin.ops import Call
 from torchtwin.twin import Twin
 from torchtwin.twin import file as twin_file
+from torchtwin.twin.limits import MAX_UNPACKED_BYTES
 
 _PIECE = re.compile(r"\(\d+\)$")
 _PYTHON_WORD = re.compile(
@@ -42,27 +43,32 @@ _PARENTS_LOST = (
     "does not say which operator ran inside which, so that is a guess, and some inner ones count as ops. "
     "Give the execution trace that it was converted from."
 )
-_LAID_OUT = (
-    "A Chakra file is read for its durations, so its ops are laid end to end, with no time between them."
+_LAID_OUT = Notice(
+    "no-gaps",
+    "A Chakra file is read for its durations, so its ops are laid end to end, with no time between them.",
 )
 
 
 def read_chakra(file: InputFile) -> Twin | Trace:
-    data = file.whole(MAX_BINARY_BYTES)
+    data = file.whole(MAX_UNPACKED_BYTES)
     parsed = _messages(file, data)
     metadata = messages.attributes_of(next(parsed).attr)
     if isinstance(packed := metadata.get(messages.TWIN_ATTRIBUTE), bytes):
         nodes = memoryview(data)[sum(read_varint(data, 0)) :]
         if hashlib.sha256(nodes).hexdigest() == metadata.get(messages.DIGEST_ATTRIBUTE):
             return twin_file.decode(packed, str(file))
-        file.note(f"{file} was changed after torchtwin wrote it, so it is read without shapes.")
+        file.note(
+            Notice(
+                "edited-chakra", f"{file} was changed after torchtwin wrote it, so it is read without shapes."
+            )
+        )
     named = re.search(r"\.([0-9]{1,6})\.et(\.gz)?$", file.path.name)
     reader = _Reader(Trace(str(file), "chakra", timed=False, rank=int(named[1]) if named else None))
     for node in parsed:
         reader.add(node)
     trace = reader.finish()
     if not trace.nodes and not trace.kernels:
-        raise TorchtwinError(f"{file} is a Chakra file with no node in it. Convert or copy it again.")
+        raise InputError(f"{file} is a Chakra file with no node in it. Convert or copy it again.")
     return trace
 
 
@@ -76,14 +82,14 @@ def _messages(file: InputFile, data: bytes) -> Iterator[Any]:
                 raise IndexError(at)
             if count and not length:
                 raise DecodeError("a node is empty")
-            yield (messages.Node if count else messages.Metadata).FromString(data[start:at])
+            yield (chakra_pb2.Node if count else chakra_pb2.Metadata).FromString(data[start:at])
         except (IndexError, DecodeError, UnicodeDecodeError) as error:
             problem = "ends in the middle of" if isinstance(error, IndexError) else "is damaged at"
             place = f"{file} {problem} {f'node {count:,}' if count else 'its metadata'}"
             if not file.salvage or count < 2:
                 remedy = f", or use --salvage to read the {count - 1:,} whole nodes" * (count > 1)
-                raise TorchtwinError(f"{place}. Copy it again{remedy}.") from error
-            file.note(f"{place}, so the step may be incomplete.")
+                raise InputError(f"{place}. Copy it again{remedy}.") from error
+            file.note(Notice("salvaged", f"{place}, so the step may be incomplete."))
             return
         count += 1
 
@@ -114,7 +120,9 @@ class _Reader:
     def finish(self) -> Trace:
         if 2 * len(self._orphans) > len(self._durations) and not self._first_pieces:
             self._tree.set_parents(likely_parents(self._orphans))
-            self._tree.trace.notes.append(f"{self._tree.trace.name} {_PARENTS_LOST}")
+            self._tree.trace.notes.append(
+                Notice("nesting-guessed", f"{self._tree.trace.name} {_PARENTS_LOST}")
+            )
         trace = self._tree.finish()
         if any(self._durations.values()) or any(kernel.duration for kernel in trace.kernels):
             _lay_out(trace, self._durations)

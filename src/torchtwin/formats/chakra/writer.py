@@ -1,17 +1,19 @@
 """Writing a twin as Chakra files, one for each rank."""
 
 import hashlib
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from google.protobuf import proto
 
 from torchtwin import progress
 from torchtwin.formats.chakra import messages
 from torchtwin.formats.chakra.graph import Graph
-from torchtwin.formats.protobuf_messages import varint
+from torchtwin.formats.schemas import chakra_pb2
 from torchtwin.twin import Interned, Rank, Twin
 from torchtwin.twin import file as twin_file
 from torchtwin.twin.redaction import redacted
@@ -44,7 +46,7 @@ def write_chakra(twin: Twin, folder: Path, prefix: str = "chakra") -> list[Path]
 
 def _encode(twin: Twin, rank: Rank, group_names: list[str]) -> bytes:
     nodes = b"".join(map(_framed, Graph(rank, group_names).nodes()))
-    metadata = messages.Metadata(version=VERSION)
+    metadata = chakra_pb2.Metadata(version=VERSION)
     # Chakra has no place for strides, overloads, scopes or other steps, so the rank's twin rides along.
     environment = msgspec.structs.replace(twin.environment, host=None, command=())
     packed = twin_file.encode(replace(twin, ranks=(rank,), environment=environment))
@@ -54,5 +56,6 @@ def _encode(twin: Twin, rank: Rank, group_names: list[str]) -> bytes:
 
 
 def _framed(message: Any) -> bytes:
-    encoded: bytes = message.SerializeToString()
-    return varint(len(encoded)) + encoded
+    stream = io.BytesIO()
+    proto.serialize_length_prefixed(message, stream)
+    return stream.getvalue()

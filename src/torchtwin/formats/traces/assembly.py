@@ -6,14 +6,14 @@ from operator import attrgetter
 
 import numpy as np
 
-from torchtwin.formats.limits import BadInput, check_count
+from torchtwin.formats.limits import MalformedTraceError, check_count
 from torchtwin.formats.traces import collectives
 from torchtwin.formats.traces.caveats import INFERRED, caveats_of_ops, caveats_of_steps
 from torchtwin.formats.traces.events import DeviceEvent, Trace
 from torchtwin.formats.traces.groups import GroupTable
 from torchtwin.formats.traces.host_times import HostClock, was_observed
 from torchtwin.formats.traces.names import Role
-from torchtwin.formats.traces.outline import Found, Outline, outline
+from torchtwin.formats.traces.outline import Outline, TracedOp, outline
 from torchtwin.formats.traces.programs import Programs
 from torchtwin.formats.traces.steps import Span, cut_into_steps, index_at
 from torchtwin.formats.traces.waits import Communication, events_of, without_transport
@@ -108,15 +108,15 @@ def _check_times(trace: Trace) -> None:
     )
     first = min((events[0].start for events in (nodes, kernels) if events), default=0) * trace.timed
     if not (abs(first) < _LATEST_US and (np.abs(ends - first) < MAX_TIME_US).all()):
-        raise BadInput(
+        raise MalformedTraceError(
             f"has a time that is not a number, or lasts longer than the limit of {MAX_TIME_US / 864e8:.0f} days. "
             "Record it again."
         )
 
 
-def _numbered(ops: list[Found], step: int) -> list[Found]:
+def _numbered(ops: list[TracedOp], step: int) -> list[TracedOp]:
     """Without the waits for events that were recorded before the step."""
-    kept: list[Found] = []
+    kept: list[TracedOp] = []
     for found in ops:
         if found.awaits is None or found.awaits.step == step:
             found.step, found.row = step, len(kept)
@@ -125,9 +125,9 @@ def _numbered(ops: list[Found], step: int) -> list[Found]:
 
 
 def _owners(
-    kernels: list[DeviceEvent], ops: list[Found], stands_for: dict[Found, Found]
-) -> list[Found | None]:
-    owners: list[Found | None] = []
+    kernels: list[DeviceEvent], ops: list[TracedOp], stands_for: dict[TracedOp, TracedOp]
+) -> list[TracedOp | None]:
+    owners: list[TracedOp | None] = []
     for kernel in kernels:
         owner = None if kernel.launch is None or kernel.launch.op == NONE else ops[kernel.launch.op]
         if owner is not None:
@@ -150,7 +150,7 @@ def _stream_numbers(kernels: list[DeviceEvent]) -> Interned[object]:
 
 
 def _kernels_by_step(
-    trace: Trace, owners: list[Found | None], spans: list[Span], streams: Interned[object]
+    trace: Trace, owners: list[TracedOp | None], spans: list[Span], streams: Interned[object]
 ) -> list[Kernels]:
     """One entry for each step, and a last one for the kernels that fall in none."""
     if not trace.kernels:

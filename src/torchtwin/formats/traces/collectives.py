@@ -35,7 +35,7 @@ _REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 RECORD = "record_param_comms"
 
 
-class Exchange(FixedSignature):
+class CollectiveSignature(FixedSignature):
     """A collective. Its tensors are some of those of one of its events, the holder."""
 
     def __init__(self, call: Call, holder: int, base: Signature, picks: list[int]) -> None:
@@ -88,7 +88,7 @@ def is_wait(events: tuple[Signature, ...]) -> bool:
     return alone and described(events).name is None and not events[0].call.input_tensors
 
 
-def exchange(events: tuple[Signature, ...], groups: GroupTable, device: str) -> Exchange | None:
+def exchange(events: tuple[Signature, ...], groups: GroupTable, device: str) -> CollectiveSignature | None:
     """None for an event that moves nothing itself, such as the end of a coalesced batch."""
     message = described(events)
     own = [event for event in events if "functional" not in event.name] or list(events)
@@ -136,7 +136,7 @@ def exchange(events: tuple[Signature, ...], groups: GroupTable, device: str) -> 
         blocking=message.asynchronous is False or kind == "barrier",
     )
     call = collective_call(collective, inputs, outputs)
-    return Exchange(
+    return CollectiveSignature(
         replace(call, arguments_known=bool(inputs or outputs) or kind == "barrier"),
         events.index(base),
         base,

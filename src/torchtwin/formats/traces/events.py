@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from torchtwin.errors import Notice
 from torchtwin.formats.limits import MAX_EVENTS, check_count
 from torchtwin.formats.traces.names import Role
 from torchtwin.ops import Call
@@ -144,7 +145,7 @@ class Trace:
     groups: dict[str, Group] = field(default_factory=dict)
     """By each name that its collectives use. A group with no ranks here holds them all."""
     environment: Environment = field(default_factory=Environment)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Notice] = field(default_factory=list)
 
     def extend(self, others: Iterable["Trace"]) -> None:
         """Add other stretches of time from the same process."""

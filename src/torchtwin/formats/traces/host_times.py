@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtwin.formats.traces.events import Trace, begun_within
-from torchtwin.formats.traces.outline import Found, Outline
+from torchtwin.formats.traces.outline import Outline, TracedOp
 from torchtwin.twin import NONE, Floats, HostTimes, Mask
 
 
@@ -48,7 +48,7 @@ class HostClock:
         self._between = np.array(outline.between)
         self._python_calls = np.sort(np.array(trace.python_calls))
 
-    def times(self, ops: list[Found], start: float, end: float) -> HostTimes:
+    def times(self, ops: list[TracedOp], start: float, end: float) -> HostTimes:
         starts = np.array([found.start for found in ops] + [end])
         ends = np.array([start] + [found.end for found in ops])
         free_from = np.minimum(np.maximum.accumulate(ends), starts)

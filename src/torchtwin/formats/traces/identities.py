@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torchtwin.formats.traces.events import Identity, Node, Signature
 from torchtwin.formats.traces.flow import Flow, Tensor, reach_bytes, with_lost_number
 from torchtwin.formats.traces.names import SPARSE_CONSTRUCTOR
-from torchtwin.formats.traces.outline import Found
+from torchtwin.formats.traces.outline import TracedOp
 from torchtwin.ops import Atom, Call, TensorSpec, is_integer, map_atoms
 
 _OPS_SEARCHED = 64
@@ -23,13 +23,13 @@ class _Storage:
 
 
 class Identities:
-    def __init__(self, flow: Flow, ops: list[Found]) -> None:
+    def __init__(self, flow: Flow, ops: list[TracedOp]) -> None:
         self._flow, self._ops = flow, ops
         self._storages: dict[object, _Storage] = {}
         self._sparse: dict[int, TensorSpec] = {}
         self._layouts: dict[Signature, tuple[list[TensorSpec], list[TensorSpec], Call | None]] = {}
 
-    def bind(self, found: Found) -> tuple[Call, list[Tensor]]:
+    def bind(self, found: TracedOp) -> tuple[Call, list[Tensor]]:
         signature = found.signature
         call, identities = signature.call, signature.identities(found.tensors or b"")
         inputs, outputs, with_number = self._layout(signature)

@@ -16,7 +16,7 @@ from torchtwin.formats.traces.events import Node, Signature
 from torchtwin.formats.traces.flow import Flow, Tensor, with_lost_number
 from torchtwin.formats.traces.lost_lists import LostLists
 from torchtwin.formats.traces.names import ALLOCATIONS, Role
-from torchtwin.formats.traces.outline import Found
+from torchtwin.formats.traces.outline import TracedOp
 from torchtwin.formats.traces.profiler_arguments import UNTYPED
 from torchtwin.formats.traces.recovery import likely_result, needs_result, recovered
 from torchtwin.formats.traces.results import infer_results
@@ -113,7 +113,7 @@ class Plans:
 
 
 class Inference:
-    def __init__(self, flow: Flow, plans: Plans, ops: list[Found], gradients: list[Node]) -> None:
+    def __init__(self, flow: Flow, plans: Plans, ops: list[TracedOp], gradients: list[Node]) -> None:
         self._lists = LostLists(gradients, plans.completed)
         self._flow, self._plans, self._ops = flow, plans, ops
         self._made: defaultdict[Key, list[_Known]] = defaultdict(list)
@@ -121,7 +121,7 @@ class Inference:
         self._dtypes: dict[tuple[int, ...], str] = {}
         self._devices: dict[tuple[str, tuple[int, ...]], str] = {}
 
-    def bind(self, found: Found, phase: Phase) -> tuple[Call, list[Tensor]]:
+    def bind(self, found: TracedOp, phase: Phase) -> tuple[Call, list[Tensor]]:
         signature = self._lists.completed(found) if found.signature.loses_lists else found.signature
         specs, untyped, passive, sized_by_result = self._plans.traits(signature)
         device = self._plans.accelerator or "cpu"

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from operator import attrgetter
 
-from torchtwin.errors import TorchtwinError
+from torchtwin.errors import InputError, Notice
 from torchtwin.formats.traces.events import Node, Signature, Trace
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.node_arguments import NodeSignature
@@ -27,7 +27,7 @@ def link(recorded: Trace, profiled: Trace) -> Trace:
     ]
     pairs = _by_record_id(nodes, events) or _by_order(nodes, events)
     if not pairs or len(pairs) < min(len(nodes), len(events)) / 2:
-        raise TorchtwinError(
+        raise InputError(
             f"{recorded.name} and {profiled.name} are not of the same run: only {len(pairs):,} of "
             f"{len(nodes):,} nodes match. Give the two files that one profiler wrote, or one of them alone."
         )
@@ -47,8 +47,11 @@ def link(recorded: Trace, profiled: Trace) -> Trace:
     profiled.notes += recorded.notes
     if len(pairs) < 0.98 * len(nodes):
         profiled.notes.append(
-            f"{profiled.name} covers {len(pairs):,} of the {len(nodes):,} nodes of {recorded.name}. "
-            "Give the execution trace alone to use the rest."
+            Notice(
+                "partly-linked",
+                f"{profiled.name} covers {len(pairs):,} of the {len(nodes):,} nodes of {recorded.name}. "
+                "Give the execution trace alone to use the rest.",
+            )
         )
     return profiled
 

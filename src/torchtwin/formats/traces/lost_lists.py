@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from torchtwin.formats.traces.events import Node, Signature
 from torchtwin.formats.traces.loose_json import is_shape
-from torchtwin.formats.traces.outline import Found
+from torchtwin.formats.traces.outline import TracedOp
 from torchtwin.ops import Argument, Call, Symbol, TensorSpec, Unknown, tensor_spec
 
 _TENSORS, _INDICES = Unknown("Tensor[]"), Unknown("Tensor?[]")
@@ -30,7 +30,7 @@ class LostLists:
         """The length of the list of step counters with which an optimizer has just begun a group."""
         self._untaken: list[TensorSpec] = []
 
-    def completed(self, found: Found) -> Signature:
+    def completed(self, found: TracedOp) -> Signature:
         signature, call = found.signature, found.signature.call
         if _INDICES in call.args:
             call = _with_indices(call, found.parts or [])

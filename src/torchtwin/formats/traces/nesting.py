@@ -7,10 +7,11 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from torchtwin.formats.limits import MAX_DEPTH, check_depth
+from torchtwin.formats.limits import check_depth
 from torchtwin.formats.traces.events import Node
 from torchtwin.formats.traces.names import Role
 from torchtwin.twin import Source
+from torchtwin.twin.limits import MAX_SCOPE_DEPTH
 
 # Older traces round both the start and the duration to a microsecond.
 _ROUNDING_US = 1.0
@@ -40,7 +41,7 @@ def nest(nodes: list[Node]) -> None:
         # Gloo's event lasts until the transfer ends, while its thread may go on to other work.
         if role < launch and not (role is collective and node.signature.name.startswith("gloo:")):
             stack.append(node)
-            if len(stack) > MAX_DEPTH:
+            if len(stack) > MAX_SCOPE_DEPTH:
                 check_depth(len(stack))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from torchtwin.formats.limits import BadInput
+from torchtwin.formats.limits import MalformedTraceError
 from torchtwin.formats.traces.events import Identity, Message, Signature
 from torchtwin.formats.traces.loose_json import LARGEST, decoded_list, is_shape, item_at
 from torchtwin.formats.traces.names import Role, as_kind, dtype_named, role_named
@@ -99,7 +99,9 @@ class NodeSignature(Signature):
     def identities(self, recorded: bytes) -> list[Identity]:
         found = _TENSOR.findall(recorded)
         if len(found) != self._parsed[3]:
-            raise BadInput(f"has a tensor in {self.name} that is not as PyTorch writes it. Record it again.")
+            raise MalformedTraceError(
+                f"has a tensor in {self.name} that is not as PyTorch writes it. Record it again."
+            )
         summaries = self._summaries
         return [
             Identity(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
+from torchtwin.errors import Notice
 from torchtwin.formats.limits import MAX_EVENTS, check_count, check_depth
 from torchtwin.formats.traces.events import DeviceEvent, Message, Node, Signature, Trace
 from torchtwin.formats.traces.groups import declared_groups, groups_in_text, strided_members
@@ -70,7 +71,10 @@ class NodeTree:
         trace, depths = self.trace, dict[int | None, int]()
         if self._repeated:
             trace.notes.append(
-                f"{trace.name}: {self._repeated:,} nodes have the id of a later one, and are left out."
+                Notice(
+                    "repeated-ids",
+                    f"{trace.name}: {self._repeated:,} nodes have the id of a later one, and are left out.",
+                )
             )
         has_gloo = any(signature.name.startswith("gloo:") for signature in self._signatures.values())
         if has_gloo and self._in_order_of_exits():

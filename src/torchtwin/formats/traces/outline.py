@@ -43,7 +43,7 @@ class Place(NamedTuple):
     module: str = ""
 
 
-class Found(Struct, gc=False, eq=False):
+class TracedOp(Struct, gc=False, eq=False):
     """An op, before it has operands."""
 
     node: Node
@@ -58,7 +58,7 @@ class Found(Struct, gc=False, eq=False):
     copies: str = ""
     """"HtoD" or "DtoH" if it moved data between host and device."""
     stream: tuple[int | str, int | str] | None = None
-    awaits: "Found | None" = None
+    awaits: "TracedOp | None" = None
     """The op whose handle it takes."""
     step: int = NONE
     row: int = NONE
@@ -66,7 +66,7 @@ class Found(Struct, gc=False, eq=False):
 
 @dataclass
 class Outline:
-    ops: list[Found] = field(default_factory=list)
+    ops: list[TracedOp] = field(default_factory=list)
     places: list[Place] = field(default_factory=lambda: [Place()])
     steps: list[Node] = field(default_factory=list)
     between: list[float] = field(default_factory=list)
@@ -151,7 +151,7 @@ class _Outliner:
         self._trace, self._outline = trace, Outline()
         self._places: dict[tuple[int, str], int] = {}
         self._awaited = {wait.record: wait.recorded_on for wait in trace.waits.values()}
-        self._records: dict[int, Found] = {}
+        self._records: dict[int, TracedOp] = {}
         self._has_c10d = False
         self._is_autograd: dict[int | str, bool] = {}
 
@@ -180,7 +180,7 @@ class _Outliner:
                     found.parts.append(node)
             elif (role is operator and node.inside < _COMMUNICATES) or (role <= function and _is_op(node)):
                 node.op = len(ops)
-                ops.append(Found(node, signature, node.place, node.start, node.end, node.tensors))
+                ops.append(TracedOp(node, signature, node.place, node.start, node.end, node.tensors))
             else:
                 between.append(node.start)
                 node.place = self._place(node)
@@ -220,7 +220,7 @@ class _Outliner:
         elif owner is None or owner.signature.role is not Role.COLLECTIVE:
             self._synchronise(node, owner)
 
-    def _own_launch(self, node: Node, parent: Node | None) -> Found | None:
+    def _own_launch(self, node: Node, parent: Node | None) -> TracedOp | None:
         """A launch outside every op: of a graph, or by a label or function that is a scope too."""
         ops = self._outline.ops
         if node.signature.role is Role.GRAPH_LAUNCH:
@@ -230,11 +230,11 @@ class _Outliner:
         elif ops and ops[-1].node is parent:
             ops[-1].end = node.end
         else:
-            ops.append(Found(parent, parent.signature, node.place, node.start, node.end, parent.tensors))
+            ops.append(TracedOp(parent, parent.signature, node.place, node.start, node.end, parent.tensors))
         node.op = len(ops) - 1
         return ops[-1]
 
-    def _synchronise(self, node: Node, owner: Found | None) -> None:
+    def _synchronise(self, node: Node, owner: TracedOp | None) -> None:
         name, wait = node.signature.name, self._trace.waits.get(node.key)
         record = self._records.get(wait.record) if wait else None
         if "EventRecord" in name:
@@ -256,8 +256,8 @@ class _Outliner:
             found.awaits = record if signature is SYNCHRONIZE_EVENT else None
             found.stream = wait.stream if wait and "Stream" in name else None
 
-    def _add(self, node: Node, signature: Signature) -> Found:
-        self._outline.ops.append(Found(node, signature, node.place, node.start, node.end))
+    def _add(self, node: Node, signature: Signature) -> TracedOp:
+        self._outline.ops.append(TracedOp(node, signature, node.place, node.start, node.end))
         return self._outline.ops[-1]
 
     def _place(self, node: Node) -> int:

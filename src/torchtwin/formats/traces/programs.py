@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchtwin.formats.limits import BadInput, blamed_on, check_count
+from torchtwin.formats.limits import MalformedTraceError, blamed_on, check_count
 from torchtwin.formats.traces.events import begun_within
 from torchtwin.formats.traces.flow import Flow, Tensor
 from torchtwin.formats.traces.identities import Identities
 from torchtwin.formats.traces.inference import Inference, Plans
-from torchtwin.formats.traces.outline import Found, Outline
+from torchtwin.formats.traces.outline import Outline, TracedOp
 from torchtwin.ops import Call, Handle
 from torchtwin.twin import NONE, Content, Interned, Program, ProgramBuilder
 from torchtwin.twin.limits import MAX_OPERANDS
@@ -42,7 +42,9 @@ class Programs:
         self._gradients = outline.gradients
         self._built: dict[object, Program] = {}
 
-    def program(self, ops: list[Found], threads: Interned[int | str], streams: Interned[object]) -> Program:
+    def program(
+        self, ops: list[TracedOp], threads: Interned[int | str], streams: Interned[object]
+    ) -> Program:
         def build() -> Program:
             with blamed_on(self._name):
                 numbers = [threads.number(found.node.thread) for found in ops]
@@ -50,7 +52,7 @@ class Programs:
 
         return _Deferred(len(ops), build)
 
-    def _shared(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
+    def _shared(self, ops: list[TracedOp], threads: list[int], streams: list[int]) -> Program:
         """Steps of a profiler trace that have the same events share their columns."""
         if any(found.tensors for found in ops):
             return self._build(ops, threads, streams)
@@ -71,11 +73,11 @@ class Programs:
             program = self._built[key] = self._build(ops, threads, streams)
         return program
 
-    def _build(self, ops: list[Found], threads: list[int], streams: list[int]) -> Program:
+    def _build(self, ops: list[TracedOp], threads: list[int], streams: list[int]) -> Program:
         builder, flow = ProgramBuilder(), Flow()
         gradients = begun_within(self._gradients, ops[0].start, ops[-1].start) if ops else []
         identities, inference = Identities(flow, ops), Inference(flow, self._plans, ops, gradients)
-        scopes, handles = {0: NONE}, dict[Found, Tensor]()
+        scopes, handles = {0: NONE}, dict[TracedOp, Tensor]()
         numbers: dict[int, tuple[int, Call]] = {}
         rows: list[int] = []
         operands: list[Tensor] = []
@@ -99,7 +101,7 @@ class Programs:
         try:
             check_program(program)
         except ValueError as error:
-            raise BadInput(f"cannot become a twin: {error}. Record it again.") from error
+            raise MalformedTraceError(f"cannot become a twin: {error}. Record it again.") from error
         return program
 
     def _add_scopes(self, builder: ProgramBuilder, number: int, scopes: dict[int, int]) -> None:
@@ -126,7 +128,7 @@ def _operand_rows(builder: ProgramBuilder, operands: list[Tensor], flow: Flow) -
     return rows
 
 
-def _op_streams(ops: list[Found], streams: Interned[object]) -> list[int]:
+def _op_streams(ops: list[TracedOp], streams: Interned[object]) -> list[int]:
     """An op that launched nothing is on the stream that its thread used last."""
     current: dict[int | str, int] = {}
     numbers = []

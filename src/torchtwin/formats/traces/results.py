@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from torchtwin.formats.limits import BadInput
+from torchtwin.formats.limits import MalformedTraceError
 from torchtwin.formats.traces.loose_json import are_counts, is_shape
 from torchtwin.formats.traces.shape_rules import SHAPE_RULES, pointwise
 from torchtwin.formats.traces.view_rules import VIEW_RULES, View
@@ -13,7 +13,15 @@ from torchtwin.ops import Argument, Call, TensorSpec, Unknown, tensor_spec, tens
 from torchtwin.ops.schemas import Schema
 from torchtwin.twin.limits import MAX_TENSOR_BYTES
 
-_LOST_ARGUMENT = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError, BadInput)
+_LOST_ARGUMENT = (
+    TypeError,
+    ValueError,
+    IndexError,
+    KeyError,
+    AttributeError,
+    ArithmeticError,
+    MalformedTraceError,
+)
 _CHANGE_SHAPE = ("resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_")
 
 

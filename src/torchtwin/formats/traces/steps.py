@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchtwin.formats.traces.events import Trace
 from torchtwin.formats.traces.names import Role
-from torchtwin.formats.traces.outline import Found, Outline
+from torchtwin.formats.traces.outline import Outline, TracedOp
 from torchtwin.twin import NONE
 
 
@@ -16,7 +16,7 @@ class Span(NamedTuple):
     """Where a span is stretched to the end of the device's work, the host was done before it."""
 
 
-def cut_into_steps(trace: Trace, outline: Outline) -> tuple[list[Span], list[list[Found]]]:
+def cut_into_steps(trace: Trace, outline: Outline) -> tuple[list[Span], list[list[TracedOp]]]:
     """One for each ProfilerStep that has work in it; failing that, one for all that is covered."""
     ops = outline.ops
     if trace.window is not None:
@@ -56,8 +56,8 @@ def _marked_spans(trace: Trace, outline: Outline) -> list[Span]:
     return [Span(start, end, end) for start, end in zip(starts, [*starts[1:], float("inf")], strict=False)]
 
 
-def _members(spans: list[Span], ops: list[Found]) -> list[list[Found]]:
-    members: list[list[Found]] = [[] for _ in range(len(spans) + 1)]
+def _members(spans: list[Span], ops: list[TracedOp]) -> list[list[TracedOp]]:
+    members: list[list[TracedOp]] = [[] for _ in range(len(spans) + 1)]
     starts = [span.start for span in spans]
     for found in ops:
         members[index_at(spans, starts, found.start)].append(found)

@@ -5,11 +5,11 @@ from collections.abc import Container
 from functools import cache
 
 from torchtwin.formats.traces import collectives
-from torchtwin.formats.traces.collectives import Exchange
+from torchtwin.formats.traces.collectives import CollectiveSignature
 from torchtwin.formats.traces.events import FixedSignature, Message, Node, Signature
 from torchtwin.formats.traces.groups import GroupTable
 from torchtwin.formats.traces.names import PREPARATIONS, Role
-from torchtwin.formats.traces.outline import Found, Outline, Place
+from torchtwin.formats.traces.outline import Outline, Place, TracedOp
 from torchtwin.ops import Call, calls, is_view
 from torchtwin.twin import Phase
 
@@ -23,7 +23,7 @@ _TRANSPORT = PREPARATIONS | {
 }
 
 
-def events_of(found: Found) -> list[Node]:
+def events_of(found: TracedOp) -> list[Node]:
     """The events that describe a collective, from the outside in."""
     inner = [node for node in found.parts or () if node.signature.role is Role.COLLECTIVE]
     outer = found.node.parent
@@ -34,14 +34,14 @@ def events_of(found: Found) -> list[Node]:
 class Communication:
     def __init__(self, groups: GroupTable, places: list[Place], device: str) -> None:
         self._groups, self._places, self._device = groups, places, device
-        self._exchanges: dict[tuple[Signature, ...], Exchange | None] = {}
+        self._exchanges: dict[tuple[Signature, ...], CollectiveSignature | None] = {}
         self._views = cache(lambda name: is_view(Call(name)))
-        self.stands_for: dict[Found, Found] = {}
+        self.stands_for: dict[TracedOp, TracedOp] = {}
         """For an event that is no op, the collective to which its kernels belong."""
 
-    def resolve(self, ops: list[Found]) -> list[Found]:
+    def resolve(self, ops: list[TracedOp]) -> list[TracedOp]:
         """The ops of one step, with each collective in the twin's form and followed by one wait."""
-        kept: list[Found] = []
+        kept: list[TracedOp] = []
         pending = _Pending()
         last = None
         for found in ops:
@@ -65,23 +65,23 @@ class Communication:
                 self.stands_for[found] = last
         return self._with_unseen_waits(kept, pending.ops) if pending.ops else kept
 
-    def _exchange(self, events: tuple[Signature, ...]) -> Exchange | None:
+    def _exchange(self, events: tuple[Signature, ...]) -> CollectiveSignature | None:
         if events not in self._exchanges:
             self._exchanges[events] = collectives.exchange(events, self._groups, self._device)
         return self._exchanges[events]
 
-    def _with_unseen_waits(self, ops: list[Found], unawaited: Container[Found]) -> list[Found]:
+    def _with_unseen_waits(self, ops: list[TracedOp], unawaited: Container[TracedOp]) -> list[TracedOp]:
         """Gloo and DDP leave no event for a wait. It comes before the result is used, or as backward ends."""
-        result: list[Found] = []
-        by_buffer: dict[object, list[Found]] = {}
-        under_way: dict[Found, Phase] = {}
+        result: list[TracedOp] = []
+        by_buffer: dict[object, list[TracedOp]] = {}
+        under_way: dict[TracedOp, Phase] = {}
         phase = Phase.FORWARD
         views = self._views
 
-        def wait_for(awaited: list[Found], beside: Found, at: float) -> None:
+        def wait_for(awaited: list[TracedOp], beside: TracedOp, at: float) -> None:
             for collective in awaited:
                 if under_way.pop(collective, None) is not None:
-                    result.append(Found(beside.node, WAIT, beside.place, at, at, awaits=collective))
+                    result.append(TracedOp(beside.node, WAIT, beside.place, at, at, awaits=collective))
 
         for found in ops:
             before, phase = phase, self._places[found.place].phase
@@ -104,12 +104,12 @@ class _Pending:
     """The collectives that have not been waited for, filed under all that a wait may name them by."""
 
     def __init__(self) -> None:
-        self.ops: set[Found] = set()
-        self._filed: defaultdict[object, deque[Found]] = defaultdict(deque)
+        self.ops: set[TracedOp] = set()
+        self._filed: defaultdict[object, deque[TracedOp]] = defaultdict(deque)
         self._groups: set[str | None] = set()
         """Those whose collectives have sequence numbers."""
 
-    def add(self, found: Found, message: Message) -> None:
+    def add(self, found: TracedOp, message: Message) -> None:
         self.ops.add(found)
         if message.sequence is not None:
             self._groups.add(message.group)
@@ -119,7 +119,7 @@ class _Pending:
         for group in {message.group, None}:
             self._filed["number", group, message.sequence].appendleft(found)
 
-    def take(self, wait: Found, message: Message, last: Found | None) -> Found | None:
+    def take(self, wait: TracedOp, message: Message, last: TracedOp | None) -> TracedOp | None:
         """None if the collective began before the step, or has been waited for."""
         keys = _buffers(wait)
         if not keys and self._groups and message.sequence is not None:
@@ -135,7 +135,7 @@ class _Pending:
         return found
 
 
-def _buffers(found: Found) -> list[object]:
+def _buffers(found: TracedOp) -> list[object]:
     """What tells the op's input tensors apart: their storage, or failing that their shape."""
     shapes = found.signature.input_shapes
     if found.tensors is None:
@@ -143,7 +143,7 @@ def _buffers(found: Found) -> list[object]:
     return [identity.storage for identity in found.signature.identities(found.tensors)[: len(shapes)]]
 
 
-def without_transport(ops: list[Found], outline: Outline) -> list[Found]:
+def without_transport(ops: list[TracedOp], outline: Outline) -> list[TracedOp]:
     """Gloo's threads copy buffers with operators. That is part of the collective, and not the script's work."""
     if not outline.transfers:
         return ops

@@ -8,9 +8,8 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from torchtwin import units
 from torchtwin.errors import TorchtwinError
-from torchtwin.files import PathLike
+from torchtwin.files import PathLike, units
 from torchtwin.files.text import shown, suggestion
 from torchtwin.files.toml import VERSION, Table, quoted, read_toml, text
 from torchtwin.hardware.gpus import catalog

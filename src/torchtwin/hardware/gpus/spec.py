@@ -24,7 +24,7 @@ class Chip(Struct, frozen=True, forbid_unknown_fields=True):
     relatives: tuple[str, ...]
     """The chips to borrow constants from, nearest first."""
     flops_per_cycle: dict[str, float]
-    """Of one SM in a matrix product, for each precision that it has."""
+    """Of one SM in a GEMM, for each precision that it has."""
     lanes: int
     """The fp32 lanes of one SM."""
     top_clock_mhz: float

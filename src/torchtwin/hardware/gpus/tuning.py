@@ -26,9 +26,9 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     """To start and finish one tile."""
     store_bytes_per_cycle: float = 25.0
     product_cycles: float = 2500.0
-    """To fill and drain a product's pipeline."""
+    """To fill and drain a GEMM's pipeline."""
     split_cycles: float = 3000.0
-    """To add up a product that was split along its reduction."""
+    """To add up a GEMM that was split along its reduction."""
     wave_rigidity: float = 0.7
     """1 if a partly empty last wave costs as much as a full one."""
     tile_rigidity: float = 0.3
@@ -39,13 +39,13 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     """As a share of `tensor_efficiency`."""
     vector_efficiency: float = 0.88
     vector_feed: float = 9.0
-    """As `tensor_feed`, for products without tensor cores."""
+    """As `tensor_feed`, for GEMMs without tensor cores."""
     vector_tile_cycles: float = 1500.0
     batched_rigidity: float = 0.5
-    """1 if batched products without tensor cores always take the 128 × 128 tile."""
+    """1 if batched GEMMs without tensor cores always take the 128 × 128 tile."""
     batched_efficiency: float = 0.95
     convolution_efficiency: float = 0.8
-    """As a share of that of the same matrix product."""
+    """As a share of that of the same GEMM."""
     winograd_gain: float = 1.4
 
     attention_efficiency: float = 0.8

@@ -10,7 +10,7 @@ from torchtwin.agent.link import Message
 from torchtwin.agent.script import Script
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.errors import ScriptError, TorchtwinError
-from torchtwin.fake_cuda.seat import Seat
+from torchtwin.fake_cuda.rank_setup import RankSetup
 from torchtwin.recorder.command import Captured, Gathering
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.world import Recording, record_ranks
@@ -30,17 +30,17 @@ def capture_on_fake_device(script: Script, settings: CaptureSettings, world_size
     """With no `world_size`, it is what the command's launcher would start, or else one plain process."""
     if world_size is not None and not 1 <= world_size <= MOST_RANKS:
         raise TorchtwinError(f"the world size must be from 1 to {MOST_RANKS:,}, not {world_size:,}.")
-    seat = Seat(world_size=world_size or 1)
+    setup = RankSetup(world_size=world_size or 1)
     runs = _Runs(script, settings, is_settled=False, has_ranks=world_size is not None)
     try:
-        twin = record_ranks(seat, runs.record)
+        twin = record_ranks(setup, runs.record)
     except _Relaunch as found:
         size = found.launch.nodes * found.launch.per_node
         if world_size in (None, size):
-            seat = Seat(world_size=size, gpus_per_node=found.launch.per_node)
+            setup = RankSetup(world_size=size, gpus_per_node=found.launch.per_node)
         one_rank = dataclasses.replace(script, words=without_torchrun(script.words))
         runs = _Runs(one_rank, settings, is_settled=True, has_ranks=True)
-        twin = record_ranks(seat, runs.record)
+        twin = record_ranks(setup, runs.record)
     environment = replace(twin.environment, command=tuple(script.words))
     return runs.captures[0]._replace(twin=dataclasses.replace(twin, environment=environment))
 
@@ -53,15 +53,15 @@ class _Runs:
         self._script, self._settings = script, settings
         self._is_settled, self._has_ranks = is_settled, has_ranks
 
-    def record(self, seat: Seat) -> Recording:
-        who = f"rank {seat.rank}: " if self._has_ranks else ""
+    def record(self, setup: RankSetup) -> Recording:
+        who = f"rank {setup.rank}: " if self._has_ranks else ""
         progress.report(f"{who}starting the script")
         # The first rank has found where to record, for all.
         start = self.captures[0].outcome.start if self.captures else None
         settings = FakeSettings(
-            self._settings.steps, self._settings.keep_running, start, seat, self._is_settled
+            self._settings.steps, self._settings.keep_running, start, setup, self._is_settled
         )
-        ranks, gathering = [seat.variables() if self._has_ranks else {}], _FakeGathering(who)
+        ranks, gathering = [setup.variables() if self._has_ranks else {}], _FakeGathering(who)
         with Job(self._script, "torchtwin.recorder.fake.plugin:FakeCapture", settings, ranks=ranks) as job:
             try:
                 self.captures.append(captured := gathering.follow(job, settings.steps))

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 from torchtwin.agent.eager import force_eager
-from torchtwin.agent.patches import Patches
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import watch_new_optimizers
 from torchtwin.errors import TorchtwinError
 from torchtwin.fake_cuda.device import FakeDevice
+from torchtwin.fake_cuda.rank_setup import RankSetup
 from torchtwin.fake_cuda.ranks import FakeRank
-from torchtwin.fake_cuda.seat import Seat
+from torchtwin.patches import Patches
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
 from torchtwin.twin import Twin
@@ -41,16 +41,16 @@ class FakeJob:
 
 
 @contextmanager
-def fake_job(seat: Seat) -> Iterator[FakeJob]:
-    """Inside it, "cuda" is the fake device, and torch.distributed is initialised as the seat's rank."""
+def fake_job(setup: RankSetup) -> Iterator[FakeJob]:
+    """Inside it, "cuda" is the fake device, and torch.distributed is initialised as that rank."""
     if dist.is_initialized():
         raise TorchtwinError("torch.distributed is already initialised here, so a job cannot be faked.")
-    with FakeDevice(count=seat.gpus) as device, Patches() as patches, torch.random.fork_rng(devices=[]):
-        patches.set_variables(seat.variables())
+    with FakeDevice(count=setup.gpus) as device, Patches() as patches, torch.random.fork_rng(devices=[]):
+        patches.set_variables(setup.variables())
         patches.callback(force_eager())
-        job = FakeJob(device, FakeRank(seat, device.gpus.remarks, patches))
+        job = FakeJob(device, FakeRank(setup, device.gpus.notices, patches))
         patches.callback(watch_new_optimizers(job.optimizers.append))
-        torch.cuda.set_device(seat.rank % seat.gpus)
+        torch.cuda.set_device(setup.rank % setup.gpus)
         dist.init_process_group("nccl")
         try:
             yield job
@@ -61,15 +61,15 @@ def fake_job(seat: Seat) -> Iterator[FakeJob]:
 
 def record_rank(build: Build, *, world_size: int = 1, rank: int = 0, skip: int = 1) -> Twin:
     """One step of one rank. DDP needs a `skip` of 2 to have settled on its buckets."""
-    return _record(build, Seat(rank=rank, world_size=world_size), skip).twin
+    return _record(build, RankSetup(rank=rank, world_size=world_size), skip).twin
 
 
 def record_world(build: Build, *, world_size: int, skip: int = 1) -> Twin:
     """One step of every rank. `build` is called once for each stage of a pipeline."""
-    return record_ranks(Seat(world_size=world_size), lambda seat: _record(build, seat, skip))
+    return record_ranks(RankSetup(world_size=world_size), lambda setup: _record(build, setup, skip))
 
 
-def _record(build: Build, seat: Seat, skip: int) -> Recording:
-    with fake_job(seat) as job:
+def _record(build: Build, setup: RankSetup, skip: int) -> Recording:
+    with fake_job(setup) as job:
         twin = job.record(build(), skip=skip, follow=True)
         return Recording(twin, tuple(job.rank.groups), job.rank.sent)

@@ -16,9 +16,9 @@ from torchtwin.fake_cuda.ranks import FakeRank
 from torchtwin.ops import ControlKind
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.summarise import summarise
+from torchtwin.torch_private.modes import no_dispatch, no_torch_function
 from torchtwin.twin import Summary
 
-_C: Any = torch._C
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 
 
@@ -52,7 +52,7 @@ class FakeRecorder(OperatorRecorder):
                 ("output", part.output_splits, outputs),
             ):
                 details[f"{name}_splits"] = tuple(count * math.prod(tensors[0].shape[1:]) for count in rows)
-        with self.writer.lock, _C._DisableTorchDispatch():
+        with self.writer.lock, no_dispatch():
             entry = self.collectives.add(
                 request.kind, group, _unwrapped(inputs), _unwrapped(outputs), **details
             )
@@ -74,5 +74,5 @@ def _unwrapped(tensors: list[Tensor]) -> list[Tensor]:
 def _summarise_if_known(tensor: Tensor, kind: ControlKind | None = None) -> Summary | None:
     if not is_dense(tensor) or knowledge_of(tensor) is Knowledge.NONE:
         return None
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+    with no_dispatch(), no_torch_function():
         return summarise(plain(tensor), kind)

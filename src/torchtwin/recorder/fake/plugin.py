@@ -1,7 +1,6 @@
 """The plug-in of `capture --fake`."""
 
 from torchtwin.agent.link import Link
-from torchtwin.agent.patches import Patches
 from torchtwin.agent.plan import Plan
 from torchtwin.agent.view.paths import Paths
 from torchtwin.emulation.launchers import start_only
@@ -9,6 +8,7 @@ from torchtwin.fake_cuda.checkpoints import Checkpoints
 from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.fake_cuda.failures import lack_behind
 from torchtwin.fake_cuda.ranks import FakeRank
+from torchtwin.patches import Patches
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.plugins import Capture
@@ -18,18 +18,18 @@ from torchtwin.recorder.protocol import Outcome
 class FakeCapture(Capture):
     def __init__(self, link: Link, plan: Plan) -> None:
         self._fake = settings = link.read("settings", FakeSettings)
-        self._device = FakeDevice(count=settings.seat.gpus)
+        self._device = FakeDevice(count=settings.setup.gpus)
         self._device.install()
-        remarks, patches = self._device.gpus.remarks, Patches()
-        self._rank = FakeRank(settings.seat, remarks, patches)
+        notices, patches = self._device.gpus.notices, Patches()
+        self._rank = FakeRank(settings.setup, notices, patches)
         assert plan.view is not None
         view = Paths(str(link.folder), *plan.view)
-        Checkpoints(remarks, lambda path: view.is_real(view.name(path))).install(patches)
-        start_only(patches, settings.seat.rank, self._launching)
+        Checkpoints(notices, lambda path: view.is_real(view.name(path))).install(patches)
+        start_only(patches, settings.setup.rank, self._launching)
         super().__init__(link, plan)
 
     def explain(self, error: BaseException) -> str | None:
-        self.link.send("notes", self._device.notes)
+        self.link.send("notes", list(map(str, self._device.notes)))
         return None if self._chooser.has_measured else lack_behind(error)
 
     def _new_session(self, skip: int) -> FakeSession:

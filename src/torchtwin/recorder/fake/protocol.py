@@ -2,15 +2,15 @@
 
 from msgspec import Struct
 
-from torchtwin.fake_cuda.seat import Letters, Seat
+from torchtwin.fake_cuda.rank_setup import RankSetup, SentMessages
 from torchtwin.recorder.protocol import CaptureSettings
 from torchtwin.twin import Group
 
 
 class FakeSettings(CaptureSettings):
-    seat: Seat = Seat()
+    setup: RankSetup = RankSetup()
     is_settled: bool = False
-    """Whether the seat already takes account of the script's launcher."""
+    """Whether the setup already takes account of the script's launcher."""
 
 
 class Launch(Struct):
@@ -22,4 +22,4 @@ class Launch(Struct):
 
 class Traffic(Struct):
     groups: tuple[Group, ...]
-    sent: Letters
+    sent: SentMessages

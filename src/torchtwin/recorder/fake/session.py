@@ -4,12 +4,13 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from torchtwin.errors import Notice
 from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.fake_cuda.ranks import FakeRank
 from torchtwin.recorder.environment import describe_environment
 from torchtwin.recorder.fake.operators import FakeRecorder
 from torchtwin.recorder.fake.steps import step_of
-from torchtwin.recorder.observations import Duty
+from torchtwin.recorder.observations import StepMode
 from torchtwin.recorder.session import Optimizers, Session
 from torchtwin.twin import Rank, Twin, main_device
 
@@ -32,13 +33,20 @@ class FakeSession(Session):
     def twin(self) -> Twin:
         self.close()
         steps = tuple(map(step_of, self.findings.tapes[: self._steps]))
-        number, size = (self._rank.seat.rank, self._rank.seat.world_size) if self._rank else (0, 1)
+        number, size = (self._rank.setup.rank, self._rank.setup.world_size) if self._rank else (0, 1)
         environment = replace(describe_environment(None, None), device_name=None, device_memory_bytes=None)
         notes = self._device.notes
         if any(main_device(step.program) == "cpu" for step in steps):
-            notes.append("The script never used the GPU in its step, so the twin holds the CPU's operators.")
+            notes.append(
+                Notice(
+                    "no-gpu-work",
+                    "The script never used the GPU in its step, so the twin holds the CPU's operators.",
+                )
+            )
         if self.findings.shapes_vary():
-            notes.append("Shapes vary from step to step. --steps N records more of them.")
+            notes.append(
+                Notice("shapes-vary", "Shapes vary from step to step. --steps N records more of them.")
+            )
         return Twin(
             (Rank(number, steps, self.findings.groups),), "fake", size, environment, notes=tuple(notes)
         )
@@ -53,5 +61,5 @@ class FakeSession(Session):
     def _new_recorder(self) -> FakeRecorder:
         return FakeRecorder(self._rank)
 
-    def _schedule(self) -> list[Duty]:
+    def _schedule(self) -> list[StepMode]:
         return []

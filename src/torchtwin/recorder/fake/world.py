@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.fake_cuda.seat import Letters, Seat
+from torchtwin.fake_cuda.rank_setup import RankSetup, SentMessages
 from torchtwin.ops import Call
 from torchtwin.twin import Group, Rank, Step, Twin, join_ranks
 
@@ -21,17 +21,17 @@ class Recording(NamedTuple):
     """Of one rank."""
     groups: tuple[Group, ...]
     """Every group that the script made, in order."""
-    sent: Letters
+    sent: SentMessages
 
 
-def record_ranks(first: Seat, record: Callable[[Seat], Recording]) -> Twin:
+def record_ranks(first: RankSetup, record: Callable[[RankSetup], Recording]) -> Twin:
     recordings: dict[int, Recording] = {}
-    letters: Letters = {}
+    messages: SentMessages = {}
     needed = {0}
     while needed:
         number = min(needed)
-        recording = record(replace(first, rank=number, earlier=tuple(recordings), letters=letters))
-        recordings[number], letters = recording, letters | recording.sent
+        recording = record(replace(first, rank=number, earlier=tuple(recordings), messages=messages))
+        recordings[number], messages = recording, messages | recording.sent
         needed = (needed | set(_peers(recording.twin.ranks[0]))) - set(recordings)
     twin = join_ranks([recording.twin for recording in recordings.values()])
     if len(recordings) == first.world_size:

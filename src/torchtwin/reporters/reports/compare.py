@@ -271,7 +271,10 @@ def _gates(result: CompareResult) -> Section:
                 "Loss": known(gate.loss_difference, "{:.1e}".format),
                 "Gradient norm": known(gate.gradient_norm_difference, "{:.1e}".format),
             }
-    caption = f"The largest relative difference from {result.baseline} in any step. The tolerance is {result.tolerance:g}."
+    caption = (
+        f"The largest relative difference from {result.baseline} in any step. "
+        f"The tolerance is {result.tolerance:g}."
+    )
     return Section(
         "Does each compute what the baseline does?",
         ["measured"],
@@ -322,7 +325,10 @@ def _code(result: CompareResult) -> Section:
     ]
     if result.code_divergence != 0:
         mean = figure(result.code_divergence, _TWO_PLACES).text
-        summary = f"The mean divergence between strategies is {mean}. Complexity is by complexipy {result.complexipy_version}."
+        summary = (
+            f"The mean divergence between strategies is {mean}. "
+            f"Complexity is by complexipy {result.complexipy_version}."
+        )
         blocks = [Table(scores, row, shown=len(scores)), Paragraph(summary)]
     return Section(
         "Code", [], [*blocks, Table([score for score in scores if score.traits], traits, shown=len(scores))]

@@ -35,7 +35,10 @@ def diagnose(result: DiagnoseResult) -> Document:
     if view:
         yield KeyFigure(f"Step on {view.target or 'the GPU'}", duration(view.step_ms), view.provenance)
         yield KeyFigure("Transfers and syncs", duration(view.transfers_ms), view.provenance)
-        moves = f"{counted(view.uploads, 'upload')}, {counted(view.downloads, 'download')} and {counted(view.syncs, 'sync')}"
+        moves = (
+            f"{counted(view.uploads, 'upload')}, {counted(view.downloads, 'download')} "
+            f"and {counted(view.syncs, 'sync')}"
+        )
         yield Paragraph(
             f"A step has {moves}." + f" They are priced on {view.target}." * (view.provenance == "estimated")
         )

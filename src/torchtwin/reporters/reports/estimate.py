@@ -88,7 +88,8 @@ def _facts(result: EstimateResult) -> Facts:
     )
     return Facts(
         {
-            "Time": f"{duration(result.kernel_ms)} of kernels, {duration(result.host_ms)} on the host: bound by the {result.bound}",
+            "Time": f"{duration(result.kernel_ms)} of kernels, {duration(result.host_ms)} on the host: "
+            f"bound by the {result.bound}",
             "Arithmetic": joined(flops(total), *precisions) if total else None,
             "Clock": f"{result.clock_mhz:.0f} MHz{', held down by the power limit' * result.throttled}"
             if result.clock_mhz
@@ -205,7 +206,8 @@ def _frontier(sweep: Sweep, target: str, where: str) -> Section:
     )
     verdict = (
         f"Within a slowdown of {sweep.within_percent:g}%, the cheapest clock of {target} is {best.clock_mhz:.0f} MHz: "
-        f"{share(1 - best.energy_j / fastest.energy_j)} less energy, {share(best.step_ms / fastest.step_ms - 1)} more time."
+        f"{share(1 - best.energy_j / fastest.energy_j)} less energy, "
+        f"{share(best.step_ms / fastest.step_ms - 1)} more time."
     )
     kept = [fastest, best, *frontier[-1:], *frontier[:: len(frontier) // 10 + 1]]
     table = Table(

@@ -49,7 +49,8 @@ def _target(target: TargetFacts) -> Document:
 
 def collectives(result: CollectivesResult) -> Document:
     yield Headline(
-        f"{result.op} on {counted(result.ranks, 'rank')} ({counted(result.nodes, 'node')}, {result.per_node} to a node), estimated"
+        f"{result.op} on {counted(result.ranks, 'rank')} "
+        f"({counted(result.nodes, 'node')}, {result.per_node} to a node), estimated"
     )
     yield Table(
         result.rows,

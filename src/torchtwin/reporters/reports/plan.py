@@ -48,7 +48,8 @@ def plan(result: PlanResult) -> Document:
     yield KeyFigure("MFU", share(best.model_flop_utilization), "estimated")
     yield KeyFigure("Peak memory", size(best.peak_memory_bytes), "estimated")
     searched = (
-        f"Of {result.considered:,} layouts, {len(result.layouts):,} were simulated and {result.too_large:,} did not fit. "
+        f"Of {result.considered:,} layouts, {len(result.layouts):,} were simulated "
+        f"and {result.too_large:,} did not fit. "
         "The rest could not be among the best."
     )
     blocks: list[Block] = [

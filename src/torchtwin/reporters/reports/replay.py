@@ -140,7 +140,8 @@ def verify(result: VerifyResult) -> Document:
     yield Facts(
         {
             "Coverage": _coverage(result),
-            "Host work": f"{duration(result.host_ms)}; without it the error is {signed_percent(result.no_host_error_percent)}",
+            "Host work": f"{duration(result.host_ms)}; "
+            f"without it the error is {signed_percent(result.no_host_error_percent)}",
             "Method": f"medians of {counted(result.rounds, 'round')}, run in turns",
         }
     )

@@ -11,6 +11,7 @@ from functools import cache, partial
 import numpy as np
 from msgspec.structs import replace
 
+from torchtwin.errors import Notice
 from torchtwin.ops import Argument, Atom, Call, Complex, Family, TensorSpec, Unknown, family, map_atoms
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.columns import OP_COLUMNS
@@ -21,7 +22,10 @@ from torchtwin.twin.program import NONE, Content, Program, Scope
 from torchtwin.twin.summaries import FloatSummary, IntegerSummary
 from torchtwin.twin.timings import KernelKind, Kernels
 
-_NOTE = "The twin is anonymous: names are numbered, and scalar constants and value summaries are blurred."
+_NOTE = Notice(
+    "anonymous",
+    "The twin is anonymous: names are numbered, and scalar constants and value summaries are blurred.",
+)
 
 _PUBLIC = re.compile(r"(aten|c10d|cuda|prims|quantized|mkldnn|fbgemm|torchtwin)::\w+", re.ASCII)
 _OPTIONS = (

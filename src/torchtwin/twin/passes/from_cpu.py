@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from torchtwin.errors import Notice
 from torchtwin.ops import IDLE_FAMILIES, Call, Family, TensorSpec, family, item_bytes, tensor_spec
 from torchtwin.twin.model import Step, Twin
 from torchtwin.twin.passes.rewriting import Editor
@@ -28,7 +29,10 @@ def port_to_cuda(twin: Twin) -> Twin:
         return editor.step()
 
     twin = twin.map_steps(ported)
-    note = f"The twin was recorded on a CPU. As on CUDA, it is priced with {', '.join(dict.fromkeys(made))}."
+    note = Notice(
+        "ported-from-cpu",
+        f"The twin was recorded on a CPU. As on CUDA, it is priced with {', '.join(dict.fromkeys(made))}.",
+    )
     return twin.noting(note) if made else twin
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtwin.errors import Notice
 from torchtwin.ops import FUSED, IDLE_FAMILIES, Call, Family, Replaced, TensorSpec, family
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.columns import OPERAND_COLUMNS, Ints, OpTable, bounds_of
@@ -42,8 +43,11 @@ def fuse_compiled(twin: Twin) -> Twin:
             np.flatnonzero((region != NONE) & editor.in_families([Family.VIEW, Family.BOOKKEEPING]))
         )
         notes.append(
-            f"{sum(map(len, runs)):,} operators under torch.compile are priced as {sum(kernels):,} fused kernels. "
-            "This is approximate: the compiler may fuse and recompute differently."
+            Notice(
+                "fusion-guessed",
+                f"{sum(map(len, runs)):,} operators under torch.compile are priced as {sum(kernels):,} fused kernels. "
+                "This is approximate: the compiler may fuse and recompute differently.",
+            )
         )
         return fuse(editor.step(), runs, kernels)
 
@@ -121,7 +125,7 @@ class _DataFlow:
     def held_after(self, row: int, run: Sequence[int]) -> int:
         held, (born, freed, _) = self._held[self.storage[row]], self._lives[self.storage[row]]
         if held < 0 or (born == NONE and not held):
-            return held
+            return int(held)
         return int(freed - run[0]) if freed > run[-1] or born == NONE else 0
 
     def _nbytes(self, row: int) -> int:

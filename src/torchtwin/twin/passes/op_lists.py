@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from torchtwin.errors import Notice
 from torchtwin.ops import Call, Convolution, Family, TensorSpec, family, geometry
 from torchtwin.twin.model import Step, Twin
 from torchtwin.twin.passes.rewriting import Editor
@@ -12,8 +13,11 @@ def restore_unlisted(twin: Twin) -> Twin:
     if restored.ranks[0].steps == twin.ranks[0].steps:
         return twin
     return restored.noting(
-        "Op lists leave out the copies and scaling in attention, and the batch norms and residual "
-        "additions after convolutions. They were put back."
+        Notice(
+            "unlisted-work",
+            "Op lists leave out the copies and scaling in attention, and the batch norms and residual "
+            "additions after convolutions. They were put back.",
+        )
     )
 
 

@@ -1,0 +1,116 @@
+"""Running steps when asked, and answering with what they took. The same code measures a script and a replay."""
+
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+
+from torchtwin.agent.link import Link
+from torchtwin.agent.pacing import Request, Round
+from torchtwin.hardware.meters import Meter
+from torchtwin.replayer.probes.memory import PeakMeter
+from torchtwin.replayer.runtime.clock import StepClock
+from torchtwin.replayer.runtime.pages import page_faults
+
+
+class Pacer:
+    """Call `before_step` and `after_step` around every step. The first blocks until steps are wanted."""
+
+    def __init__(
+        self,
+        link: Link,
+        device: str,
+        greeting: object = None,
+        others_bytes: int = 0,
+        before_round: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`others_bytes` are of tensors in this process that are not the step's."""
+        self._others_bytes, self._before_round = others_bytes, before_round
+        self.request = Request("time")
+        self._link, self._device = link, device
+        self._typical: list[bool] = []
+        self.resume: Callable[[], object] = lambda: None
+        """Begin the present step again."""
+        self._script = self._serve()
+        self._make_room()
+        link.send("ready", greeting)
+
+    def before_step(self) -> None:
+        next(self._script)
+
+    def after_step(self, *, typical: bool = True, late_s: float = 0.0) -> None:
+        """As in `Boundary`."""
+        self._late_s = late_s
+        self._typical.append(typical)
+        next(self._script)
+
+    def _serve(self) -> Generator[None]:
+        """Yields twice for each step: once to let it run, and once after it."""
+        while True:
+            self.request = self._link.receive().read(Request)
+            self._before_round()
+            answer = yield from (self._profile() if self.request.action == "profile" else self._time())
+            answer.typical, self._typical = self._typical[-(len(answer.step_ms) or 1) :], []
+            self._make_room()
+            self._link.send("round", answer)
+            yield
+
+    def _make_room(self) -> None:
+        """The two sides share a GPU. Where it could not hold both peaks, each gives its cache back in turn."""
+        device = self._device
+        if device != "cpu" and torch.cuda.memory_reserved(device) > torch.cuda.mem_get_info(device)[1] / 3:
+            torch.cuda.empty_cache()
+
+    def _time(self) -> Generator[None, None, Round]:
+        clock, marks = StepClock(self._device != "cpu", self._device), list[tuple[Any, Any]]()
+        starts: list[Any] = []
+        self.resume = lambda: starts.append(clock.mark())
+        for _ in range(2 * self.request.discard):
+            yield
+        cpu_s, wall_s, faults = 0.0, 0.0, 0
+        with gpu_meter(self._device).measuring() as used:
+            while True:
+                cpu_s, wall_s, faults = (
+                    cpu_s - time.process_time(),
+                    wall_s - time.perf_counter(),
+                    faults - page_faults(),
+                )
+                starts.append(clock.mark())
+                yield
+                marks.append((starts[-1], clock.mark(self._late_s)))
+                cpu_s, wall_s, faults = (
+                    cpu_s + time.process_time(),
+                    wall_s + time.perf_counter(),
+                    faults + page_faults(),
+                )
+                if len(marks) == self.request.steps:
+                    break
+                yield
+            times = [clock.elapsed_ms(*pair) for pair in marks]
+        cpu_percent = 100 * cpu_s / max(wall_s, sum(times) / 1000)
+        return Round(
+            times,
+            [],
+            cpu_percent,
+            faults / len(times),
+            used.utilization and 100 * used.utilization,
+            used.power_w,
+        )
+
+    def _profile(self) -> Generator[None, None, Round]:
+        meter = PeakMeter(self._device)
+        self.resume = meter.begin
+        yield
+        yield
+        meter.begin()
+        yield
+        peak, events = meter.finish()
+        kernel_ms = sum(kernel.duration_us for kernel in events.device) / 1000
+        return Round(
+            peak_memory_bytes=peak - self._others_bytes, kernel_ms=kernel_ms if events.device else None
+        )
+
+
+def gpu_meter(device: str) -> Meter:
+    return Meter(None if device == "cpu" else torch.cuda.get_device_properties(device).uuid)

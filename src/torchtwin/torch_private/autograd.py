@@ -1,0 +1,44 @@
+"""Where autograd and the compiler have got to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+current_node = _C._current_autograd_node
+next_sequence_number = _C._autograd._get_sequence_nr
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def in_backward() -> bool:
+    return backward_pass() != -1
+
+
+def compile_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def backward_pass() -> int:
+    return int(_C._current_graph_task_id())
+
+
+def around_end_of_backward(first: Callable[[], None], last: Callable[[], None]) -> None:
+    """If a backward pass is running, call `first` when its compute is over, and `last` after its callbacks.
+
+    DDP waits for its gradients in such a callback, in C++, where the wait itself cannot be seen.
+    """
+    if _C._current_graph_task_id() >= 0:
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(first)
+        queue(lambda: queue(last))
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """torch.compile would trace into it, and into all that it calls, after a graph break."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
