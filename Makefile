@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 demo: setup
 	$(BIN)/torchtwin demo
 
+# Tests start hundreds of processes, each of which would compile our source again where bytecode is not kept.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2
 
 # It runs in the environment that has your CUDA build of PyTorch, after `pip install -e ".[dev]"` there.

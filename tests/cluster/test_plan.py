@@ -10,6 +10,7 @@ from torchtwin.estimator import Machine, gpu_of
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.planning.pricing import Pricer, shortened
 from torchtwin.planning.search import candidates, price, search
+from torchtwin.reporters.reports import document_of
 from torchtwin.reporters.terminal import render
 from torchtwin.strategies.__main__ import main as train
 from torchtwin.strategies.config import read_config
@@ -64,7 +65,7 @@ def test_one_layout_is_priced_even_if_it_does_not_fit(config_file, cluster_file)
     (layout,) = result.layouts
     assert (layout.fits, layout.shard, layout.schedule, layout.recompute) == (False, "none", "1f1b", "none")
     assert layout.peak_memory_bytes > 18 * result.parameters
-    assert "more memory than a GPU has" in next(iter(render(result))).plain
+    assert "more memory than a GPU has" in next(render(document_of(result))).plain
 
 
 def test_sharding_divides_the_state(config_file, cluster_file):

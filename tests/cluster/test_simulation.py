@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator import Job, Machine, Settings, estimate_on_gpu, for_cuda, friction, gpu_of, summarise
+from torchtwin.estimator.simulator import BLOCK, BLOCKS_QUEUED
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.ops import Call, Collective, calls, collective_call, tensor_spec
-from torchtwin.reporters.reports.timeline import timeline
 from torchtwin.twin import Content, Group, Op, Operand, ProgramBuilder, Rank, Step, Twin
 from torchtwin.twin.validation import check_twin
 
@@ -221,9 +221,7 @@ def test_the_short_cuts_change_nothing(machine, acts):
 def test_the_host_runs_only_a_queue_ahead(machine, product_ms):
     run = Job(job_of([Writer().products(3000).step()]), machine).simulate().timelines[0]
     ahead = (run.ended_us - run.stall_us[-1]) / 1000 / product_ms
-    assert (
-        timeline.BLOCK * (timeline.BLOCKS_QUEUED - 1) < ahead <= timeline.BLOCK * (timeline.BLOCKS_QUEUED + 1)
-    )
+    assert BLOCK * (BLOCKS_QUEUED - 1) < ahead <= BLOCK * (BLOCKS_QUEUED + 1)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +244,7 @@ def test_the_host_runs_only_a_queue_ahead(machine, product_ms):
         (
             [("all_reduce", 8, 0), ("all_reduce", 8, 1)],
             [("all_reduce", 8, 1), ("all_reduce", 8, 0)],
-            "in a circle",
+            "deadlock",
         ),
         (
             [("recv", 8, 0, 1), ("send", 8, 0, 1)],
@@ -272,7 +270,7 @@ def test_a_ring_of_sends_that_really_ran_was_buffered(machine):
             for n in range(4)
         ]
     )
-    with pytest.raises(TorchtwinError, match="in a circle"):
+    with pytest.raises(TorchtwinError, match="deadlock"):
         estimate(ring, machine)
     result = estimate(replace(ring, origin="capture"), machine)
     assert result.step_ms == pytest.approx(1, rel=0.01)

@@ -12,9 +12,9 @@ from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.files import read_sources
 from torchtwin.diagnosis.source.project import Project
 from torchtwin.errors import Notice, TorchtwinError
-from torchtwin.formats.inputs import without_collector
 from torchtwin.results import DiagnoseResult
 from torchtwin.results.diagnose import Finding
+from torchtwin.twin.builder import without_collector
 
 _LARGEST_PROJECT = 200
 """Files that are read together. More are read a folder at a time, to bound the memory."""

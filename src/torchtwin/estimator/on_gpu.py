@@ -17,11 +17,13 @@ from torchtwin.results import EstimateResult
 from torchtwin.results.estimate import OperatorCost, Skipped, Utilization
 from torchtwin.results.step_view import StepView
 from torchtwin.twin import Step, Twin
+from torchtwin.twin.builder import without_collector
 
 _NOTABLE_SHARE = 0.02
 _NO_NETWORK = "communication needs a cluster"
 
 
+@without_collector()
 def estimate_on_gpu(twin: Twin, gpu: Gpu, settings: Settings) -> EstimateResult:
     """`twin` is what `for_cuda` gave."""
     check_settings(gpu, settings)

@@ -98,7 +98,7 @@ def _issued(twin: Twin, gpu: Gpu, host_us: float | None, transfers: Mask) -> Pri
         host.launch_counts(program, on_gpu) + starting * transfers,
         host.host_work_us(step, works & stays),
     )
-    if transfers.any() and not on_gpu.any() and not len(step.kernels):
+    if transfers.any() and not on_gpu.any() and not len(step.kernels) and step.host is None:
         host_us = host_us or 0.0  # It is a benchmark of the network alone.
     if host_us is None:
         times = host.with_recorded_gaps(

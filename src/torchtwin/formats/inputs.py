@@ -1,9 +1,7 @@
 """Turning the INPUT... of a command into one twin."""
 
-import gc
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +15,7 @@ from torchtwin.formats.limits import blamed_on
 from torchtwin.formats.pairing import Input, identify, pair, profiler_cycles, ranks_from_names
 from torchtwin.formats.registry import format_of
 from torchtwin.twin import Twin, join_ranks
+from torchtwin.twin.builder import without_collector
 
 if TYPE_CHECKING:
     from torchtwin.formats.traces.events import Trace
@@ -132,15 +131,3 @@ def _assembled(trace: "Trace", entry: Input, later: list[Input], rank: int | Non
     if later:
         trace.extend(map(read, later))
     return assemble(link(read(entry.partner), trace) if entry.partner else trace, rank, world_size)
-
-
-@contextmanager
-def without_collector() -> Iterator[None]:
-    """Reading makes millions of objects and few cycles, and the collector would walk them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

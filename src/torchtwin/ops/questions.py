@@ -20,8 +20,12 @@ def is_view(call: Call) -> bool:
 
 
 def geometry(call: Call) -> Geometry | None:
-    rule = operator_of(call).geometry
-    return rule(call) if rule else None
+    if (rule := operator_of(call).geometry) is None:
+        return None
+    if "geometry" not in (known := call.__dict__):  # FLOPs and kernels both start from it.
+        known["geometry"] = rule(call)
+    shape: Geometry | None = known["geometry"]
+    return shape
 
 
 def flops(call: Call) -> int:
@@ -52,7 +56,7 @@ def kernels_of(call: Call, cuda: Cuda) -> Sequence[KernelShape]:
     entry = operator_of(call)
     if entry.family in IDLE_FAMILIES or call.collective is not None:
         return []
-    if entry.geometry and (shape := entry.geometry(call)):
+    if entry.geometry and (shape := geometry(call)):
         return shape.kernels(call, cuda)
     moved = traffic(call)
     if not call.input_tensors or not call.arguments_known:

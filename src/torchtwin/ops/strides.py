@@ -19,6 +19,8 @@ def has_wide_rows(spec: TensorSpec, row: tuple[int, ...]) -> bool:
 def walk_alike(tensors: list[TensorSpec]) -> bool:
     """Whether one flat index serves them all, which lets PyTorch load several elements at a time."""
     first = tensors[0]
+    if tensors.count(first) == len(tensors):
+        return _is_dense(first)
     if all(spec.strides is None for spec in tensors):
         return len({spec.numel for spec in tensors}) == 1
     orders = {
@@ -52,7 +54,11 @@ def _is_dense(spec: TensorSpec) -> bool:
 
 
 def largest(tensors: list[TensorSpec]) -> TensorSpec:
-    return tensors[0] if len(tensors) == 1 else max(tensors, key=lambda spec: spec.stored_elements)
+    return (
+        tensors[0]
+        if tensors.count(tensors[0]) == len(tensors)
+        else max(tensors, key=lambda spec: spec.stored_elements)
+    )
 
 
 def contiguous_copy(spec: TensorSpec) -> StreamingKernel:

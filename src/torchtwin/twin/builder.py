@@ -1,7 +1,9 @@
 """Putting a program together, one op at a time."""
 
+import gc
 from array import array
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import msgspec
@@ -96,3 +98,15 @@ class ProgramBuilder:
             self._calls.append(call)
             self._widths.append((len(call.input_operands), len(call.output_operands)))
         return number
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """Building or pricing a program makes many objects and few cycles, which the collector would walk over and over."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class KernelTable:
                 rows[type(shape)].append(shape)
                 owners[type(shape)].append(owner)
         columns = {
-            kind: np.array(list(zip(*found, strict=True)), np.float64)
+            kind: np.fromiter(chain.from_iterable(found), np.float64).reshape(len(found), -1).T
             for kind, found in rows.items()
             if found
         }

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -89,6 +89,7 @@ class _Reader:
         self.unknown_kinds: set[str] = set()
         self._calls = Interned[Call]()
         self._contents = Interned[Content]()
+        self._operand = cache(self._new_operand)
         self._parsed: dict[tuple[bytes, tuple[int, ...]], _Parsed] = {}
         self._scores: tuple[int, ...] = ()
         self._latest: dict[int, int] = {}
@@ -141,7 +142,7 @@ class _Reader:
         if kind == "elementwise":
             op = str(query.get("op", "")).strip().lower()
             if not _ELEMENTWISE.fullmatch(op):
-                self.unknown_kinds.add(f"{op[:60]!r}, which count as elementwise products")
+                self.unknown_kinds.add(f"{op[:60]!r}, which count as elementwise multiplications")
             call = _elementwise(op, _size(query, "dim"), dtype, self._scores)
         elif kind == "gemm" or (kind == "conv2d" and "hw" not in query):
             call = _gemm(query, dtype, lambda elements: elements * item_bytes(dtype) in self._latest)
@@ -151,15 +152,14 @@ class _Reader:
             self.unknown_kinds.add(repr(kind[:60]))
             call = _unknown(query, dtype, kind)
         weighted = kind != "elementwise" and call.name != "aten::bmm"
-        tensors = [spec for spec in call.args if isinstance(spec, TensorSpec)]
-        inputs = [self._operand(spec, weighted and place > 0) for place, spec in enumerate(tensors)]
-        outputs = [self._operand(spec, False) for spec in call.outputs if isinstance(spec, TensorSpec)]
+        inputs = [self._operand(spec, weighted and at > 0) for at, spec in enumerate(call.input_tensors)]
+        outputs = [self._operand(spec, False) for spec in call.output_tensors]
         scores = self._scores if kind == "elementwise" else ()
         if call.name == "aten::bmm":
             scores = call.output_tensors[0].shape
         return self._calls.number(call), inputs, outputs, scores
 
-    def _operand(self, spec: TensorSpec, is_weight: bool) -> tuple[int, int, bool]:
+    def _new_operand(self, spec: TensorSpec, is_weight: bool) -> tuple[int, int, bool]:
         nbytes = spec.numel * item_bytes(spec.dtype)
         if nbytes > MAX_TENSOR_BYTES:
             raise ValueError(f"a tensor of {spec} is larger than the limit of {MAX_TENSOR_BYTES >> 40:,} TiB")
