@@ -13,7 +13,7 @@ from torchtwin.cli.main import main
 from torchtwin.reporters.charts import Axis, Chart, Point, Series, plot
 from torchtwin.reporters.reports.drawn import DrawnStep
 from torchtwin.reporters.reports.tracks import Track
-from torchtwin.twin.breakdown import Breakdown
+from torchtwin.results.breakdown import Breakdown
 
 
 @pytest.fixture

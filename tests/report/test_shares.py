@@ -10,8 +10,8 @@ from tests.report.twins import twin_file
 from torchtwin.cli.main import main
 from torchtwin.ops import Call
 from torchtwin.reporters.reports.tracks import tracks_of
+from torchtwin.results.breakdown import Breakdown
 from torchtwin.twin import NONE, Kernel, KernelKind, Kernels, Op, ProgramBuilder, Rank, Step, Twin, file
-from torchtwin.twin.breakdown import Breakdown
 
 
 def saved(path, step):

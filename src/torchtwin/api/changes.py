@@ -8,9 +8,8 @@ from msgspec.structs import asdict
 from torchtwin.api.summary import summary_fields
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.results import ChangeResult, ShowResult
-from torchtwin.results.show import Change
+from torchtwin.results.show import Change, Share
 from torchtwin.twin import Twin
-from torchtwin.twin.breakdown import Share
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 

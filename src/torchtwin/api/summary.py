@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from torchtwin.errors import Notice
+from torchtwin.results.breakdown import Breakdown, has_shapes, outside_operators
+from torchtwin.results.show import Share
 from torchtwin.twin import NONE, Kernels, Program, Twin, lifetimes, main_device
-from torchtwin.twin.breakdown import Breakdown, Share, has_shapes, outside_operators
 
 _NOTABLE_SHARE = 0.2
 

@@ -17,7 +17,6 @@ from torchtwin.emulation.exchange import Exchange
 from torchtwin.emulation.group import EmulatedGroup
 from torchtwin.emulation.rank_clocks import RankClocks
 from torchtwin.emulation.settings import World
-from torchtwin.emulation.stages import answer_for_absent_stages
 from torchtwin.emulation.stragglers import Stragglers
 from torchtwin.emulation.work import EmulatedWork
 from torchtwin.errors import TorchtwinError
@@ -25,6 +24,7 @@ from torchtwin.ops import TensorSpec
 from torchtwin.torch_private import distributed
 from torchtwin.torch_private.autograd import hide_from_compiler
 from torchtwin.torch_private.distributed import FileStore, PrefixStore, Store
+from torchtwin.torch_private.pipelining import answer_for_absent_stages
 
 
 @contextmanager

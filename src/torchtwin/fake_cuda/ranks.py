@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from torchtwin.emulation import objects, stages
+from torchtwin.emulation import objects
 from torchtwin.emulation.group import EmulatedGroup
 from torchtwin.emulation.requests import Request, listed
 from torchtwin.emulation.values import Values
@@ -28,7 +28,7 @@ from torchtwin.fake_cuda.placement import (
 from torchtwin.fake_cuda.rank_setup import RankSetup, SentMessages
 from torchtwin.ops import TensorSpec
 from torchtwin.patches import Patches, returning
-from torchtwin.torch_private import distributed
+from torchtwin.torch_private import distributed, pipelining
 from torchtwin.torch_private.modes import unseen
 from torchtwin.twin import Group
 
@@ -57,8 +57,10 @@ class FakeRank:
             patches.set(owner, "is_nccl_available", returning(True))
         distributed.replace_groups(patches, self._make_group, setup.rank, setup.world_size)
         objects.stand_in_for_sources(patches, (*setup.earlier, setup.rank), notices.note)
-        stages.watch_stage_outputs(patches, partial(setattr, self, "_stage_outputs"))
-        stages.answer_for_absent_stages(patches, lambda rank: rank not in setup.earlier, self._inputs_from)
+        pipelining.watch_stage_outputs(patches, partial(setattr, self, "_stage_outputs"))
+        pipelining.answer_for_absent_stages(
+            patches, lambda rank: rank not in setup.earlier, self._inputs_from
+        )
         patches.wrap(c10d, "_new_process_group_helper", self._listing_groups)
 
     def _listing_groups(self, make: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,14 +6,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from msgspec import Struct
 
 from torchtwin.errors import Notice
 from torchtwin.files import PathLike, atomic_file
 from torchtwin.files.ledger import Ledger, using_ledger
-from torchtwin.results.step_view import StepView
+
+if TYPE_CHECKING:  # It needs NumPy, which `doctor` must do without.
+    from torchtwin.results.step_view import StepView
 
 Provenance = Literal["measured", "replayed", "emulated", "estimated"]
 
@@ -24,7 +26,7 @@ class Context:
 
     ledger: Ledger
     """What its command read and ran."""
-    view: StepView | None = None
+    view: "StepView | None" = None
 
 
 class Result(Struct, kw_only=True, dict=True):
@@ -42,7 +44,7 @@ class Result(Struct, kw_only=True, dict=True):
         with using_ledger() as ledger:  # Until the command returns, its own is in use.
             return Context(ledger)
 
-    def showing(self, view: StepView) -> Self:
+    def showing(self, view: "StepView") -> Self:
         self.context.view = view
         return self
 

@@ -3,7 +3,17 @@
 from msgspec import Struct
 
 from torchtwin.results.base import Result
-from torchtwin.twin.breakdown import Share
+
+
+class Share(Struct):
+    """The part of a step that falls to one operator, module or phase."""
+
+    name: str
+    count: int
+    time_ms: float | None
+    """Profiled: in kernels where the step ran on a device, and otherwise in operators on the host."""
+    flops: int | None
+    moved_bytes: int | None
 
 
 class ShowResult(Result, kw_only=True):

@@ -50,7 +50,7 @@ class NodeSignature(Signature):
         message: Message | None = None,
     ) -> None:
         super().__init__(name, role_named(name, label=label))
-        self._schema, self._inputs, self._outputs, self._ranges = schema, inputs, outputs, ranges
+        self._schema_text, self._inputs, self._outputs, self._ranges = schema, inputs, outputs, ranges
         self._message = message
         self._precise: Signature | None = None
         self.strides_known = bool(inputs.strides)
@@ -66,14 +66,14 @@ class NodeSignature(Signature):
     def refined_by(self, profiled: Signature) -> "NodeSignature":
         """The profiler keeps every digit of a float, and names the group of a collective."""
         refined = NodeSignature(
-            self.name, False, self._schema, self._inputs, self._outputs, self._ranges, self._message
+            self.name, False, self._schema_text, self._inputs, self._outputs, self._ranges, self._message
         )
         refined.role, refined._precise = self.role, profiled
         return refined
 
     @cached_property
     def schema(self) -> Schema | None:
-        return parse_schema(self._schema)
+        return parse_schema(self._schema_text)
 
     @cached_property
     def call(self) -> Call:

@@ -8,7 +8,7 @@ from torchtwin.reporters.document import Block, PageOnly, Section, Table, Tabs, 
 from torchtwin.reporters.reports.colours import colour_of
 from torchtwin.reporters.wording import duration, flops, share, shortened, size
 from torchtwin.results.base import Provenance
-from torchtwin.twin.breakdown import Share
+from torchtwin.results.show import Share
 
 _NUMBER = re.compile(r"(?<=[._])(\d+)(?=\.|$)")
 

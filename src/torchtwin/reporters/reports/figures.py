@@ -22,8 +22,8 @@ from torchtwin.reporters.reports.timeline import timeline
 from torchtwin.reporters.reports.tracks import inputs_of, op_starts_us
 from torchtwin.reporters.wording import counted, duration, share, size
 from torchtwin.results import Result
+from torchtwin.results.breakdown import Breakdown, outside_operators
 from torchtwin.twin import Role, lifetimes, main_device
-from torchtwin.twin.breakdown import Breakdown, outside_operators
 
 _MOST_DOTS = 300
 _LEAST_DOT_SHARE = 0.001  # of the largest, or one tiny GEMM stretches both axes

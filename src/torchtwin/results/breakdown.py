@@ -5,24 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from msgspec import Struct
 
 from torchtwin.ops import flops, moved_bytes
-from torchtwin.twin.builder import Interned
-from torchtwin.twin.columns import Floats, Ints
-from torchtwin.twin.model import Step
-from torchtwin.twin.program import NONE, Phase, Program, Scope, ScopeKind
-
-
-class Share(Struct):
-    """The part of a step that falls to one operator, module or phase."""
-
-    name: str
-    count: int
-    time_ms: float | None
-    """Profiled: in kernels where the step ran on a device, and otherwise in operators on the host."""
-    flops: int | None
-    moved_bytes: int | None
+from torchtwin.results.show import Share
+from torchtwin.twin import NONE, Floats, Interned, Ints, Phase, Program, Scope, ScopeKind, Step
 
 
 def has_shapes(program: Program) -> bool:
