@@ -42,7 +42,7 @@ def run() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    gc.set_threshold(50_000)  # Imports and reading make many objects, and few cycles.
+    gc.set_threshold(200_000)  # Imports and reading make many objects, and few cycles.
     prepare_streams()
     status = main(sys.argv[1:])
     gc.freeze()  # The last collection would walk all of a large trace, only to exit.
@@ -81,6 +81,9 @@ def _carry_out(arguments: Sequence[str]) -> int:
         write_output(parsed)
         return DONE
     command, options = parsed
+    if command.name != "doctor":
+        # From deep in a chain of imports it can take twice as long, as Python 3.11 maps and unmaps its stack.
+        import numpy  # noqa: F401
     as_json, page, force = options.pop("json", False), options.pop("html", None), options.get("force", False)
     function, progress_line = getattr(torchtwin, "_".join(command.words)), ProgressLine()
     if "force" not in signature(function).parameters:

@@ -124,9 +124,7 @@ def predicted_kernels(priced: PricedStep, started_us: Floats, kernel_us: Floats)
         tuple(label.name for label in priced.labels),
         np.flatnonzero(kernel_us > 0),
     )
-    launched = {
-        traced.names[name][:NAME_LENGTH] for name in np.unique(traced.name[traced.op != NONE]).tolist()
-    }
+    launched = {traced.names[name][:NAME_LENGTH] for name in set(traced.name[traced.op != NONE].tolist())}
     has_op = np.array([name in launched for name in names] + [False])[priced.item]
     op = np.where(has_op & (priced.op == NONE), np.maximum.accumulate(priced.op), priced.op)
     kind = np.full(len(rows), KernelKind.COMPUTE)

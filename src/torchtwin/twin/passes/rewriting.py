@@ -93,7 +93,7 @@ class Editor:
             edited.column("storage"),
             edited.column("content"),
         )
-        for row in np.flatnonzero(np.isin(storage, list(self._sizes))).tolist():
+        for row in np.flatnonzero(np.isin(storage, list(self._sizes))).tolist() if self._sizes else ():
             resized = structs.replace(contents.values[content[row]], storage_bytes=self._sizes[storage[row]])
             content[row] = contents.number(resized)
         program = replace(
