@@ -11,7 +11,6 @@ from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.planning.pricing import Pricer, shortened
 from torchtwin.planning.search import candidates, price, search
 from torchtwin.reporters.reports import document_of
-from torchtwin.reporters.terminal import render
 from torchtwin.strategies.__main__ import main as train
 from torchtwin.strategies.config import read_config
 from torchtwin.twin import lifetimes
@@ -65,7 +64,7 @@ def test_one_layout_is_priced_even_if_it_does_not_fit(config_file, cluster_file)
     (layout,) = result.layouts
     assert (layout.fits, layout.shard, layout.schedule, layout.recompute) == (False, "none", "1f1b", "none")
     assert layout.peak_memory_bytes > 18 * result.parameters
-    assert "more memory than a GPU has" in next(render(document_of(result))).plain
+    assert "more memory than a GPU has" in next(document_of(result)).text
 
 
 def test_sharding_divides_the_state(config_file, cluster_file):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from torchtwin.diagnosis import ab_test as race
+from torchtwin.diagnosis import ab_test
 from torchtwin.diagnosis.candidates import find_candidates
 from torchtwin.diagnosis.comparison import Comparison, changed_line, compare
 from torchtwin.diagnosis.patch import Patch
@@ -50,16 +50,16 @@ def test_a_printed_figure_must_stay_unless_it_is_a_time():
 
 
 def test_a_slower_step_is_told_from_noise():
-    assert "slows the step by 20%" in race.timed(SAME, [(10, 12)] * 8, 0.02, by_total=False).fault
-    assert not race.timed(
+    assert "slows the step by 20%" in ab_test.timed(SAME, [(10, 12)] * 8, 0.02, by_total=False).fault
+    assert not ab_test.timed(
         SAME, [(10, 11), (10, 9), (10, 10.5), (10, 9.5)] * 2, 0.02, by_total=False
     ).is_slower
-    assert race.timed(SAME, [(10, 8)] * 7 + [(10, 90)], 0.02, by_total=True).is_slower
+    assert ab_test.timed(SAME, [(10, 8)] * 7 + [(10, 90)], 0.02, by_total=True).is_slower
 
 
 def test_the_noise_is_the_spread_of_the_rounds():
-    assert race.timed(SAME, [(10, 5)] * 4, 0.02, by_total=False).noise_percent == 0
-    noisy = race.timed(SAME, [(10, 8), (8, 10)] * 2, 0.02, by_total=False)
+    assert ab_test.timed(SAME, [(10, 5)] * 4, 0.02, by_total=False).noise_percent == 0
+    noisy = ab_test.timed(SAME, [(10, 8), (8, 10)] * 2, 0.02, by_total=False)
     assert noisy.noise_percent == pytest.approx(26, abs=1)
 
 
@@ -76,6 +76,6 @@ def test_a_rewrite_that_slows_its_own_lines_is_caught_behind_anothers_gain(tmp_p
         )
         for times in ((9, 1), (1, 4))
     )
-    run = race.Race(SAME, original_ms=10, speedup=2)
-    race.share_gain(run, fixes, Patch(fixes), *profiles)
+    run = ab_test.AbResult(SAME, original_ms=10, speedup=2)
+    ab_test.share_gain(run, fixes, Patch(fixes), *profiles)
     assert (run.slowed, list(run.gains_ms.values())) == ([fixes[1]], [8, -3])

@@ -91,12 +91,12 @@ def test_source_paths_exist(page):
 def test_the_architecture_lists_the_layers_that_are_enforced():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["importlinter"]
     by_name = {contract["name"]: contract for contract in contracts["contracts"]}
-    layers = enumerate(reversed(by_name["Layers"]["layers"]), 1)
+    layers = enumerate(reversed(by_name["Layers"]["layers"]))
     light = {module.removeprefix("torchtwin.") for module in by_name["Reading is light"]["source_modules"]}
     enforced = {(at, name, name in light) for at, layer in layers for name in re.findall(r"\w+", layer)}
 
     text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (\d+) \| (.*?) \|", text, re.MULTILINE)
+    rows = re.findall(r"^\| (\d) \| (.*?) \|", text, re.MULTILINE)
     listed = {
         (int(at), name, bool(star)) for at, cell in rows for name, star in re.findall(r"`(\w+)`(\*?)", cell)
     }

@@ -14,6 +14,7 @@ from rich.console import Console
 from torchtwin.api.estimate import estimate
 from torchtwin.errors import TorchtwinError
 from torchtwin.ops import Call, Collective, TensorSpec, calls, collective_call, entries
+from torchtwin.reporters.reports import document_of
 from torchtwin.reporters.terminal import render
 from torchtwin.twin import (
     NONE,
@@ -115,7 +116,7 @@ def test_any_valid_twin_gives_finite_figures_or_a_clear_error(tmp_path_factory, 
             result = estimate(path, **where)
         except TorchtwinError:
             return
-        Console(quiet=True).print(*render(result))
-    json.dumps(msgspec.to_builtins(result), allow_nan=False)
+        Console(quiet=True).print(*render(document_of(result)))
+    json.dumps(msgspec.to_builtins(result, enc_hook=str), allow_nan=False)
     assert min(result.step_ms, result.energy_j, result.peak_memory_bytes or 0) >= 0
     assert 0 < result.power_w <= 700

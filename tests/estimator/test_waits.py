@@ -20,7 +20,7 @@ CASES = {
     "unique": (lambda x, n: n.unique(), True),
     "a copy to the host": (lambda x, n: x.cpu(), True),
     "a tensor from a list": (lambda x, n: torch.tensor([1, 2], device="cuda"), True),
-    "one that stays on the host": (lambda x, n: torch.tensor([1, 2]), False),
+    "one that stays on the host": (lambda x, n: (x.relu(), torch.tensor([1, 2])), False),
     "print": (lambda x, n: str(x), True),
     "a copy that does not block": (lambda x, n: x.to("cpu", non_blocking=True), False),
 }

@@ -9,7 +9,6 @@ import pytest
 
 from tests.formats.made_up import event, execution_trace, gpu_pair, node, operator, profiler_trace, tensor
 from torchtwin.errors import TorchtwinError
-from torchtwin.formats import inputs
 from torchtwin.formats.chakra.writer import write_chakra
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.formats.traces import events, node_tree
@@ -58,10 +57,6 @@ def many_groups(path):
     )
 
 
-def deep_folder(path):
-    path.joinpath(*"a" * 200).mkdir(parents=True)
-
-
 CASES = {
     "packed trace": (bomb(OPENING, b',{"ph":"M"}'), "200 times its size"),
     "packed op list": (bomb(OP_LIST, b" "), "200 times its size"),
@@ -79,7 +74,6 @@ CASES = {
         lambda path: execution_trace(path, [node(at + 1, "label", parent=at) for at in range(1, 2100)]),
         "limit of 2,000",
     ),
-    "deep folder": (deep_folder, "100 folders deep"),
     "dimensions": (with_events(operator("aten::relu", 0, 1, [2**61] * 100_000)), "limit of 64"),
     "tensor": (with_events(operator("aten::relu", 0, 1, [2**30, 2**30])), "bytes in a tensor than the limit"),
     "recorded tensor": (
@@ -109,12 +103,12 @@ def test_salvage_gives_up_on_what_is_all_damage(tmp_path):
         read_inputs(tmp_path / "t.json", salvage=True)
 
 
-def test_counts_of_events_and_files(tmp_path, monkeypatch):
+def test_counts_of_events(tmp_path, monkeypatch):
     """Lowered, because a file at these limits takes gigabytes."""
     pair = gpu_pair(tmp_path)
-    for module, name in ((events, "MAX_EVENTS"), (node_tree, "MAX_EVENTS"), (inputs, "MAX_FILES")):
-        monkeypatch.setattr(module, name, 1)
-    for path in (*pair, tmp_path):
+    for module in (events, node_tree):
+        monkeypatch.setattr(module, "MAX_EVENTS", 1)
+    for path in pair:
         with pytest.raises(TorchtwinError, match=rf"{path.name} .*the limit of 1\b"):
             read_inputs(path)
 

@@ -1,9 +1,11 @@
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from torchtwin.errors import TorchtwinError
-from torchtwin.formats.readers import op_list
+from torchtwin.formats.inputs import read_inputs
 from torchtwin.ops import flops
 from torchtwin.twin import file, lifetimes
 
@@ -13,10 +15,14 @@ SCORES = [{"batch": 8, "dimM": 32, "dimN": 32, "dimK": 16, "precM": "bf16"}, ["g
 ADD = [{"dim": 8 * 32 * 32, "op": "pointwise_add", "prec": "bf16"}, ["elementwise"]]
 
 
+def read_text(text, encoding="utf-8"):
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "model.json")).write_text(text, encoding)
+        return read_inputs(path)
+
+
 def read(entries, encoding="utf-8"):
-    data = json.dumps(entries, indent=1).encode(encoding)
-    assert op_list.recognises(data[:64])
-    return op_list.read(data, "model.json")
+    return read_text(json.dumps(entries, indent=1), encoding)
 
 
 def program(entries):
@@ -65,13 +71,14 @@ def test_keys_and_numbers_as_people_type_them():
 
 def test_a_cut_file_is_an_error_and_other_json_is_not_recognised():
     with pytest.raises(TorchtwinError, match="not a whole op list"):
-        op_list.read(json.dumps([NORM, NORM]).encode()[:-9], "model.json")
-    assert not op_list.recognises(b'[{"ph": "X", "name": "a"}]')
+        read_text(json.dumps([NORM, NORM])[:-9])
+    with pytest.raises(TorchtwinError, match="not in a format"):
+        read([[1, 2]])
 
 
 def test_the_published_lists_keep_their_flops(data):
     for path in sorted((data / "gpu/oplists").glob("*b8*")):
         queries = [query for query, _ in json.loads(path.read_text()) if "dimM" in query]
         listed = sum(2 * query["batch"] * query["dimM"] * query["dimN"] * query["dimK"] for query in queries)
-        ops = op_list.read(path.read_bytes(), path.name).rank().typical_step.program
+        ops = read_inputs(path).rank().typical_step.program
         assert sum(flops(op.call) for op in ops) == listed

@@ -4,6 +4,7 @@ import msgspec.inspect as types
 from msgspec.structs import replace
 
 from torchtwin import results
+from torchtwin.errors import Notice
 
 
 def filled(kind, text, rows):
@@ -15,6 +16,8 @@ def filled(kind, text, rows):
             return filled(
                 next(each for each in kind.types if not isinstance(each, types.NoneType)), text, rows
             )
+        case types.CustomType():
+            return Notice("sample", text)
         case types.LiteralType():
             return kind.values[0]
         case types.DictType():

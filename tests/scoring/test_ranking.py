@@ -3,7 +3,7 @@ import io
 
 from pytest import approx
 
-from torchtwin.reporters.markdown import markdown_text
+from torchtwin.reporters.export import file_text
 from torchtwin.reporters.spreadsheet import csv_text
 from torchtwin.results import CompareResult
 from torchtwin.results.compare import Score
@@ -76,5 +76,5 @@ def test_labels_stay_text_in_csv_and_markdown():
     first, second = csv.DictReader(io.StringIO(csv_text(result)))
     assert (first["name"], first["serial_fraction"], first["on_frontier"]) == ("'=1+1", "-0.5", "True")
     assert (second["name"], second["trait_@a"]) == (scores[1].name, "'+1")
-    assert "| &lt;/script&gt;&lt;b&gt;\\| \\*x\\* |" in markdown_text(result)
-    assert "<" not in markdown_text(result)
+    markdown = file_text(result, ".md")
+    assert "| &lt;/script&gt;&lt;b&gt;\\| \\*x\\* |" in markdown and "<" not in markdown

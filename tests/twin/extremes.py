@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.twin.samples import SPEC, every_field, layered, operand, program_of, twin_of
+from torchtwin.errors import Notice
 from torchtwin.ops import Call, Collective, TensorSpec, collective_call
 from torchtwin.twin import (
     NONE,
@@ -91,7 +92,7 @@ def kernels(count):
 
 def remarks(count):
     twin = twin_of(layered(1, 1), unseen=tuple(UnseenWork(f"u{n}", 1, 1.0) for n in range(count)))
-    return replace(twin, notes=tuple(f"Note {n}." for n in range(count // 10)))
+    return replace(twin, notes=tuple(Notice("note", f"Note {n}.") for n in range(count // 10)))
 
 
 def steps(count):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchtwin.errors import Notice
 from torchtwin.ops import Call, Collective, Complex, Symbol, TensorSpec, Unknown, calls, collective_call
 from torchtwin.twin import (
     HANDED_ON,
@@ -147,4 +148,4 @@ def every_field():
         *("2.13.0+cu130", "3.11.2", "Linux-x86_64", "node1", ("python", "train.py"), "Xeon", 2),
         *("NVIDIA A100-SXM4-80GB", 80 << 30, switches, 0.25, 0.75),
     )
-    return Twin(ranks, "linked_traces", 4, environment, True, ("A note.",))
+    return Twin(ranks, "linked_traces", 4, environment, True, (Notice("recorded", "A note."),))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.twin.samples import SPEC, layered, operand, twin_of
 from torchtwin import TorchtwinError
+from torchtwin.errors import Notice
 from torchtwin.ops import Call, Complex, Symbol, Unknown
 from torchtwin.twin import KEPT, Environment, Group, Op, ProgramBuilder, Rank, Step, Twin, file, lifetimes
 from torchtwin.twin.folding import fold
@@ -88,7 +89,7 @@ def test_a_path_that_is_not_utf_8_is_stored():
 
 
 def test_a_twin_that_packs_too_well_is_padded_and_still_opens():
-    twin = dataclasses.replace(twin_of(layered(1, 1)), notes=("a" * 20_000_000,))
+    twin = dataclasses.replace(twin_of(layered(1, 1)), notes=(Notice("long", "a" * 20_000_000),))
     data = file.encode(twin)
     assert 80_000 < len(data) < 81_000
     assert file.decode(data, "it").notes == twin.notes

@@ -73,8 +73,9 @@ def test_the_reader_gives_all_that_the_bytes_say(path):
     data = path.read_bytes()
     assert data[:12] == bytes.fromhex("89 54 57 49 4E 0D 0A 1A 01 00 00 00")
     document, twin = document_of(data), file.load(path)
-    for key in ("origin", "world_size", "environment", "dataflow_inferred", "notes"):
+    for key in ("origin", "world_size", "environment", "dataflow_inferred"):
         assert stored_form(getattr(twin, key)) == document[key]
+    assert list(twin.notes) == document["notes"]
     for rank, stored_rank in zip(twin.ranks, document["ranks"], strict=True):
         assert rank.rank == stored_rank["rank"]
         assert stored_form(rank.groups) == [document["groups"][n] for n in stored_rank.get("groups", [])]

@@ -30,7 +30,6 @@ _TOP_KEYS = ("baseline", "strategy", "cluster", "targets", "weights", *_RUN_KEYS
 _STRATEGY_KEYS = ("command", "ranks", *(f"{kind}_ranks" for kind in KINDS), "gate_ranks", "arguments_at")
 _STRATEGY_EXTRAS = ("scaling", "sources", "traits")
 _SHELL_WORDS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>&1"}
-_MOST_STRATEGIES, _MOST_LISTED = 100, 100
 _MOST_STEPS, _MOST_REPEATS = 10_000, 100
 
 _timeout = units.within(partial(parse_number, unit="s"), "0.001 s", "168 h")
@@ -110,8 +109,6 @@ def _strategies(top: Table, folder: Path) -> list[Strategy]:
     section = top.table("strategy")
     if section is None or not list(section):
         raise top.error(None, 'it has no strategy. Add [strategy.NAME] with command = "python train.py".')
-    if len(list(section)) > _MOST_STRATEGIES:
-        raise top.error("strategy", f"it has more than {_MOST_STRATEGIES} strategies. Split the suite.")
     scalings = top.get("scaling", _list_of(_scaling)) or ("strong",)
     return [
         _strategy(name.strip(), table, folder, scalings)
@@ -206,8 +203,6 @@ def _list_of(convert: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
     def read(value: object) -> tuple[T, ...]:
         items = units.split_list(value) if isinstance(value, str) else value
         items = items if isinstance(items, list) else [items]
-        if len(items) > _MOST_LISTED:
-            raise TorchtwinError(f"{shown(value)} lists more than {_MOST_LISTED}. Split the suite.")
         return tuple(dict.fromkeys(map(convert, items)))
 
     return read

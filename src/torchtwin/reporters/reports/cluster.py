@@ -100,7 +100,7 @@ def _facts(result: ClusterEstimateResult) -> Facts:
             * bool(result.flop_utilization),
             "Energy": f"{joules(result.energy_j)} a step, at {result.power_w:.0f} W a device",
             "Power": f"{min(drawn) / 1000:,.2f} to {max(drawn) / 1000:,.2f} kW over the step"
-            if drawn
+            if drawn and max(drawn) - min(drawn) >= 10
             else None,
             "Memory": f"{size(result.peak_memory_bytes)} of tensors at most: {headroom(result.memory)}"
             if result.memory

@@ -96,7 +96,9 @@ def _facts(result: EstimateResult) -> Facts:
             else None,
             "Energy": f"{joules(result.energy_j)} a step on {counted(result.devices, 'device')}"
             * (result.energy_j is not None),
-            "Power": f"{min(drawn):.0f} to {watts(max(drawn))} over the step" if drawn else None,
+            "Power": f"{min(drawn):.0f} to {watts(max(drawn))} over the step"
+            if drawn and max(drawn) - min(drawn) >= 1
+            else None,
             "Utilisation": joined(
                 *(f"{unit} {level:.0%}" for unit, level in asdict(result.utilization).items())
             )
