@@ -53,7 +53,7 @@ def share_of_reference(name: str, fixed: Path, seconds: float) -> tuple[float, f
 def row(name: str, seconds: float) -> str:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(SCRIPTS / name, Path(folder, "fixed")))
-        result = fix(script(copy).command, write=True, seconds=seconds)
+        result = fix(script(copy).words, write=True, seconds=seconds)
         against = "| | "
         if result.applied and (REFERENCES / name).exists():
             against = "| {:.2f}× | {:.0%} ".format(*share_of_reference(name, copy, seconds))

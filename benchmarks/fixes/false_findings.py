@@ -28,7 +28,10 @@ def in_scripts(names: list[str]) -> None:
 def in_transformers() -> None:
     folder = Path(importlib.util.find_spec("transformers").origin).parent
     result = diagnose(folder)
-    print(f"{result.files} files, {len(result.findings)} findings", Counter(f.rule for f in result.findings))
+    print(
+        f"{result.files_read} files, {len(result.findings)} findings",
+        Counter(f.rule for f in result.findings),
+    )
     places = {
         f"{each.rule}\t{Path(each.file).resolve().relative_to(folder.resolve())}:{each.line}": each
         for each in result.findings

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def capture(twin, kind, ops):
-    from torchtwin.api.capture import capture
+    from torchtwin import capture
 
     script = Path(__file__).with_name("train.py")
     return lambda: capture([sys.executable, str(script), kind, ops], twin, skip=2, force=True)
@@ -18,7 +18,7 @@ def capture(twin, kind, ops):
 
 def load(twin, *_):
     """All that `show` does: the file is read, its repeats are spelled out, and the step is summed up."""
-    from torchtwin.api.show import show
+    from torchtwin import show
 
     return lambda: show(twin)
 
@@ -38,13 +38,13 @@ def replay(twin, *_):
 
 
 def estimate(twin, *_):
-    from torchtwin.api.estimate import estimate
+    from torchtwin import estimate
 
     return lambda: estimate(twin, "h100-sxm")
 
 
 def report(twin, *_):
-    from torchtwin.progress import report
+    from torchtwin import report
 
     return lambda: report(twin, twin.with_suffix(".html"), force=True)
 

@@ -11,6 +11,7 @@ import pytest
 
 import torchtwin
 from tests.report.twins import twin_file
+from tests.twin.samples import FIXTURES
 from torchtwin.cli.main import main
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a cap on memory")
@@ -108,3 +109,9 @@ def test_json_has_null_for_what_is_no_number(twin):
     result.step_ms, result.by_phase[0].time_ms, result.ops = float("nan"), np.float32("inf"), np.int64(3)
     shown = json.loads(result.to_json(), parse_constant=pytest.fail)
     assert (shown["step_ms"], shown["by_phase"][0]["time_ms"], shown["ops"]) == (None, None, 3)
+
+
+def test_figures_stay_readable_on_an_ascii_terminal(cli):
+    twin, ascii_only = FIXTURES / "v1-single.twin", os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = cli("estimate", twin, "--target", "l4", env=ascii_only).stdout
+    assert " us " in printed and "+-" in printed and "\\x" not in printed

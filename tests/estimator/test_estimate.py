@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from torchtwin.api.estimate import estimate
 from torchtwin.errors import TorchtwinError
 from torchtwin.hardware.gpus import catalog
 from torchtwin.ops import Call, Collective, collective_call, tensor_spec
+from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.twin import (
     NONE,
     Content,
@@ -218,3 +220,12 @@ def test_a_fit_that_never_saw_a_model_family_predicts_it(data):
     fitted, unfitted = errors(corpus), errors(replace(corpus, runs=[]))
     assert fitted.time < min(8, unfitted.time)
     assert fitted.power < min(5, unfitted.power)
+
+
+def test_cudnns_saved_state_is_not_taken_for_a_precision(tmp_path):
+    def build():
+        layer, batch = torch.nn.GRU(8, 8).cuda(), torch.ones(32, 16, 8, device="cuda")
+        return lambda: layer(batch)[0].sum().backward()
+
+    file.save(record_rank(build), tmp_path / "gru.twin", force=False)
+    assert set(estimate(tmp_path / "gru.twin", "h100-sxm").flops_by_precision) <= {"float32", "tf32"}

@@ -50,23 +50,23 @@ def fix(
         diff=patch.diff(),
         warnings=found.warnings + proof.warnings,
     )
-    if race := proof.race:
-        result.applied = [_applied(each, race, found) for each in proof.applied]
+    if tested := proof.tested:
+        result.applied = [_applied(each, tested, found) for each in proof.applied]
         won_ms = sum((each.cost_ms if found.on_gpu else each.host_ms) or 0 for each in proof.applied)
         result.predicted_speedup = found.step_ms / max(found.step_ms - won_ms, found.step_ms / 100)
         result.speedup, result.original_ms, result.fixed_ms = (
-            race.speedup,
-            race.original_ms,
-            race.original_ms / race.speedup,
+            tested.speedup,
+            tested.original_ms,
+            tested.original_ms / tested.speedup,
         )
-        result.noise_percent = race.noise_percent
-        result.steps_compared, result.identical = race.comparison.steps, race.comparison.identical
+        result.noise_percent = tested.noise_percent
+        result.steps_compared, result.identical = tested.comparison.steps, tested.comparison.identical
     if write:
         result.written = patch.write()
     return with_history(result, script.history)
 
 
-def _applied(candidate: Candidate, race: AbResult, found: Survey) -> Applied:
+def _applied(candidate: Candidate, tested: AbResult, found: Survey) -> Applied:
     finding = candidate.finding()
     needs_gpu = not found.on_gpu and finding.provenance != "measured"
     return Applied(
@@ -77,7 +77,7 @@ def _applied(candidate: Candidate, race: AbResult, found: Survey) -> Applied:
         evidence=finding.evidence,
         fix=finding.fix,
         predicted_ms=finding.cost_ms,
-        gain_ms=finding.cost_ms if needs_gpu else race.gains_ms.get(candidate),
+        gain_ms=finding.cost_ms if needs_gpu else tested.gains_ms.get(candidate),
         provenance="estimated" if needs_gpu else "measured",
     )
 

@@ -7,8 +7,8 @@ from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.sources import load_part
 from torchtwin.files import PathLike, atomic_folder, check_output
 from torchtwin.formats.inputs import Inputs
+from torchtwin.replayer.benchmark_folder import BenchmarkSource, write_benchmark
 from torchtwin.replayer.cohort import step_index
-from torchtwin.replayer.handout_files import BenchmarkSource, write_handout
 from torchtwin.replayer.isolation import one_step_of, perform_apart
 from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.results import GenerateResult
@@ -43,22 +43,22 @@ def generate(
         twin, step = one_step_of(twin, twin.rank(rank), step), None
     recorded = twin.ranks[0].steps[step_index(twin, twin.ranks[0], step)]
     options = ReplayOptions(dtypes=parse_swaps(dtypes or {}), step=step, torch_only=True, without=without)
-    handout = perform_apart(twin, Task("hand_out", options), BenchmarkSource)
+    benchmark = perform_apart(twin, Task("hand_out", options), BenchmarkSource)
     device = main_device(recorded.program)
     result = GenerateResult(
         output=str(output),
-        ranks=handout.ranks,
-        ops_total=handout.ops_total,
-        ops_replayed=handout.ops_replayed,
-        time_coverage=handout.time_coverage,
-        needed_memory_bytes=handout.memory_bytes,
+        ranks=benchmark.ranks,
+        ops_total=benchmark.ops_total,
+        ops_replayed=benchmark.ops_replayed,
+        time_coverage=benchmark.time_coverage,
+        needed_memory_bytes=benchmark.memory_bytes,
         recorded_step_ms=recorded.step_ms,
         recorded_on=(twin.environment.cpu if device == "cpu" else twin.environment.device_name) or device,
         anonymous=anonymize,
-        skipped=handout.skipped,
-        substituted=handout.substituted,
-        warnings=handout.warnings if anonymize else [*twin.notes, *handout.warnings],
+        skipped=benchmark.skipped,
+        substituted=benchmark.substituted,
+        warnings=benchmark.warnings if anonymize else [*twin.notes, *benchmark.warnings],
     )
     with atomic_folder(output, force=force) as folder:
-        write_handout(handout, result, folder)
+        write_benchmark(benchmark, result, folder)
     return result

@@ -1,5 +1,6 @@
 """Printing results, warnings and progress, on streams that may be closed or full."""
 
+import codecs
 import io
 import os
 import sys
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, TextIO
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.reporters.wording import one_line, printable
+
+_IN_ASCII = str.maketrans({"µ": "u", "×": "x", "–": "-", "−": "-", "…": "...", "→": "->", "±": "+-"})
 
 if TYPE_CHECKING:
     from torchtwin.results import Result
@@ -98,9 +101,17 @@ def prepare_streams() -> None:
             _point_at_nothing(descriptor)
         if getattr(sys, name) is None:
             setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
+    codecs.register_error("plain", _spell_plainly)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors="plain")
+
+
+def _spell_plainly(error: UnicodeError) -> tuple[str, int]:
+    """Escaped, "±12%" would read as 112%."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(_IN_ASCII)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def write_output(text: str) -> None:

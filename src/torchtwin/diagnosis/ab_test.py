@@ -71,7 +71,7 @@ class AbTest:
     """Another run of the original, which shows whether it is repeatable."""
     seconds: float
 
-    def race(self, fixes: Sequence[Candidate]) -> AbResult:
+    def run(self, fixes: Sequence[Candidate]) -> AbResult:
         """Raises NotRepeatableError; and ScriptError, if it is the original that fails."""
         patch = Patch(fixes)
         try:
@@ -97,10 +97,10 @@ class AbTest:
                 AbResult(comparison) if comparison.difference else _forfeit("the script is too short to time")
             )
         noise = _SLOWER_APART if self.survey.runs_alone else _SLOWER
-        race = timed(comparison, rounds, noise, by_total=has_workers)
+        tested = timed(comparison, rounds, noise, by_total=has_workers)
         if original.profile and changed.profile:
-            share_gain(race, fixes, patch, original.profile, changed.profile)
-        return race
+            share_gain(tested, fixes, patch, original.profile, changed.profile)
+        return tested
 
     def _trial(self, contents: dict[Path, bytes] | None, *, fake: bool) -> Trial:
         return Trial(self.survey.script, contents, fake=fake, determinism=self.earlier.determinism)
@@ -187,26 +187,26 @@ def timed(
 
 
 def share_gain(
-    race: AbResult, fixes: Sequence[Candidate], patch: Patch, before: Profile, after: Profile
+    tested: AbResult, fixes: Sequence[Candidate], patch: Patch, before: Profile, after: Profile
 ) -> None:
     """A rewrite that slows its own lines shows here, even where the others' gain hides it in the step.
 
     On a GPU, a wait that one line loses turns up on another, so only the lines' work on the host is shared out.
     """
-    before = host_costs.scaled(before, race.original_ms)
-    after = host_costs.scaled(after, race.original_ms / race.speedup)
+    before = host_costs.scaled(before, tested.original_ms)
+    after = host_costs.scaled(after, tested.original_ms / tested.speedup)
     for fix in (fix for fix in fixes if fix.match.cost or not before.on_gpu):
         old, new = _lines(fix, patch)
         old_ms, new_ms = host_costs.time_at(before, old), host_costs.time_at(after, new)
         sharing = [other for other in fixes if (other.file, other.line) == (fix.file, fix.line)]
         weights = {other: (other.host_ms or 0) + 1e-9 for other in sharing}
-        race.gains_ms[fix] = (old_ms - new_ms) * weights[fix] / sum(weights.values())
-        if not before.on_gpu and new_ms - old_ms > max(_SLOWER * race.original_ms, old_ms / 2, 0.1):
-            race.slowed.append(fix)
+        tested.gains_ms[fix] = (old_ms - new_ms) * weights[fix] / sum(weights.values())
+        if not before.on_gpu and new_ms - old_ms > max(_SLOWER * tested.original_ms, old_ms / 2, 0.1):
+            tested.slowed.append(fix)
     # What the host saves while the GPU is at work does not shorten the step.
-    won_ms, claimed_ms = max(race.original_ms * (1 - 1 / race.speedup), 0), sum(race.gains_ms.values())
+    won_ms, claimed_ms = max(tested.original_ms * (1 - 1 / tested.speedup), 0), sum(tested.gains_ms.values())
     if before.on_gpu and claimed_ms > won_ms:
-        race.gains_ms = {fix: ms * won_ms / claimed_ms for fix, ms in race.gains_ms.items()}
+        tested.gains_ms = {fix: ms * won_ms / claimed_ms for fix, ms in tested.gains_ms.items()}
 
 
 def _forfeit(reason: str) -> AbResult:

@@ -23,7 +23,7 @@ from torchtwin.errors import Notice, ScriptError, TorchtwinError
 class Proof:
     applied: list[Candidate] = field(default_factory=list)
     rejected: dict[Candidate, str] = field(default_factory=dict)
-    race: AbResult | None = None
+    tested: AbResult | None = None
     repeatable: bool = True
     warnings: list[Notice] = field(default_factory=list)
 
@@ -34,9 +34,9 @@ def prove(survey: Survey, fixes: Sequence[Candidate], seconds: float) -> Proof:
     except NotRepeatableError as error:
         difference = str(error)
     # Many of a GPU's kernels add in whatever order their threads finish.
-    if survey.on_gpu and (track := _deterministic_track(survey, seconds)):
+    if survey.on_gpu and (test := _deterministic_test(survey, seconds)):
         with suppress(NotRepeatableError):
-            proof = _Prover(track).prove(fixes)
+            proof = _Prover(test).prove(fixes)
             proof.warnings.append(
                 Notice(
                     "deterministic-algorithms",
@@ -55,7 +55,7 @@ def prove(survey: Survey, fixes: Sequence[Candidate], seconds: float) -> Proof:
     )
 
 
-def _deterministic_track(survey: Survey, seconds: float) -> AbTest | None:
+def _deterministic_test(survey: Survey, seconds: float) -> AbTest | None:
     progress.report("trying deterministic algorithms")
     for determinism in get_args(Determinism):
         with suppress(ScriptError), Trial(survey.script, determinism=determinism) as earlier:
@@ -65,10 +65,10 @@ def _deterministic_track(survey: Survey, seconds: float) -> AbTest | None:
 
 
 class _Prover:
-    def __init__(self, track: AbTest) -> None:
-        self._track = track
+    def __init__(self, test: AbTest) -> None:
+        self._test = test
         self._rejected: dict[Candidate, str] = {}
-        self._races: dict[tuple[Candidate, ...], AbResult] = {}
+        self._results: dict[tuple[Candidate, ...], AbResult] = {}
 
     def prove(self, fixes: Sequence[Candidate]) -> Proof:
         for fix in fixes:
@@ -77,14 +77,14 @@ class _Prover:
             except TorchtwinError as error:
                 self._rejected[fix] = f"the rewritten file is not valid: {error}"
         while chosen := compatible([fix for fix in fixes if fix not in self._rejected]):
-            race = self._race(chosen)
-            if race.slowed and race.comparison.difference is None:
-                for fix in race.slowed:
-                    self._rejected[fix] = f"it slows the step by {-race.gains_ms[fix]:.3g} ms"
-            elif race.fault:
+            tested = self._tested(chosen)
+            if tested.slowed and tested.comparison.difference is None:
+                for fix in tested.slowed:
+                    self._rejected[fix] = f"it slows the step by {-tested.gains_ms[fix]:.3g} ms"
+            elif tested.fault:
                 self._blame(chosen)
             else:
-                return Proof(chosen, self._rejected, race)
+                return Proof(chosen, self._rejected, tested)
         return Proof(rejected=self._rejected)
 
     def _blame(self, candidates: list[Candidate]) -> None:
@@ -92,14 +92,14 @@ class _Prover:
         good: list[Candidate] = []
         while len(candidates) > 1:
             half = candidates[: len(candidates) // 2]
-            if self._race(good + half).fault:
+            if self._tested(good + half).fault:
                 candidates = half
             else:
                 good, candidates = good + half, candidates[len(half) :]
-        self._rejected[candidates[0]] = self._race(good + candidates).fault or ""
+        self._rejected[candidates[0]] = self._tested(good + candidates).fault or ""
 
-    def _race(self, fixes: list[Candidate]) -> AbResult:
-        if tuple(fixes) not in self._races:
+    def _tested(self, fixes: list[Candidate]) -> AbResult:
+        if tuple(fixes) not in self._results:
             progress.report(f"proving {len(fixes)} of the rewrites")
-            self._races[tuple(fixes)] = self._track.race(fixes)
-        return self._races[tuple(fixes)]
+            self._results[tuple(fixes)] = self._test.run(fixes)
+        return self._results[tuple(fixes)]

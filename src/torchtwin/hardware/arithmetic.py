@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torchtwin.hardware.gpus.spec import Spec
-from torchtwin.ops import Call, Family, Tf32, family, flops
+from torchtwin.ops import Call, Family, Tf32, family, flops, multiplies_in
 from torchtwin.ops.kernels import unit_for
 
 
@@ -29,7 +29,7 @@ def flops_by_precision(runs: Iterable[tuple[Call, int]], spec: Spec, tf32: Tf32)
     found = Counter[Precision]()
     for call, count in runs:
         if done := flops(call):
-            dtype = max(call.input_tensors, key=lambda tensor: tensor.numel).dtype
+            dtype = multiplies_in(call)
             allowed = tf32.convolutions if family(call) is Family.CONVOLUTION else tf32.gemms
             is_tf32 = allowed and dtype == "float32" and "tf32" in spec.flops_per_cycle
             found[Precision(dtype, is_tf32)] += done * count

@@ -53,6 +53,7 @@ from torchtwin.ops.questions import (
     kernels_of,
     makes_host_wait,
     moved_bytes,
+    multiplies_in,
     traffic,
 )
 from torchtwin.ops.steering import Control, ControlKind

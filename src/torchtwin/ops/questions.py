@@ -75,3 +75,8 @@ def controls(call: Call) -> list[Control]:
         return list(rule(call)) if rule else []
     except (LookupError, TypeError, ZeroDivisionError):  # a trace that lacks what the rule reads
         return []
+
+
+def multiplies_in(call: Call) -> str:
+    """The dtype of its largest operand. Bytes are a library's saved state or packed weights, never the arithmetic."""
+    return max(call.input_tensors, key=lambda spec: (spec.dtype != "uint8", spec.numel)).dtype

@@ -5,9 +5,9 @@ from typing import NoReturn
 from torchtwin.agent.link import Link
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.replayer import coverage
+from torchtwin.replayer.benchmark_folder import BenchmarkSource
+from torchtwin.replayer.benchmark_source import benchmark_source
 from torchtwin.replayer.cohort import step_index
-from torchtwin.replayer.handout import make_handout
-from torchtwin.replayer.handout_files import BenchmarkSource
 from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.replayer.probes.memory import live_tensor_bytes
 from torchtwin.replayer.probes.pacer import Pacer
@@ -20,7 +20,7 @@ from torchtwin.twin import Twin
 
 def perform(twin: Twin, task: Task) -> ReplayResult | BenchmarkSource:
     if task.kind == "hand_out":
-        return make_handout(twin, task.options)
+        return benchmark_source(twin, task.options)
     if task.kind == "together":
         return replay_own_rank(twin, task.options)
     if task.cluster is not None:

@@ -110,6 +110,7 @@ class Facts:
 class Paragraph(NamedTuple):
     text: str
     strong: bool = False
+    on_page: bool = True
 
 
 class Code(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from torchtwin.hardware.algorithms import bus_factor
-from torchtwin.ops import WAIT, Call, Collective, flops
+from torchtwin.ops import WAIT, Call, Collective, flops, multiplies_in
 from torchtwin.scoring import formulas
 from torchtwin.twin import KernelKind, Phase, Program, Rank, Step, Twin, lifetimes, main_device
 
@@ -90,7 +90,7 @@ def _arithmetic(program: Program) -> tuple[Counter[str], int]:
     each, by_dtype = [flops(call) for call in program.calls], Counter[str]()
     for call, done, runs in zip(program.calls, each, program.call_counts.tolist(), strict=True):
         if done and runs:
-            by_dtype[max(call.input_tensors, key=lambda spec: spec.numel).dtype] += done * runs
+            by_dtype[multiplies_in(call)] += done * runs
     # A module that runs inside an autograd node is being recomputed, as is whatever is labelled so.
     in_node, again = list[bool](), list[bool]()
     for scope in program.scopes:

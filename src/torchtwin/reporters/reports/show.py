@@ -24,7 +24,7 @@ def show(result: ShowResult) -> Document:
     )
     if isinstance(result, ReportResult):
         yield PageOnly([breakdown])
-        yield Paragraph(f"Wrote {result.output}, which opens in a browser with no network.")
+        yield Paragraph(f"Wrote {result.output}, which opens in a browser with no network.", on_page=False)
     else:
         yield breakdown
 

@@ -27,9 +27,9 @@ class BenchmarkSource(NamedTuple):
     torch_version: str
 
 
-def write_handout(handout: BenchmarkSource, result: GenerateResult, folder: Path) -> None:
-    (folder / "benchmark.py").write_text(handout.source, encoding="utf-8")
-    (folder / "README.md").write_text(_readme(result, handout.torch_version), encoding="utf-8")
+def write_benchmark(benchmark: BenchmarkSource, result: GenerateResult, folder: Path) -> None:
+    (folder / "benchmark.py").write_text(benchmark.source, encoding="utf-8")
+    (folder / "README.md").write_text(_readme(result, benchmark.torch_version), encoding="utf-8")
     source = Path(runtime.__file__).parent
     shutil.copytree(
         source,

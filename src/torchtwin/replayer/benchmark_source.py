@@ -3,8 +3,8 @@
 import torch
 
 from torchtwin.replayer import coverage
+from torchtwin.replayer.benchmark_folder import RUNTIME_PACKAGE, BenchmarkSource
 from torchtwin.replayer.cohort import check_together, group_table, step_index
-from torchtwin.replayer.handout_files import RUNTIME_PACKAGE, BenchmarkSource
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.runtime.switches import SWITCHES
 from torchtwin.replayer.script import Expression, Name, source_of
@@ -31,7 +31,7 @@ from {RUNTIME_PACKAGE}.operators import operator
 from {RUNTIME_PACKAGE}.workspace import placeholder'''
 
 
-def make_handout(twin: Twin, options: ReplayOptions) -> BenchmarkSource:
+def benchmark_source(twin: Twin, options: ReplayOptions) -> BenchmarkSource:
     """With several ranks the benchmark communicates. One rank's collectives are left out."""
     ranks = twin.ranks
     together = len(ranks) > 1
