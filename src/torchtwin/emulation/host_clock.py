@@ -47,7 +47,7 @@ class HostClock:
     def __init__(self, cluster: Cluster, on_failure: Callable[[TorchtwinError], None] | None) -> None:
         self.step_log = StepLog()
         self.changed = threading.Condition()
-        """Guards the schedule and every pending."""
+        """Guards the schedule and every pending transfer."""
         self._schedule = Schedule(cluster, self._enter)
         self._tended: dict[PendingTransfer, None] = {}
         self._on_failure = on_failure

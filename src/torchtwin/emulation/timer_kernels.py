@@ -5,16 +5,19 @@ when compute takes the GPU to its power limit. They are PTX, which the driver co
 GPU, so no toolkit is needed.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from torchtwin.errors import first_line
+
+if sys.platform != "darwin":  # which has neither CUDA nor its bindings
+    from cuda.bindings import driver
 
 _WHOLE_LINK = 512
 _STAMPS_A_PAGE = 2**17
