@@ -34,11 +34,11 @@ class Input(NamedTuple):
 
     @property
     def is_execution_trace(self) -> bool:
-        return self.format.NAME == "execution trace"
+        return self.format.__name__.endswith(".execution_trace")
 
     @property
     def is_profiler_trace(self) -> bool:
-        return self.format.NAME == "profiler trace"
+        return self.format.__name__.endswith(".profiler_trace")
 
 
 def identify(file: InputFile) -> Input:

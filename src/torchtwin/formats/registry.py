@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 class Format(Protocol):
     """A module of `readers`."""
 
+    __name__: str
     NAME: str
+    """For messages only."""
 
     def recognises(self, file: InputFile) -> bool: ...
 

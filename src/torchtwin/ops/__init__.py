@@ -39,6 +39,7 @@ from torchtwin.ops.entries import (
     MULTIPLYING_FAMILIES,
     Family,
     Wait,
+    geometry,
     operator_named,
     operator_of,
 )
@@ -48,7 +49,6 @@ from torchtwin.ops.questions import (
     controls,
     family,
     flops,
-    geometry,
     is_view,
     kernels_of,
     makes_host_wait,

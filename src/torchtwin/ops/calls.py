@@ -5,11 +5,11 @@ A step makes the same call many times, so programs keep each distinct call once.
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from torchtwin.ops.caching import cached
 from torchtwin.ops.dtypes import item_bytes
 from torchtwin.ops.schemas import positions
 
@@ -182,11 +182,11 @@ class Call(Struct, frozen=True, omit_defaults=True, dict=True):
     def output_operands(self) -> list[TensorSpec | Handle]:
         return operands_in(self.outputs)
 
-    @cached
+    @cached_property
     def input_tensors(self) -> list[TensorSpec]:
         return tensors_in(self.args)
 
-    @cached
+    @cached_property
     def output_tensors(self) -> list[TensorSpec]:
         return tensors_in(self.outputs)
 

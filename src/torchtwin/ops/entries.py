@@ -96,6 +96,15 @@ def destinations(call: Call) -> list[TensorSpec]:
     return tensors_in(call.args[position] for position in written if position < len(call.args))
 
 
+def geometry(call: Call) -> Geometry | None:
+    if (rule := operator_of(call).geometry) is None:
+        return None
+    if "geometry" not in (known := call.__dict__):  # FLOPs, bytes and kernels all start from it.
+        known["geometry"] = rule(call)
+    shape: Geometry | None = known["geometry"]
+    return shape
+
+
 def written_bytes(call: Call) -> int:
     known = call.output_tensors or destinations(call)
     if known:
@@ -103,7 +112,7 @@ def written_bytes(call: Call) -> int:
     entry = operator_of(call)
     if entry.geometry is None:
         return entry.result_bytes(call)
-    return shape.result_bytes if (shape := entry.geometry(call)) else 0
+    return shape.result_bytes if (shape := geometry(call)) else 0
 
 
 def each_once(call: Call) -> Traffic:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchtwin.ops.calls import Call
-from torchtwin.ops.entries import IDLE_FAMILIES, Family, Geometry, Traffic, operator_of
+from torchtwin.ops.entries import IDLE_FAMILIES, Family, Traffic, geometry, operator_of
 from torchtwin.ops.kernels import Access, Cuda, KernelShape, StreamingKernel
 from torchtwin.ops.steering import Control
 
@@ -17,15 +17,6 @@ def family(call: Call) -> Family:
 def is_view(call: Call) -> bool:
     """Whether its results only look at its input's memory in another way."""
     return family(call) is Family.VIEW
-
-
-def geometry(call: Call) -> Geometry | None:
-    if (rule := operator_of(call).geometry) is None:
-        return None
-    if "geometry" not in (known := call.__dict__):  # FLOPs and kernels both start from it.
-        known["geometry"] = rule(call)
-    shape: Geometry | None = known["geometry"]
-    return shape
 
 
 def flops(call: Call) -> int:

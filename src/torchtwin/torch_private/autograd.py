@@ -31,7 +31,7 @@ def around_end_of_backward(first: Callable[[], None], last: Callable[[], None]) 
 
     DDP waits for its gradients in such a callback, in C++, where the wait itself cannot be seen.
     """
-    if _C._current_graph_task_id() >= 0:
+    if in_backward():
         queue = torch.autograd.Variable._execution_engine.queue_callback
         queue(first)
         queue(lambda: queue(last))
