@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from torchtwin.agent.script import AllowWrites, Command, Script
-from torchtwin.api.arguments import at_least
+from torchtwin.api.arguments import at_least, listed
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.summary import summary_fields
-from torchtwin.errors import Notice, ScriptError
+from torchtwin.errors import Notice, ScriptError, TorchtwinError
 from torchtwin.files import PathLike, check_output
+from torchtwin.hardware.gpus.files import load_target
+from torchtwin.hardware.gpus.identity import Identity
+from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.recorder.command import capture_command
 from torchtwin.recorder.fake.command import capture_on_fake_device
 from torchtwin.recorder.protocol import CaptureSettings
@@ -26,6 +29,7 @@ def capture(
     steps: int = 1,
     step_on: str | None = None,
     fake: bool = False,
+    target: PathLike | None = None,
     world_size: int | None = None,
     keep_running: bool = False,
     allow_writes: AllowWrites = (),
@@ -36,15 +40,19 @@ def capture(
     With `skip`, they are those after so many. The command is then stopped, and only what it wrote under
     `allow_writes` is kept. With `keep_running` it is the real run instead. With `fake`, a CUDA script runs with no
     GPU and no memory for its tensors. `world_size` implies that, and records a job of so many ranks.
+    `target`, a name or a target file, implies it too, and is the GPU that the script sees.
     """
     at_least(1, steps=steps)
-    fake = fake or world_size is not None
+    fake = fake or world_size is not None or target is not None
+    gpu = _identity(target)
     # A fake run's weights mean nothing, so it is never the real one.
     script = replace(Script.of(command, skip, step_on, allow_writes), private=fake or not keep_running)
-    check_output(output, force=force, keep=script.words)
+    check_output(output, force=force, keep=[*script.words, *listed(target)])
     settings = CaptureSettings(steps, keep_running)
     twin, outcome, failure = (
-        capture_on_fake_device(script, settings, world_size) if fake else capture_command(script, settings)
+        capture_on_fake_device(script, settings, world_size, gpu)
+        if fake
+        else capture_command(script, settings)
     )
     result = saved(twin, outcome.rule, outcome.explanation, outcome.is_notable, output, force)
     if failure and keep_running:
@@ -54,6 +62,16 @@ def capture(
             Notice("failed-afterwards", f"After its step had been recorded and timed, {failure}")
         )
     return with_history(result, script.history)
+
+
+def _identity(target: PathLike | None) -> Identity:
+    if target is None:
+        return Identity()
+    if not isinstance(gpu := load_target(target), Gpu):
+        raise TorchtwinError(
+            f"{gpu.name} is a CPU, and --target is the GPU that the script sees. Name a GPU."
+        )
+    return Identity.of(gpu)
 
 
 def saved(

@@ -21,6 +21,7 @@ from torchtwin.estimator import (
     self_check,
 )
 from torchtwin.estimator.memory import rival_steps
+from torchtwin.estimator.other_paths import other_paths
 from torchtwin.files import PathLike
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.gpus import catalog
@@ -157,6 +158,7 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
     first = results[0]
     first.targets = [_row(result) for result in results]
     first.warnings = [*twin.notes, *first.warnings, *_caveats(twin, first, rank)]
+    first.warnings += other_paths(twin, targets)
     first.warnings += [Notice(each.code, f"Left out of the comparison: {each}") for each in refusals]
     if view := first.context.view:
         first.showing(dataclasses.replace(view, alike={0: [twin.rank(rank).rank]}))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torchtwin.api.arguments import listed
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import Job, Machine, Settings, Simulation, gpu_of, summarise
+from torchtwin.estimator.other_paths import other_paths
 from torchtwin.files import PathLike, atomic_file, check_output
 from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster
@@ -41,6 +42,7 @@ def on_cluster(
     machine = Machine(described, gpu, settings, stragglers)
     simulated = Job(twin, machine).simulate()
     result = summarise(simulated, batch)
+    result.warnings += other_paths(twin, [gpu])
     if timeline is not None:
         result.warnings += write_timeline(simulated, timeline, force)
         result.timeline = os.fspath(timeline)

@@ -2,12 +2,10 @@
 
 import importlib
 import inspect
-import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -18,9 +16,6 @@ from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.placement import Device
 from torchtwin.patches import Function, Patches, returning
 
-NAME = "torchtwin fake GPU"
-_CAPABILITY = (9, 0)
-_MEMORY_BYTES = 80 * 2**30
 _GRAPHS = "CUDA graphs replay kernels that no operator shows. Turn them off for the capture"
 _REASONS = {"graph": _GRAPHS, "graph_pool_handle": _GRAPHS, "make_graphed_callables": _GRAPHS}
 _LEFT_AS_THEY_ARE = ("stream", "check_error")
@@ -29,12 +24,10 @@ _DO_NOTHING = """init _lazy_init _lazy_call ipc_collect manual_seed manual_seed_
     reset_accumulated_host_memory_stats reset_peak_host_memory_stats _record_memory_history _dump_snapshot
     _set_allocator_settings"""
 _CONSTANTS = {
-    "is_available is_bf16_supported is_tf32_supported can_device_access_peer": True,
+    "is_available can_device_access_peer": True,
     "is_current_stream_capturing _is_in_bad_fork": False,
     "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode initial_seed": 0,
-    "get_device_name memory_summary list_gpu_processes": NAME,
-    "get_device_capability": _CAPABILITY,
-    "get_arch_list": ["sm_90"],
+    "memory_summary list_gpu_processes": "torchtwin fake GPU",
     "get_allocator_backend": "native",
     "get_per_process_memory_fraction": 1.0,
     "memory_snapshot": [],
@@ -45,7 +38,7 @@ _CONSTANTS = {
 def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
     cuda: Any = torch.cuda
     answers = {name: returning(value) for names, value in _CONSTANTS.items() for name in names.split()}
-    answers |= _devices(gpus) | _memory(gpus) | _random_states(gpus)
+    answers |= _devices(gpus) | _memory(gpus) | _random_states(gpus) | gpus.questions.answers()
     for name in {*cuda.__all__} - {*answers, *_LEFT_AS_THEY_ARE}:
         if inspect.isfunction(getattr(cuda, name, None)) or name in _REASONS:
             answers[name] = _lacking(name)
@@ -66,7 +59,9 @@ def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
     patches.set(torch, "Event", Event)
     patches.set(torch._C, "_get_accelerator", returning(Device("cuda")))
     importlib.import_module("torch.utils.flop_counter")  # told of CUDA, it warns that Triton is missing
-    patches.set(torch.version, "cuda", torch.version.cuda or "12.8")
+    is_amd = gpus.identity.is_amd
+    patches.set(torch.version, "cuda", None if is_amd else torch.version.cuda or "12.8")
+    patches.set(torch.version, "hip", torch.version.hip or "7.0.0" if is_amd else None)
     torch.get_device_module.cache_clear()
     patches.callback(torch.get_device_module.cache_clear)
     _answer_for_libraries(patches)
@@ -113,33 +108,6 @@ def _devices(gpus: Gpus) -> dict[str, Any]:
         gpus.exchange_device(device)
         gpus.was_chosen = True
 
-    def properties(device: Any = None) -> SimpleNamespace:
-        return SimpleNamespace(
-            name=NAME,
-            major=_CAPABILITY[0],
-            minor=_CAPABILITY[1],
-            total_memory=_MEMORY_BYTES,
-            multi_processor_count=132,
-            max_threads_per_multi_processor=2048,
-            regs_per_multiprocessor=2**16,
-            shared_memory_per_block=48 * 2**10,
-            shared_memory_per_block_optin=227 * 2**10,
-            shared_memory_per_multiprocessor=228 * 2**10,
-            max_threads_per_block=1024,
-            clock_rate=1_980_000,
-            memory_clock_rate=2_619_000,
-            memory_bus_width=5120,
-            pci_bus_id=gpus.index_or_current(device),
-            pci_device_id=0,
-            pci_domain_id=0,
-            L2_cache_size=50 * 2**20,
-            warp_size=32,
-            is_integrated=0,
-            is_multi_gpu_board=0,
-            gcnArchName=NAME,
-            uuid=uuid.UUID(int=gpus.index_or_current(device)),
-        )
-
     return {
         "device_count": lambda: gpus.count,
         "current_accelerator": returning(Device("cuda")),
@@ -150,7 +118,7 @@ def _devices(gpus: Gpus) -> dict[str, Any]:
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), gpus.exchange_device),
         # DeviceMesh picks a rank's GPU for it unless this says that the script has begun to use one.
         "is_initialized": lambda: gpus.was_chosen or gpus.memory.device_usage.peak > 0,
-        "get_device_properties": properties,
+        "get_device_properties": lambda device=None: gpus.questions.properties(gpus.index_or_current(device)),
         "Stream": Stream,
         "Event": Event,
         "default_stream": gpus.default_stream,
@@ -174,13 +142,16 @@ def _memory(gpus: Gpus) -> dict[str, Any]:
         )
         return defaultdict(int, {f"{p}_bytes.all.{m}": value for p in pools for m, value in moments.items()})
 
+    def free_and_total(device: Any = None) -> tuple[int, int]:
+        gpus.questions.note("memory")
+        return max(gpus.identity.memory_bytes - usage.now, 0), gpus.identity.memory_bytes
+
     answers: dict[str, Any] = {"memory_stats": statistics, "reset_peak_memory_stats": reset}
     for kind in ("allocated", "reserved", "cached"):
         answers[f"memory_{kind}"] = lambda device=None: usage.now
         answers[f"max_memory_{kind}"] = lambda device=None: usage.peak
         answers[f"reset_max_memory_{kind}"] = reset
-    for name in ("mem_get_info", "get_memory_info"):
-        answers[name] = lambda device=None: (max(_MEMORY_BYTES - usage.now, 0), _MEMORY_BYTES)
+    answers["mem_get_info"] = answers["get_memory_info"] = free_and_total
     answers["device_memory_used"] = answers["memory_allocated"]
     return answers
 

@@ -16,6 +16,7 @@ from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.placement import Memory, device_of, plain
 from torchtwin.fake_cuda.tensor_api import answer_for_tensors
 from torchtwin.fake_cuda.transfers import Transfer
+from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.patches import Patches
 from torchtwin.torch_private.modes import mode_count, pop_mode, push_mode
 
@@ -35,8 +36,9 @@ class FakeDevice:
         real_values: bool = False,
         on_transfer: Callable[[Transfer], None] | None = None,
         count: int = 1,
+        gpu: Identity | None = None,
     ) -> None:
-        self.gpus = Gpus(count, on_transfer)
+        self.gpus = Gpus(count, on_transfer, gpu)
         self._real_values = real_values
         self._patches = Patches()
 

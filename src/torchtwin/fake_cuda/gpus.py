@@ -9,7 +9,9 @@ import torch
 
 from torchtwin.fake_cuda.notices import Notices
 from torchtwin.fake_cuda.placement import HOST, Device, Memory, actual_device
+from torchtwin.fake_cuda.properties import Questions
 from torchtwin.fake_cuda.transfers import Transfer
+from torchtwin.hardware.gpus.identity import Identity
 
 _CUDA = 1  # c10::DeviceType::CUDA
 
@@ -17,8 +19,12 @@ _CUDA = 1  # c10::DeviceType::CUDA
 class Gpus:
     installed: ClassVar["Gpus | None"] = None
 
-    def __init__(self, count: int, on_transfer: Callable[[Transfer], None] | None) -> None:
+    def __init__(
+        self, count: int, on_transfer: Callable[[Transfer], None] | None, gpu: Identity | None = None
+    ) -> None:
         self.count, self.on_transfer = count, on_transfer
+        self.identity = gpu or Identity()
+        self.questions = Questions(self.identity)
         self.memory, self.notices = Memory(), Notices()
         self.current, self.was_chosen = 0, False
         self.streams: dict[int, Stream] = {}

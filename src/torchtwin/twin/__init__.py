@@ -6,7 +6,7 @@ from torchtwin.twin.columns import OP_COLUMNS, OPERAND_COLUMNS, Floats, Ints, Ma
 from torchtwin.twin.job_memory import JobMemory
 from torchtwin.twin.kernel_names import kernel_kind
 from torchtwin.twin.liveness import lifetimes, main_device
-from torchtwin.twin.model import Environment, Group, Origin, Rank, Step, Twin, join_ranks
+from torchtwin.twin.model import Environment, FakeGpu, GpuAnswer, Group, Origin, Rank, Step, Twin, join_ranks
 from torchtwin.twin.program import (
     HANDED_ON,
     KEPT,

@@ -24,6 +24,22 @@ Origin = Literal["capture", "fake", "execution_trace", "profiler_trace", "linked
 _TF32_KERNEL = re.compile(r"tensorop_s1688gemm|xmma_gemm\w*tf32|gemm_tf32")
 
 
+class GpuAnswer(Struct, frozen=True, omit_defaults=True):
+    """Something that the script or its libraries asked of the fake GPU, such as its compute capability."""
+
+    fact: str
+    value: str
+    askers: tuple[str, ...] = ()
+    """Libraries' modules, and the script's own files and lines."""
+
+
+class FakeGpu(Struct, frozen=True, omit_defaults=True):
+    """The GPU that a fake capture's script saw."""
+
+    name: str
+    answers: tuple[GpuAnswer, ...] = ()
+
+
 class Environment(Struct, frozen=True, omit_defaults=True):
     """Where the twin was recorded. None where the source does not say."""
 
@@ -42,6 +58,7 @@ class Environment(Struct, frozen=True, omit_defaults=True):
     """What one unit of `host_work` took here, which turns time between ops into an amount of work."""
     call_us: float | None = None
     """What calling an operator from Python took here, apart from the operator itself."""
+    fake_gpu: FakeGpu | None = None
 
 
 class Group(Struct, frozen=True, omit_defaults=True, cache_hash=True):

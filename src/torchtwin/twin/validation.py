@@ -86,6 +86,9 @@ def _check_environment(environment: Environment) -> None:
     _check_counts([environment.threads, environment.device_memory_bytes], "thread count or memory size")
     for time_us in (environment.host_unit_us, environment.call_us):
         require(not time_us or 1e-6 < abs(time_us) < 1e6, "the host's speed is out of range")
+    if seen := environment.fake_gpu:
+        texts = [seen.name, *(text for a in seen.answers for text in (a.fact, a.value, *a.askers))]
+        require(sum(map(len, texts)) + len(texts) <= 2**16, "the fake GPU's answers are too long")
 
 
 def check_program(program: Program) -> int:

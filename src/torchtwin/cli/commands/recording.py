@@ -44,6 +44,7 @@ CAPTURE = Command(
     FORCE,
     count("--steps", "steps to record (default: 1)"),
     flag("--fake", "run a CUDA script with no GPU and no memory for its tensors"),
+    option("--target", "NAME|FILE", "the GPU that the script sees (implies --fake)"),
     option("--world-size", "N", "record a job of N ranks (implies --fake)", parse_ranks),
     flag("--keep-running", "let the script run to its end, and write for real"),
     *SCRIPT,

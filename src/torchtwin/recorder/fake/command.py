@@ -11,6 +11,7 @@ from torchtwin.agent.script import Script
 from torchtwin.emulation.torchrun import without_torchrun
 from torchtwin.errors import ScriptError, TorchtwinError
 from torchtwin.fake_cuda.rank_setup import RankSetup
+from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.recorder.command import Captured, Gathering
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.world import Recording, record_ranks
@@ -26,12 +27,14 @@ class _Relaunch(Exception):
         self.launch = launch
 
 
-def capture_on_fake_device(script: Script, settings: CaptureSettings, world_size: int | None) -> Captured:
+def capture_on_fake_device(
+    script: Script, settings: CaptureSettings, world_size: int | None, gpu: Identity | None = None
+) -> Captured:
     """With no `world_size`, it is what the command's launcher would start, or else one plain process."""
     if world_size is not None and not 1 <= world_size <= MOST_RANKS:
         raise TorchtwinError(f"the world size must be from 1 to {MOST_RANKS:,}, not {world_size:,}.")
-    setup = RankSetup(world_size=world_size or 1)
-    runs = _Runs(script, settings, is_settled=False, has_ranks=world_size is not None)
+    setup, gpu = RankSetup(world_size=world_size or 1), gpu or Identity()
+    runs = _Runs(script, settings, gpu, is_settled=False, has_ranks=world_size is not None)
     try:
         twin = record_ranks(setup, runs.record)
     except _Relaunch as found:
@@ -39,7 +42,7 @@ def capture_on_fake_device(script: Script, settings: CaptureSettings, world_size
         if world_size in (None, size):
             setup = RankSetup(world_size=size, gpus_per_node=found.launch.per_node)
         one_rank = dataclasses.replace(script, words=without_torchrun(script.words))
-        runs = _Runs(one_rank, settings, is_settled=True, has_ranks=True)
+        runs = _Runs(one_rank, settings, gpu, is_settled=True, has_ranks=True)
         twin = record_ranks(setup, runs.record)
     environment = replace(twin.environment, command=tuple(script.words))
     return runs.captures[0]._replace(twin=dataclasses.replace(twin, environment=environment))
@@ -47,10 +50,10 @@ def capture_on_fake_device(script: Script, settings: CaptureSettings, world_size
 
 class _Runs:
     def __init__(
-        self, script: Script, settings: CaptureSettings, *, is_settled: bool, has_ranks: bool
+        self, script: Script, settings: CaptureSettings, gpu: Identity, *, is_settled: bool, has_ranks: bool
     ) -> None:
         self.captures: list[Captured] = []
-        self._script, self._settings = script, settings
+        self._script, self._settings, self._gpu = script, settings, gpu
         self._is_settled, self._has_ranks = is_settled, has_ranks
 
     def record(self, setup: RankSetup) -> Recording:
@@ -61,7 +64,7 @@ class _Runs:
         memory = self.captures[0].twin.ranks[0].steps[0].job_memory if self.captures else None
         steps, keep_running = self._settings.steps, self._settings.keep_running
         watched = memory.steps_watched if memory else None
-        settings = FakeSettings(steps, keep_running, start, watched, setup, self._is_settled)
+        settings = FakeSettings(steps, keep_running, start, watched, setup, self._is_settled, self._gpu)
         ranks, gathering = [setup.variables() if self._has_ranks else {}], _FakeGathering(who)
         with Job(self._script, "torchtwin.recorder.fake.plugin:FakeCapture", settings, ranks=ranks) as job:
             try:

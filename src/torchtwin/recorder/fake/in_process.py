@@ -13,6 +13,7 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.fake_cuda.rank_setup import RankSetup
 from torchtwin.fake_cuda.ranks import FakeRank
+from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.patches import Patches
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
@@ -41,11 +42,15 @@ class FakeJob:
 
 
 @contextmanager
-def fake_job(setup: RankSetup) -> Iterator[FakeJob]:
+def fake_job(setup: RankSetup, gpu: Identity | None = None) -> Iterator[FakeJob]:
     """Inside it, "cuda" is the fake device, and torch.distributed is initialised as that rank."""
     if dist.is_initialized():
         raise TorchtwinError("torch.distributed is already initialised here, so a job cannot be faked.")
-    with FakeDevice(count=setup.gpus) as device, Patches() as patches, torch.random.fork_rng(devices=[]):
+    with (
+        FakeDevice(count=setup.gpus, gpu=gpu) as device,
+        Patches() as patches,
+        torch.random.fork_rng(devices=[]),
+    ):
         patches.set_variables(setup.variables())
         patches.callback(force_eager())
         job = FakeJob(device, FakeRank(setup, device.gpus.notices, patches))
@@ -59,9 +64,11 @@ def fake_job(setup: RankSetup) -> Iterator[FakeJob]:
                 dist.destroy_process_group()
 
 
-def record_rank(build: Build, *, world_size: int = 1, rank: int = 0, skip: int = 1) -> Twin:
+def record_rank(
+    build: Build, *, world_size: int = 1, rank: int = 0, skip: int = 1, gpu: Identity | None = None
+) -> Twin:
     """One step of one rank. DDP needs a `skip` of 2 to have settled on its buckets."""
-    return _record(build, RankSetup(rank=rank, world_size=world_size), skip).twin
+    return _record(build, RankSetup(rank=rank, world_size=world_size), skip, gpu).twin
 
 
 def record_world(build: Build, *, world_size: int, skip: int = 1) -> Twin:
@@ -69,7 +76,7 @@ def record_world(build: Build, *, world_size: int, skip: int = 1) -> Twin:
     return record_ranks(RankSetup(world_size=world_size), lambda setup: _record(build, setup, skip))
 
 
-def _record(build: Build, setup: RankSetup, skip: int) -> Recording:
-    with fake_job(setup) as job:
+def _record(build: Build, setup: RankSetup, skip: int, gpu: Identity | None = None) -> Recording:
+    with fake_job(setup, gpu) as job:
         twin = job.record(build(), skip=skip, follow=True)
         return Recording(twin, tuple(job.rank.groups), job.rank.sent)

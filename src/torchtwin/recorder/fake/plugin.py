@@ -25,7 +25,7 @@ from torchtwin.recorder.protocol import Outcome
 class FakeCapture(Capture):
     def __init__(self, link: Link, plan: Plan) -> None:
         self._fake = settings = link.read("settings", FakeSettings)
-        self._device = FakeDevice(count=settings.setup.gpus)
+        self._device = FakeDevice(count=settings.setup.gpus, gpu=settings.gpu)
         self._device.install()
         notices, patches = self._device.gpus.notices, Patches()
         self._rank = FakeRank(settings.setup, notices, patches)

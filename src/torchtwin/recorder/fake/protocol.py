@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from torchtwin.fake_cuda.rank_setup import RankSetup, SentMessages
+from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.recorder.protocol import CaptureSettings
 from torchtwin.twin import Group
 
@@ -11,6 +12,7 @@ class FakeSettings(CaptureSettings):
     setup: RankSetup = RankSetup()
     is_settled: bool = False
     """Whether the setup already takes account of the script's launcher."""
+    gpu: Identity = Identity()
 
 
 class Launch(Struct):

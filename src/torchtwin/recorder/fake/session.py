@@ -40,7 +40,12 @@ class FakeSession(Session):
         if self._stalls:
             steps = tuple(map(self._with_loading, steps, self.recorded))
         number, size = (self._rank.setup.rank, self._rank.setup.world_size) if self._rank else (0, 1)
-        environment = replace(describe_environment(None, None), device_name=None, device_memory_bytes=None)
+        environment = replace(
+            describe_environment(None, None),
+            device_name=None,
+            device_memory_bytes=None,
+            fake_gpu=self._device.gpus.questions.seen(),
+        )
         notes = self._device.notes
         if any(main_device(step.program) == "cpu" for step in steps):
             notes.append(

@@ -15,7 +15,7 @@ from torchtwin.errors import Notice
 from torchtwin.ops import Argument, Atom, Call, Complex, Family, TensorSpec, Unknown, family, map_atoms
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.columns import OP_COLUMNS
-from torchtwin.twin.model import Environment, Group, Rank, Step, Twin
+from torchtwin.twin.model import Environment, FakeGpu, GpuAnswer, Group, Rank, Step, Twin
 from torchtwin.twin.passes.rewriting import rewritten
 from torchtwin.twin.passes.table_lookups import with_plain_lookups
 from torchtwin.twin.program import NONE, Content, Program, Scope
@@ -81,7 +81,7 @@ class _Names:
 
 
 def _environment(old: Environment) -> Environment:
-    release = re.match(r"[0-9]+(\.[0-9]+){1,2}", old.torch_version or "")
+    release, seen = re.match(r"[0-9]+(\.[0-9]+){1,2}", old.torch_version or ""), old.fake_gpu
     return Environment(
         torch_version=release[0] if release else None,
         cpu=old.cpu,
@@ -91,6 +91,7 @@ def _environment(old: Environment) -> Environment:
         switches=old.switches,
         host_unit_us=old.host_unit_us,
         call_us=old.call_us,
+        fake_gpu=seen and FakeGpu(seen.name, tuple(GpuAnswer(a.fact, a.value) for a in seen.answers)),
     )
 
 
