@@ -26,6 +26,16 @@ def launch_counts(program: Program, on_gpu: Mask) -> Floats:
     return np.asarray(program.of_each_op(_launches) * on_gpu * shares, np.float64)
 
 
+def graph_runs(program: Program) -> tuple[Mask, Mask]:
+    """The ops that CUDA graphs replay, and the first of each replay: the host launches them all at once."""
+    graphs = [NONE] * (len(program.scopes) + 1)
+    for number, scope in enumerate(program.scopes):
+        is_outermost = scope.kind == "cuda_graph" and graphs[scope.parent] == NONE
+        graphs[number] = number if is_outermost else graphs[scope.parent]
+    graph = np.array(graphs)[program.table.column("scope")]
+    return graph != NONE, (graph != NONE) & (graph != np.append(NONE, graph[:-1]))
+
+
 def _launches(call: Call) -> float:
     if not (calls := call.runs_as):
         return 0

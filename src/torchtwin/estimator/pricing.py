@@ -142,12 +142,15 @@ def _issued(twin: Twin, gpu: Gpu, host_us: float | None, transfers: Mask) -> Pri
         host.launch_counts(program, on_gpu) + starting * transfers,
         host.host_work_us(step, works & stays),
     )
+    in_graph, launches_graph = host.graph_runs(program)
+    launches, work_us = np.where(in_graph, launches_graph, launches), work_us * ~in_graph
     if transfers.any() and not on_gpu.any() and not len(step.kernels) and step.host is None:
         host_us = host_us or 0.0  # It is a benchmark of the network alone.
     stalls = host.stalls_us(step, work_us)
     times = stalls + host.with_recorded_gaps(
         step, launches, work_us, action > Action.LAUNCH, gpu.tuning.host_us, on_cpu
     )
+    times = np.where(in_graph & ~launches_graph, stalls, times)
     loading_us = host.loading_us(step, times, stalls)
     if host_us is not None:
         loading_us *= step.loading is not None  # A trace's stalls may be the profiler's.

@@ -32,13 +32,13 @@ class Phase(IntEnum):
     LOADING = 3
 
 
-ScopeKind = Literal["module", "label", "autograd", "operator", "compiled"]
+ScopeKind = Literal["module", "label", "autograd", "operator", "compiled", "cuda_graph"]
 Role = Literal["parameter", "buffer", "gradient", "optimizer_state"]
 
 
 class Scope(Struct, frozen=True, omit_defaults=True):
     """What an op ran inside: a module, a `record_function` label, an autograd node, a composite operator
-    such as aten::linear, or a region under `torch.compile`."""
+    such as aten::linear, a region under `torch.compile`, or the replay of a CUDA graph."""
 
     kind: ScopeKind
     name: str
