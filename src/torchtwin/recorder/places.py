@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import Counter
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -15,12 +15,28 @@ from torch.nn import Module
 from torchtwin.agent.models import class_name
 from torchtwin.agent.sources import owner_of
 from torchtwin.recorder.tape import Place
-from torchtwin.torch_private.autograd import current_node, in_backward, next_sequence_number, sequence_number
+from torchtwin.torch_private.autograd import (
+    autograd_role,
+    current_node,
+    in_backward,
+    next_sequence_number,
+    sequence_number,
+)
 from torchtwin.twin import Interned, Phase, Scope, Source
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
 _COMPILED = Scope("compiled", "torch.compile")
-_Origin = tuple[tuple[Scope, ...], Source | None]
+
+
+class _Stack(NamedTuple):
+    nesting: tuple[Scope, ...] = ()
+    """The modules and compiled regions, outermost first."""
+    source: Source | None = None
+    depths: dict[str, int] = {}  # noqa: RUF012
+    """How much of the nesting lies outside the innermost frame of each `autograd_role`."""
+
+    def outside(self, kind: str) -> tuple[Scope, ...]:
+        return self.nesting[: self.depths.get(kind)]
 
 
 class Places:
@@ -32,7 +48,9 @@ class Places:
         self._owners: dict[int, tuple[Scope, ...]] = {}
         self._root_names: Counter[str] = Counter()
         self._labels: list[tuple[int, Scope]] = []
-        self._forward: dict[int, _Origin] = {}
+        self._forward: dict[int, _Stack] = {}
+        self._callers: dict[Scope, tuple[Scope, ...]] = {}
+        """What each module last ran inside, in a forward pass."""
         self._threads = Interned([threading.get_ident()])
         self._streams = Interned([0])
         self._known: dict[Place, Place] = {}
@@ -46,18 +64,22 @@ class Places:
             self._labels.pop()
 
     def here(self, stream: Any = None) -> Place:
-        nesting, source = self._walk_stack()
+        stack = self._walk_stack()
+        nesting, source = stack.nesting, stack.source
         self._module_ran = self._module_ran or bool(nesting)
         node = current_node()
         if node is None:
-            # Autograd makes its node just before the operator runs, so this is the node's number.
-            self._forward.setdefault(next_sequence_number() - 1, (nesting, source))
+            self._callers.update((scope, nesting[:depth]) for depth, scope in enumerate(nesting))
+            self._note_node(stack)
             scopes = self._with_labels(nesting)
         else:
-            origin, forward_source = self._origin_of(node)
-            scopes = (*self._with_labels(()), *origin, Scope("autograd", node.name()))
-            scopes += tuple(scope for scope in nesting if scope not in origin)
-            source = source if nesting or not forward_source else forward_source
+            made_at = self._origin_of(node)
+            origin = self._owner_in_backward(stack, made_at)
+            inside = tuple(scope for scope in nesting if scope not in origin)
+            scopes = (*self._with_labels(()), *origin, Scope("autograd", node.name()), *inside)
+            source = source if nesting or "recompute" in stack.depths else made_at.source or source
+            if torch.is_grad_enabled():  # What is recomputed may get a backward pass of its own.
+                self._note_node(_Stack((*origin, *inside), source))
         if stream is None and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream()
         thread = self._threads.number(threading.get_ident())
@@ -81,11 +103,27 @@ class Places:
                 return Phase.OPTIMIZER
         return Phase.FORWARD
 
-    def _origin_of(self, node: Any) -> _Origin:
+    def _note_node(self, stack: _Stack) -> None:
+        """Autograd makes its node just before the operator runs, or before a `Function` calls any module."""
+        if not torch.is_grad_enabled():
+            stack = stack._replace(nesting=stack.outside("function"))
+        self._forward.setdefault(next_sequence_number() - 1, stack)
+
+    def _origin_of(self, node: Any) -> _Stack:
         parameter = getattr(node, "variable", None)
         if isinstance(parameter, torch.Tensor):
-            return self._owners.get(id(parameter), ()), None
-        return self._forward.get(sequence_number(node), ((), None))
+            return _Stack(self._owners.get(id(parameter), ()))
+        return self._forward.get(sequence_number(node), _Stack())
+
+    def _owner_in_backward(self, stack: _Stack, made_at: _Stack) -> tuple[Scope, ...]:
+        """What is recomputed belongs where it first ran, and not to the module whose node asked for it."""
+        called = stack.nesting[stack.depths.get("backward", 0) :]
+        module = next((scope for scope in called if scope.kind == "module"), None)
+        if module in made_at.nesting:
+            return made_at.nesting[: made_at.nesting.index(module)]
+        if module in self._callers:
+            return self._callers[module]
+        return made_at.outside("checkpoint") if "recompute" in stack.depths else made_at.nesting
 
     def _with_labels(self, nesting: tuple[Scope, ...]) -> tuple[Scope, ...]:
         scopes = list(nesting)
@@ -94,9 +132,9 @@ class Places:
                 scopes.insert(min(depth, len(nesting)), label)
         return tuple(scopes)
 
-    def _walk_stack(self) -> _Origin:
+    def _walk_stack(self) -> _Stack:
         """The modules and compiled regions, outermost first, and the innermost line of the user's own."""
-        entered: list[Module | None] = []
+        entered: list[Module | str | None] = []
         own: FrameType | None = None
         library: FrameType | None = None
         frame: FrameType | None = sys._getframe(2)
@@ -108,14 +146,20 @@ class Places:
                 entered.append(None)
             elif own is None and (owner := owner_of(code.co_filename)) != "torch":
                 own, library = (frame, library) if owner == "user" else (None, library or frame)
+            if role := autograd_role(frame):
+                entered.append(role)
             frame = frame.f_back
         scopes: list[Scope] = []
+        depths: dict[str, int] = {}
         for module in reversed(entered):
+            if isinstance(module, str):
+                depths[module] = len(scopes)
+                continue
             scope = _COMPILED if module is None else self._scope_of(module, scopes)
             if scope not in scopes:
                 scopes.append(scope)
         line = own or library
-        return tuple(scopes), line and Source(line.f_code.co_filename, line.f_lineno or 0)
+        return _Stack(tuple(scopes), line and Source(line.f_code.co_filename, line.f_lineno or 0), depths)
 
     def _scope_of(self, module: Module, around: list[Scope]) -> Scope:
         if id(module) not in self._modules:

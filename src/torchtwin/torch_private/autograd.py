@@ -1,6 +1,7 @@
 """Where autograd and the compiler have got to."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -8,6 +9,25 @@ import torch
 _C: Any = torch._C
 current_node = _C._current_autograd_node
 next_sequence_number = _C._autograd._get_sequence_nr
+
+_FRAMES = {
+    "_engine_run_backward": "backward",
+    **dict.fromkeys(("checkpoint", "_checkpoint_impl"), "checkpoint"),
+    **{
+        f"_checkpoint_without_reentrant_generator{suffix}.<locals>.recompute_fn": "recompute"
+        for suffix in ("", "_impl")
+    },
+}
+
+
+def autograd_role(frame: FrameType) -> str | None:
+    """Whether the frame runs a backward pass, a checkpoint, its recomputation or a `Function`'s forward."""
+    code = frame.f_code
+    if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+        context = frame.f_locals.get(code.co_varnames[0])
+        return "function" if isinstance(context, torch.autograd.function.FunctionCtx) else None
+    role = _FRAMES.get(code.co_qualname)
+    return role if role and frame.f_globals.get("__name__", "").startswith("torch.") else None
 
 
 def sequence_number(node: Any) -> int:
