@@ -120,8 +120,8 @@ def test_mistakes_that_a_gpu_would_refuse(device):
         torch.ones(2).cuda().numpy()
     unknown(4) + torch.ones(4)
     assert "fails on a real GPU" in device.notes[0]
-    with pytest.raises(Unsupported, match=r"test_device\.py:\d+: .*CUDAGraph"):
-        torch.cuda.CUDAGraph()
+    with pytest.raises(Unsupported, match=r"test_device\.py:\d+: .*CUDA graph"):
+        torch.cuda.CUDAGraph().capture_begin()
 
 
 def test_autocast_covers_the_operators_that_pytorch_does():

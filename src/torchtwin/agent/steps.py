@@ -12,10 +12,11 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from inspect import ismodule
 from pathlib import Path
 from time import perf_counter
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -31,6 +32,7 @@ from torchtwin.agent.rounds import PATIENCE, Rounds
 from torchtwin.agent.sources import owner_of
 from torchtwin.patches import replace
 from torchtwin.torch_private.autograd import in_backward, is_tracing
+from torchtwin.torch_private.modes import no_modes
 
 Change = Literal["training", "cycle", "evaluation", "phase"]
 """Training has begun; a step now has other bounds; it will `resume`, perhaps on one rank alone; or another kind of
@@ -47,10 +49,12 @@ _TRAINING_WORDS = re.compile(
 )
 _STEPS_WATCHING_ALL = 4
 """The warm-up and the recording. After them, only the models that were outermost there are watched."""
+_MOST_GRAPHS = 256
+"""A script that captures more never stops, and its steps are taken as they come."""
 _WITHOUT_GRADIENTS = torch.no_grad, torch.inference_mode, torch.set_grad_enabled
 _IN_A_GRAPH = (
     "the script runs its step as a CUDA graph, which calls no operators and so cannot be recorded. "
-    "Turn CUDA graphs off for this run."
+    "Turn CUDA graphs off for this run, or capture it with --fake."
 )
 
 
@@ -108,6 +112,8 @@ class StepFinder:
         self._entered_s = 0.0
         self._sites: set[object] = set()
         self._watch_all_until = _STEPS_WATCHING_ALL
+        self._in_graph: Callable[[Callable[[], object]], None] | None = None
+        self._graphs = 0
         self._undos = [
             self._modules.close,
             torch_hooks.watch_new_optimizers(self._rounds.created),
@@ -179,9 +185,39 @@ class StepFinder:
             [(name, count) for (_, name), count in self._module_calls.most_common(5)],
         )
 
+    def begin_graph(self, keep: Callable[[Callable[[], object]], None]) -> None:
+        """Until `end_graph`, nothing counts as it happens. `keep` gets a function to call for it at each replay."""
+        self._in_graph = keep
+
+    def end_graph(self) -> None:
+        """The steps so far were a warm-up for those that replay it."""
+        self._in_graph, self._graphs = None, self._graphs + 1
+        if self._graphs <= _MOST_GRAPHS and self.process == os.getpid() and not in_backward():
+            self.cycle = Cycle(self.cycle.iterations)
+            self._restart("cycle")
+
+    def _replayed_call(self, module: Module, inputs: Any, caller: FrameType) -> Callable[[], None]:
+        """It holds neither the inputs nor the frame, whose memory the graph gives back."""
+        with no_modes():
+            dense = (each for each in torch_hooks.tensors_in(inputs) if not each.is_nested)
+            shaped = [torch.empty(each.shape, device="meta") for each in dense]
+        site: Any = SimpleNamespace(f_code=caller.f_code, f_lineno=caller.f_lineno)
+        had_gradients = torch.is_grad_enabled()
+
+        def replayed() -> None:
+            if self._modules.outermost is None or (self._named and self._modules.outermost is not module):
+                has_gradients = torch.is_grad_enabled()
+                torch.set_grad_enabled(had_gradients)
+                self._module_called(module, shaped, site)
+                torch.set_grad_enabled(has_gradients)
+
+        return replayed
+
     def _module_called(self, module: Module, inputs: Any, caller: FrameType) -> Any:
         if torch.utils.data.get_worker_info() is not None or in_backward() or is_tracing():
             return None
+        if self._in_graph:
+            return self._in_graph(self._replayed_call(module, inputs, caller))
         self._entered_s = perf_counter()
         call = self._models.call_of(module) if self._modules.outermost is None else None
         is_anchor = not self.training and self._count_module_call(module, is_model=call is not None)
@@ -282,11 +318,17 @@ class StepFinder:
         return watched
 
     def _backward(self) -> None:
+        if self._in_graph:
+            self._in_graph(lambda: None if in_backward() else self._backward())
+            return
         self._rollouts.stop()
         self._backward_passes, self._has_gradients = self._backward_passes + 1, True
         self._iteration[Call(BACKWARD, self._backward_passes, True)] += 1
 
     def _optimizers_stepped(self, optimizers: list[Optimizer]) -> None:
+        if self._in_graph:
+            self._in_graph(partial(self._optimizers_stepped, optimizers))
+            return
         self._entered_s = perf_counter()
         ended = self._rounds.stepped(optimizers)
         if self._named:

@@ -12,20 +12,19 @@ import torch
 import torch.backends.cudnn
 
 from torchtwin.fake_cuda.gpus import Event, Gpus, Stream
+from torchtwin.fake_cuda.graphs import graph_answers
 from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.placement import Device
 from torchtwin.patches import Function, Patches, returning
 
-_GRAPHS = "CUDA graphs replay kernels that no operator shows. Turn them off for the capture"
-_REASONS = {"graph": _GRAPHS, "graph_pool_handle": _GRAPHS, "make_graphed_callables": _GRAPHS}
-_LEFT_AS_THEY_ARE = ("stream", "check_error")
+_LEFT_AS_THEY_ARE = ("stream", "check_error", "make_graphed_callables")
 _DO_NOTHING = """init _lazy_init _lazy_call ipc_collect manual_seed manual_seed_all seed seed_all empty_host_cache
     set_per_process_memory_fraction set_sync_debug_mode reset_accumulated_memory_stats _sleep
     reset_accumulated_host_memory_stats reset_peak_host_memory_stats _record_memory_history _dump_snapshot
     _set_allocator_settings"""
 _CONSTANTS = {
     "is_available can_device_access_peer": True,
-    "is_current_stream_capturing _is_in_bad_fork": False,
+    "_is_in_bad_fork": False,
     "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode initial_seed": 0,
     "memory_summary list_gpu_processes": "torchtwin fake GPU",
     "get_allocator_backend": "native",
@@ -38,17 +37,29 @@ _CONSTANTS = {
 def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
     cuda: Any = torch.cuda
     answers = {name: returning(value) for names, value in _CONSTANTS.items() for name in names.split()}
-    answers |= _devices(gpus) | _memory(gpus) | _random_states(gpus) | gpus.questions.answers()
+    answers |= (
+        _devices(gpus)
+        | _memory(gpus)
+        | _random_states(gpus)
+        | gpus.questions.answers()
+        | graph_answers(patches, gpus)
+    )
     for name in {*cuda.__all__} - {*answers, *_LEFT_AS_THEY_ARE}:
-        if inspect.isfunction(getattr(cuda, name, None)) or name in _REASONS:
+        if inspect.isfunction(getattr(cuda, name, None)):
             answers[name] = _lacking(name)
-    for module in (cuda, cuda.memory, cuda.random, cuda.streams, torch.accelerator, torch.accelerator.memory):
+    for module in (
+        cuda,
+        cuda.memory,
+        cuda.random,
+        cuda.streams,
+        cuda.graphs,
+        torch.accelerator,
+        torch.accelerator.memory,
+    ):
         for name in answers.keys() & vars(module).keys():
             answer = answers[name]
             # torch.compile's tables need a function of its own under each name.
             patches.set(module, name, answer if isinstance(answer, type) else partial(answer))
-    for name in ("capture_begin", "__new__"):
-        patches.set(cuda.CUDAGraph, name, _lacking("CUDAGraph", _GRAPHS))
     patches.set(cuda, "_initialized", True)
     patches.set(cuda, "default_generators", tuple(torch.Generator() for _ in range(gpus.count)))
     patches.set(torch.accelerator, "device_index", cuda.device)
@@ -174,9 +185,10 @@ def _random_states(gpus: Gpus) -> dict[str, Any]:
     }
 
 
-def _lacking(name: str, reason: str | None = None) -> Callable[..., NoReturn]:
+def _lacking(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        why = reason or _REASONS.get(name, "It needs a real driver. Skip that call for the capture")
-        raise Unsupported(f"the fake device has no torch.cuda.{name}. {why}.")
+        raise Unsupported(
+            f"the fake device has no torch.cuda.{name}. It needs a real driver. Skip that call for the capture."
+        )
 
     return refuse

@@ -28,6 +28,9 @@ class Gpus:
         self.memory, self.notices = Memory(), Notices()
         self.current, self.was_chosen = 0, False
         self.streams: dict[int, Stream] = {}
+        self.capture_graph: Callable[[], Any] | None = None
+        """Begins to record a CUDA graph, and gives what `graphs.Captured` describes."""
+        self.is_capturing = False
         self.stream_numbers = itertools.count(1)
 
     def index_named(self, device: Any) -> int | None:
@@ -124,7 +127,7 @@ class Stream(torch.Stream):
         return True
 
     def is_capturing(self) -> bool:
-        return False
+        return installed_gpus().is_capturing
 
     @staticmethod
     def priority_range() -> tuple[int, int]:

@@ -27,12 +27,17 @@ class Identities:
     def view(self, tensor: torch.Tensor, spec: TensorSpec, *, is_output: bool) -> View:
         # Sparse and other layouts have no storage of their own, so the tensor stands for one.
         owner: Any = tensor.untyped_storage() if spec.layout == "strided" else tensor
-        nbytes = spec.nbytes if owner is tensor else owner.nbytes()
-        offset = 0 if owner is tensor else int(tensor.storage_offset())
+        return self.view_in(
+            owner, spec, 0 if owner is tensor else int(tensor.storage_offset()), is_output=is_output
+        )
+
+    def view_in(self, owner: Any, spec: TensorSpec, offset: int, *, is_output: bool) -> View:
+        is_strided = spec.layout == "strided"
+        nbytes = owner.nbytes() if is_strided else spec.nbytes
         watched = self._watch(owner, is_output)
         watched.storage.nbytes = max(watched.storage.nbytes, nbytes)
         watched.storage.last_use = self._clock()
-        key = (offset, spec if owner is not tensor else None)
+        key = (offset, spec if is_strided else None)
         if key not in watched.views:
             watched.views[key] = View(watched.storage, offset)
         return watched.views[key]

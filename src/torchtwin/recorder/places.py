@@ -45,6 +45,7 @@ class Places:
         self._module_ran = False
         """Since the optimizer's step began."""
         self._modules: dict[int, tuple[Module, Scope]] = {}
+        self._by_scope: dict[Scope, Module] = {}
         self._owners: dict[int, tuple[Scope, ...]] = {}
         self._root_names: Counter[str] = Counter()
         self._labels: list[tuple[int, Scope]] = []
@@ -87,6 +88,19 @@ class Places:
             scopes, source, self._phase(), thread, self._streams.number(stream.stream_id if stream else 0)
         )
         return self._known.setdefault(place, place)
+
+    def replayed(
+        self, place: Place, captured: "Places", main_stream: int, here: Place, graph: Scope
+    ) -> Place:
+        """Of an op that was `captured` at `place` into a CUDA graph, which is now replayed `here`."""
+        scopes = [*here.scopes, graph]
+        for scope in place.scopes:
+            module = captured._by_scope.get(scope)
+            if (own := scope if module is None else self._scope_of(module, scopes)) not in scopes:
+                scopes.append(own)
+        side_stream = captured._streams.values[place.stream]
+        stream = here.stream if place.stream == main_stream else self._streams.number(side_stream)
+        return Place(tuple(scopes), place.source, here.phase or place.phase, here.thread, stream)
 
     def _phase(self) -> Phase:
         if in_backward():
@@ -174,7 +188,7 @@ class Places:
 
     def _name_tree(self, module: Module, name: str, around: tuple[Scope, ...]) -> None:
         scope = Scope("module", name, type=class_name(module))
-        self._modules[id(module)] = (module, scope)
+        self._modules[id(module)], self._by_scope[scope] = (module, scope), module
         chain = around if scope in around else (*around, scope)
         for parameter in module.parameters(recurse=False):
             self._owners.setdefault(id(parameter), chain)

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.nn import Module
 
 from torchtwin.ops import Call, TensorSpec
 from torchtwin.recorder.arguments import spec_of
@@ -25,15 +26,16 @@ class TapeWriter:
     def __init__(self) -> None:
         self.tapes: list[Tape] = []
         self.summarising = self.locating = True
+        self.is_muted = False
         self.summarise = summarise
         self.places = Places()
-        self.identities = Identities(lambda: self._count)
+        self.identities = Identities(lambda: self.count)
         self.lock = threading.RLock()
-        self._count = 0
+        self.count = 0
         self._calls: dict[bytes, Call] = {}
 
     def new_tape(self) -> None:
-        self.tapes.append(Tape(self._count, block=IdleAutocast.installed and IdleAutocast.installed.block))
+        self.tapes.append(Tape(self.count, block=IdleAutocast.installed and IdleAutocast.installed.block))
 
     def read(
         self, tensors: Sequence[torch.Tensor], specs: Iterable[TensorSpec] | None = None
@@ -58,19 +60,25 @@ class TapeWriter:
         return views
 
     def add(self, call: Call, inputs: list[View], outputs: list[View], *, stream: Any = None) -> Entry:
-        call = self._calls.setdefault(msgspec.msgpack.encode(call), call)
-        entry = Entry(call, inputs, outputs, self.places.here(stream) if self.locating else _NOWHERE)
-        self.tapes[-1].entries.append(entry)
-        self._count += 1
+        return self.append(
+            Entry(call, inputs, outputs, self.places.here(stream) if self.locating else _NOWHERE)
+        )
+
+    def append(self, entry: Entry) -> Entry:
+        entry.call = self._calls.setdefault(msgspec.msgpack.encode(entry.call), entry.call)
+        if not self.is_muted:
+            self.tapes[-1].entries.append(entry)
+            self.count += 1
         return entry
 
     def assign_roles(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         """Called when a step ends, while its gradients are still alive."""
-        parameters = [parameter for root in self.places.roots for parameter in root.parameters()]
+        # Not `root.buffers()`: a module may have something else by that name, as Megatron's wrapper has.
+        parameters = [parameter for root in self.places.roots for parameter in Module.parameters(root)]
         for optimizer in optimizers:
             parameters += [parameter for group in optimizer.param_groups for parameter in group["params"]]
             self._assign("optimizer_state", (v for state in optimizer.state.values() for v in _values(state)))
-        self._assign("buffer", (buffer for root in self.places.roots for buffer in root.buffers()))
+        self._assign("buffer", (buffer for root in self.places.roots for buffer in Module.buffers(root)))
         self._assign("parameter", parameters)
         self._assign("gradient", (parameter.grad for parameter in parameters if parameter.is_leaf))
 

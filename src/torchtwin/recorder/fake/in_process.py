@@ -15,6 +15,7 @@ from torchtwin.fake_cuda.rank_setup import RankSetup
 from torchtwin.fake_cuda.ranks import FakeRank
 from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.patches import Patches
+from torchtwin.recorder.fake.graphs import record_graphs
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
 from torchtwin.twin import Twin
@@ -55,6 +56,7 @@ def fake_job(setup: RankSetup, gpu: Identity | None = None) -> Iterator[FakeJob]
         patches.callback(force_eager())
         job = FakeJob(device, FakeRank(setup, device.gpus.notices, patches))
         patches.callback(watch_new_optimizers(job.optimizers.append))
+        record_graphs(device.gpus, job.rank)
         torch.cuda.set_device(setup.rank % setup.gpus)
         dist.init_process_group("nccl")
         try:

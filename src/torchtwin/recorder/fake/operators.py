@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -25,16 +25,21 @@ _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 class FakeRecorder(OperatorRecorder):
     """Make it after the fake device has been installed. It serves for real values too."""
 
+    active: ClassVar[list["FakeRecorder"]] = []
+
     def __init__(self, rank: FakeRank | None = None) -> None:
         super().__init__()
         self.writer.summarise = _summarise_if_known
         self._rank = rank
+        self.active.append(self)
         if rank is not None:
             rank.listener = self
 
     def stop(self, optimizers: Iterable[torch.optim.Optimizer] = ()) -> None:
         if self._rank is not None:
             self._rank.listener = None
+        if self in self.active:
+            self.active.remove(self)
         super().stop(optimizers)
 
     def issued(self, group: dist.ProcessGroup, request: Request, ticket: object) -> None:

@@ -14,6 +14,7 @@ from torchtwin.fake_cuda.failures import lack_behind
 from torchtwin.fake_cuda.ranks import FakeRank
 from torchtwin.patches import Patches
 from torchtwin.recorder.choice import Choice
+from torchtwin.recorder.fake.graphs import record_graphs
 from torchtwin.recorder.fake.protocol import FakeSettings, Launch, Traffic
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.stalls import StallWatch
@@ -36,6 +37,7 @@ class FakeCapture(Capture):
         patches.when_imported("transformers.generation.utils", partial(_search_to_full_length, patches))
         self._stalls = StallWatch(patches)
         super().__init__(link, plan)
+        record_graphs(self._device.gpus, self._rank, self.steps)
 
     def boundary(self, step: Boundary) -> None:
         self._stalls.between_steps(partial(super().boundary, step))
