@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchtwin.fake_cuda import flash
 from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.placement import index_of
 from torchtwin.ops import Attention, sdpa
@@ -93,6 +94,9 @@ def answer_for_jagged(patches: Patches) -> None:
 
 
 def _flash(inputs: _Inputs) -> Any:
+    if flash.is_3_active():
+        turned = [tensor.transpose(1, 2) for tensor in inputs[:3]]
+        return flash.attend(flash.settings(3, inputs.is_causal), *turned)[0].transpose(1, 2)
     width = inputs.query.shape[-1]
     padding = -width % _ALIGNMENT
     padded = [pad(tensor, (0, padding)) if padding else tensor for tensor in inputs[:3]]

@@ -11,6 +11,8 @@ from torchtwin.fake_cuda import overrides
 from torchtwin.fake_cuda.autocast import cast_as_cuda_does
 from torchtwin.fake_cuda.composites import choose_as_cuda_does, choose_without_reading
 from torchtwin.fake_cuda.cuda_api import answer_for_cuda
+from torchtwin.fake_cuda.flash_packages import offer_flash_attention
+from torchtwin.fake_cuda.flex import run_flex_attention
 from torchtwin.fake_cuda.gpus import Gpus
 from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.placement import Memory, device_of, plain
@@ -69,6 +71,8 @@ class FakeDevice:
             if not self._real_values:
                 choose_as_cuda_does(table, patches)
                 cast_as_cuda_does(table, patches)
+                offer_flash_attention(table, patches, self.gpus)
+                run_flex_attention(patches)
             table.register()
             self._start(Kernels(self.gpus, real_values=self._real_values), patches)
             self._patches = patches.pop_all()

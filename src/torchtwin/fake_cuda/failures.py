@@ -13,6 +13,12 @@ def lack_behind(error: BaseException) -> str | None:
     for each in _chain(error):
         if isinstance(each, Unsupported):
             return str(each)
+        if isinstance(each, ModuleNotFoundError) and (each.name or "").startswith("flash_attn."):
+            return (
+                f"{first_line(each)}. The stand-in for FlashAttention has its attention, padding and rotary "
+                "functions. For the rest, install the package's Python code, which needs no compiler: "
+                "FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip install --no-build-isolation flash-attn"
+            )
         if needs_a_gpu(each):
             line = script_line(reversed(list(traceback.walk_tb(each.__traceback__))))
             cause = first_line(each)

@@ -80,7 +80,7 @@ class Kernels(TorchDispatchMode):
         elif name != "copy_":
             operation.index = next((index for index in indices if index is not None), None)
         is_meta = device.type == "meta" if device is not None else any(tensor.is_meta for tensor in tensors)
-        if is_meta or (name == "_to_copy" and tensors[0].is_meta):
+        if is_meta or (name == "_to_copy" and tensors and tensors[0].is_meta):
             return operation.run_on(_on_meta, "meta" if is_meta else "cpu")
         is_near = operation.index is not None or any(index is not None for index in indices)
         if is_near and self._gpus.on_transfer:

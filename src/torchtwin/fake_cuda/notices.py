@@ -32,6 +32,8 @@ class Unsupported(TorchtwinError):
 class Notices:
     def __init__(self) -> None:
         self._lines: dict[Notice, dict[str, None]] = {}
+        self.stand_ins: dict[int, Notice] = {}
+        """For each version of FlashAttention that is not installed, what to say if it is used."""
 
     def __iter__(self) -> Iterator[Notice]:
         for text, lines in self._lines.items():

@@ -27,25 +27,34 @@ class Overrides:
     def __init__(self, patches: Patches, *, everywhere: bool = False) -> None:
         """With `everywhere`, they are for the host's tensors too."""
         self._everywhere = everywhere
-        self.library = Library("aten", "IMPL")
-        patches.callback(self.library._destroy)
+        self._patches = patches
+        self.library = self._library("aten")
         # Higher-order operators dispatch in Python, where the key's fallthrough does not reach.
         patches.wrap(*higher_order_keys, lambda keys: lambda *args: keys(*args).remove(_KEY))
         self._chains: dict[Any, list[Override]] = {}
 
     def add(self, name: str, override: Override) -> None:
         """For calls with a tensor on the device. One that is added later runs first."""
+        namespace, _, name = name.rpartition("::")
         packet, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+        operator = getattr(
+            getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None
+        )
         if operator is not None:
             self._chains.setdefault(operator, []).append(override)
 
     def register(self) -> None:
         _let_other_operators_pass()
         for operator, chain in self._chains.items():
-            self.library.impl(
+            library = self.library if operator.namespace == "aten" else self._library(operator.namespace)
+            library.impl(
                 operator, partial(_kernel, operator, chain, self._everywhere), _KEY_NAME, with_keyset=True
             )
+
+    def _library(self, namespace: str) -> Library:
+        library = Library(namespace, "IMPL")
+        self._patches.callback(library._destroy)
+        return library
 
 
 def switch(*, on: bool) -> None:

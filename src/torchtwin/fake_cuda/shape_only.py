@@ -54,6 +54,7 @@ class ShapeOnlyKernels:
             "equal": self._compare,
             "allclose": self._compare,
             "index": self._index,
+            "flash_attention": self._flash_attention,
             "_transformer_encoder_layer_fwd": self._encoder_layer,
             # Gradients are taken to be finite, so the flag that a GradScaler reads stays clear.
             "_amp_foreach_non_finite_check_and_unscale_": lambda operation: None,
@@ -189,6 +190,11 @@ class ShapeOnlyKernels:
         if not (source := operation.args[0]).is_nested:
             return self._ordinary(operation)
         return nested_over(self._memory.unbacked(Layout.of(source.values()), operation.index), source)
+
+    def _flash_attention(self, operation: Operation) -> Any:
+        if notice := self._notices.stand_ins.get(operation.argument("version")):
+            self._notices.note(notice)
+        return self._ordinary(operation)
 
     def _marked(self, operation: Operation, mask: Tensor) -> Any:
         return self._shaped_by_values(_like(operation, torch.ops.aten.nonzero.default, mask))

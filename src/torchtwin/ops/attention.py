@@ -7,16 +7,26 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from torchtwin.ops.calls import Call, TensorSpec
+from torchtwin.ops.calls import Argument, Call, TensorSpec
 from torchtwin.ops.dtypes import item_bytes
-from torchtwin.ops.entries import Equivalent, Family, Operator
-from torchtwin.ops.kernels import AttentionKernel, Cuda, KernelShape, unit_for
+from torchtwin.ops.entries import (
+    UNPRICED,
+    Equivalent,
+    Family,
+    Operator,
+    Traffic,
+    each_once,
+    geometry,
+    total_bytes,
+)
+from torchtwin.ops.kernels import Access, AttentionKernel, Cuda, KernelShape, StreamingKernel, unit_for
 from torchtwin.ops.questions import moved_bytes
 from torchtwin.ops.steering import Control, extent, operand
 
 _QUERY_OFFSETS = ("cum_seq_q", "cu_seqlens_q")
 _KEY_OFFSETS = ("cum_seq_k", "cu_seqlens_k")
 _KEYS_USED = ("seqused_k", "seqlen_k")
+_OPS_OF_A_SOFTMAX = 6
 
 
 class Attention(NamedTuple):
@@ -36,6 +46,17 @@ class Attention(NamedTuple):
     window: int = 0
     """The most keys that a query looks at. 0 for all of them."""
     uncounted_flops: int = 0
+    score_ops: float = 0.0
+    """Arithmetic on each score beside the softmax, such as a soft cap's."""
+
+    @property
+    def reach(self) -> tuple[int, bool]:
+        """How many keys a query walks, and whether a causal mask then spares about half of them."""
+        if not 0 < self.window < self.keys:
+            return self.keys, self.causal
+        # A window is cut short at the start of a sequence, and at its end too unless it is causal.
+        cut = self.window**2 // (self.keys * (2 if self.causal else 4)) * self.queries // self.keys
+        return max(self.window - cut, 1), False
 
     @property
     def flops(self) -> int:
@@ -86,33 +107,49 @@ class RaggedAttention(NamedTuple):
 def attention_kernel(
     shape: Attention, backend: str, moved: float, rates: Mapping[str, float]
 ) -> AttentionKernel:
-    """`backend` is "flash", "efficient" or "cudnn". The slowdowns are assumed, not measured."""
+    """`backend` is "flash", "efficient", "cudnn" or "flex". The slowdowns are assumed, not measured."""
     rate, tensor_cores = unit_for(shape.dtype, rates, tf32=True)
     if shape.dtype == "float32" and tensor_cores:
         rate /= 3  # Three TF32 GEMMs make one that is exact in float32.
-    slides = 0 < shape.window < shape.keys // (1 + shape.causal)
+    keys, causal = shape.reach
+    slowdown = {"efficient": 1.6, "flex": _flex_slowdown(rate, shape.backward)}.get(backend, 1)
+    score_work = 1 + shape.masked + 1.5 * (shape.dropout > 0) + shape.score_ops / _OPS_OF_A_SOFTMAX
     return AttentionKernel(
         shape.batch,
         shape.heads,
         max(min(shape.kv_heads, shape.heads), 1),
         shape.queries,
-        shape.window if slides else shape.keys,
+        keys,
         shape.flops // (2 * shape.batch * shape.heads * shape.queries * shape.keys),
         rate,
         tensor_cores,
         # Backward adds up the query's gradient in float32, and converts it in a kernel of its own.
         moved * (1.5 if shape.backward else 1),
-        shape.causal and not slides,
-        native=backend == "cudnn",
-        score_work=(1 + shape.masked + 1.5 * (shape.dropout > 0)) * (2.5 if shape.backward else 1),
-        slowdown=(1.6 if backend == "efficient" else 1) * (1.1 if shape.backward else 1),
+        causal,
+        native=backend in ("cudnn", "flex"),
+        score_work=score_work * (2.5 if shape.backward else 1),
+        slowdown=slowdown * (1.1 if shape.backward else 1),
         launches=3 if shape.backward else 1,
     )
 
 
+def _flex_slowdown(rate: float, backward: bool) -> float:
+    """Of Triton's kernel against the chip's best: on Ampere, on Hopper and on Blackwell."""
+    if rate <= 2048:
+        return 1 / (0.85 if backward else 0.9)
+    return 1 / 0.7 if rate <= 4096 else 2.1
+
+
+def is_native(call: Call) -> bool:
+    """cuDNN and FlashAttention 3 are written for the chip."""
+    return "cudnn" in call.name or call.name.startswith("flash_attn_3") or call.integer("version") == 3
+
+
 def _named_backend(call: Call, shape: Attention) -> str:
-    if "cudnn" in call.name or call.name.startswith("flash_attn_3"):  # Both are written for the chip.
+    if is_native(call):
         return "cudnn"
+    if call.name.startswith("torchtwin::flex"):
+        return "flex"
     # PyTorch's flash kernel takes neither a mask nor float32.
     return "efficient" if "efficient" in call.name or shape.masked or item_bytes(shape.dtype) > 2 else "flash"
 
@@ -129,21 +166,22 @@ def _attention(call: Call, heads_first: bool = True) -> Attention | RaggedAttent
     is_packed = (offsets is not None and offsets.numel > 1) or (not heads_first and len(query.shape) == 3)
     batch, heads, queries = _sizes(shapes[0], heads_first and not is_packed)
     pages, kv_heads, keys = _sizes(shapes[1], heads_first and not is_packed)
-    dropout = call.argument("dropout_p")
+    dropout, second_query = call.argument("dropout_p"), call.tensor("qv")
     shape = Attention(
         batch=batch,
         heads=heads,
         kv_heads=kv_heads,
         queries=queries,
         keys=keys,
-        head_size=shapes[0][-1],
+        head_size=shapes[0][-1] + (shapes[2][-1] if second_query else 0),
         value_size=shapes[2][-1],
         dtype=query.dtype,
         causal=bool(call.integer("is_causal", "custom_mask_type")),
         masked=call.tensor("attn_mask", "attn_bias", "bias") is not None,
         dropout=max(dropout, 0) if isinstance(dropout, int | float) else 0,
-        backward="backward" in call.name,
+        backward="backward" in call.name or call.name.endswith("bwd"),
         window=_window(call),
+        score_ops=min(max(call.integer("score_ops"), 0), 1000),
     )
     if query.parts:
         lengths = [[part[-2] for part in spec.parts if len(part) > 1] for spec in (query, key)]
@@ -189,7 +227,9 @@ def _packed(call: Call, shape: Attention, offsets: TensorSpec | None) -> RaggedA
         lengths(*_QUERY_OFFSETS) if offsets else [shape.queries] * len(call.lengths_in(*_KEYS_USED) or ())
     )
     is_cached = call.tensor(*_KEYS_USED) is not None
-    keys = (call.lengths_in(*_KEYS_USED) or ()) if is_cached else lengths(*_KEY_OFFSETS)
+    new = spec.shape[1] if (spec := call.tensor("new_key")) and len(spec.shape) == 4 else 0
+    cached = [length + new for length in call.lengths_in(*_KEYS_USED) or ()]
+    keys = cached if is_cached else lengths(*_KEY_OFFSETS) if call.tensor(*_KEY_OFFSETS) else queries
     if known := _of_lengths(shape, queries, keys):
         return known
     longest_query = max(call.integer("max_q", "max_seqlen_q"), 0) or total
@@ -216,6 +256,50 @@ def _flex(call: Call) -> Attention | RaggedAttention | None:
     return _ragged(
         shape, queries, shape.queries, queries * min(max(sizes[-1], 0), shape.keys), queries * shape.keys
     )
+
+
+def _block_sparse(call: Call) -> Attention | RaggedAttention | None:
+    """It walks the blocks that the mask leaves, and works the mask out only in those that are partly left."""
+    shape, counts = _attention(call), call.tensor("partial_blocks")
+    if not isinstance(shape, Attention) or counts is None or not counts.numel:
+        return shape
+    queries, block = shape.batch * shape.queries, max(call.integer("block_keys"), 0)
+    partial_blocks, full_blocks = (call.lengths_in(name) for name in ("partial_blocks", "full_blocks"))
+    if not partial_blocks or (call.tensor("full_blocks") and not full_blocks):
+        return _ragged(shape, queries, shape.queries, queries * min(block, shape.keys), queries * shape.keys)
+    blocks = max(partial_blocks[0] + (full_blocks or (0,))[0], 0)
+    masking = min(max(call.integer("mask_ops") * partial_blocks[0] / max(blocks, 1), 0), 1000)
+    # The last block of keys may be short.
+    pairs = queries * shape.keys * blocks // (counts.numel * max(-(-shape.keys // max(block, 1)), 1))
+    return _ragged(shape._replace(score_ops=shape.score_ops + masking), queries, shape.queries, pairs, pairs)
+
+
+def _keys_in_use(call: Call) -> Traffic:
+    """A decoding step reads only a part of its KV cache: what is filled, in its window, and left by its mask."""
+    moved, shape, key = each_once(call), geometry(call), call.tensor("key")
+    if not isinstance(shape, RaggedAttention) or shape.typical.backward or key is None or not key.numel:
+        return moved
+    one = shape.typical
+    rows = shape.queries / one.queries * min(one.reach[0] + one.queries, one.keys * one.queries)
+    unread = 1 - min(rows * one.kv_heads * key.shape[-1] / key.numel, 1)
+    is_cache = call.tensor(*_KEYS_USED) or one.queries < one.keys
+    cache = total_bytes([key, *call.tensors("value")]) if is_cache else 0
+    return moved._replace(read=moved.read - int(unread * cache))
+
+
+def _dense_stand_in(call: Call) -> tuple[str, dict[str, Argument]]:
+    """The arguments of the functions in `equivalents.ragged`."""
+    if not isinstance(shape := geometry(call), Attention | RaggedAttention):
+        return "", {}
+    one = shape if isinstance(shape, Attention) else shape.typical
+    queries = one.batch * one.queries if isinstance(shape, Attention) else shape.queries
+    keys, causal = one.reach
+    if causal and (one.queries != keys or queries % max(keys, 1)):
+        keys, causal = keys - min(one.queries, keys) // 2, False
+    is_flex = "flex" in call.name
+    sizes = {"keys": max(keys, 1), "causal": causal, "native": is_native(call), "heads_first": is_flex}
+    backward = "grad|grad_out|grad_out_ query key value out dq dk dv"
+    return backward if one.backward else "query key value", dict(sizes)
 
 
 def _packed_sequences(call: Call) -> Iterator[Control]:
@@ -252,23 +336,91 @@ _PACKABLE = replace(
     _ATTENTION, controls=_packed_sequences, lengths=(*_QUERY_OFFSETS, *_KEY_OFFSETS, *_KEYS_USED)
 )
 _PACKABLE.define("_cudnn_attention_forward _cudnn_attention_backward")
-_POSITIONS_FIRST = replace(_PACKABLE, geometry=partial(_attention, heads_first=False))
-_POSITIONS_FIRST.define("""_flash_attention_forward _flash_attention_backward
-    _flash_attention_forward_no_dropout_inplace _efficient_attention_forward _efficient_attention_backward""")
+_DENSE = "this device's dense fused attention, over as many pairs of a query and a key"
+_FORWARD = replace(
+    _PACKABLE,
+    geometry=partial(_attention, heads_first=False),
+    traffic=_keys_in_use,
+    equivalent=Equivalent("ragged.attend", _DENSE, arguments=_dense_stand_in),
+)
+_BACKWARD = replace(
+    _FORWARD, equivalent=Equivalent("ragged.attend_backward", _DENSE, arguments=_dense_stand_in)
+)
+_FORWARD.define(
+    "_flash_attention_forward _flash_attention_forward_no_dropout_inplace _efficient_attention_forward"
+)
+_BACKWARD.define("_flash_attention_backward _efficient_attention_backward")
 
 # torch.nn.attention.varlen
 _VARLEN = "cum_seq_q cum_seq_k max_q max_k is_causal"
 _VARLEN_FORWARD = f"query key value {_VARLEN} scale window_size enable_gqa seqused_k"
-_POSITIONS_FIRST.define("torch_attn::_varlen_attn", _VARLEN_FORWARD)
-_POSITIONS_FIRST.define("torch_attn::_varlen_attn_out", f"out {_VARLEN_FORWARD}")
-_POSITIONS_FIRST.define(
-    "torch_attn::_varlen_attn_backward",
-    f"grad_out query key value out lse {_VARLEN} rng_state scale window_size",
+_FORWARD.define("torch_attn::_varlen_attn", _VARLEN_FORWARD)
+_FORWARD.define("torch_attn::_varlen_attn_out", f"out {_VARLEN_FORWARD}")
+_BACKWARD.define(
+    "torch_attn::_varlen_attn_backward", f"grad query key value out lse {_VARLEN} rng_state scale window_size"
 )
 
-# The flash-attn package's own operators.
-_GRADIENTS, _PACKED = "dout query key value out lse dq dk dv", "cu_seqlens_q cu_seqlens_k max_q max_k"
-_POSITIONS_FIRST.define("_flash_attn_forward", "query key value dropout_p scale is_causal")
-_POSITIONS_FIRST.define("_flash_attn_backward", f"{_GRADIENTS} dropout_p scale is_causal")
-_POSITIONS_FIRST.define("_flash_attn_varlen_forward", f"query key value {_PACKED} dropout_p scale is_causal")
-_POSITIONS_FIRST.define("_flash_attn_varlen_backward", f"{_GRADIENTS} {_PACKED} dropout_p scale is_causal")
+# The operators of FlashAttention 2 and 3, and of their stand-ins on the fake device.
+_SAVED, _PACKED = "grad query key value out lse", "cu_seqlens_q cu_seqlens_k max_q max_k"
+_MASK = "is_causal window_size_left window_size_right"
+_TWO, _LENGTHS = f"dropout_p scale {_MASK}", "seqused_q seqused_k max_q max_k"
+for _like, _name, _inputs in (
+    (_FORWARD, "forward", "query key value"),
+    (_BACKWARD, "backward", f"{_SAVED} dq dk dv"),
+    (_FORWARD, "varlen_forward", f"query key value {_PACKED}"),
+    (_BACKWARD, "varlen_backward", f"{_SAVED} dq dk dv {_PACKED}"),
+):
+    _like.define(f"flash_attn::_flash_attn_{_name}", f"{_inputs} {_TWO}")
+    _like.define(f"_flash_attn_{_name}", f"{_inputs} {_TWO}", equivalent=None)  # in a fork's namespace
+_FORWARD.define(
+    "flash_attn_3::fwd flash_attn_3::_flash_attn_forward",
+    f"query key value new_key new_value qv out cu_seqlens_q cu_seqlens_k new_offsets {_LENGTHS} pages batch_index "
+    f"left_padding cos sin rotary_lengths q_descale k_descale v_descale scale {_MASK}",
+)
+_BACKWARD.define("flash_attn_3::bwd", f"{_SAVED} dq dk dv cu_seqlens_q cu_seqlens_k {_LENGTHS} scale {_MASK}")
+_BACKWARD.define(
+    "flash_attn_3::_flash_attn_backward",
+    f"{_SAVED} cu_seqlens_q cu_seqlens_k {_LENGTHS} dq dk dv scale {_MASK}",
+)
+_OURS = f"cu_seqlens_q cu_seqlens_k seqused_k max_q max_k dropout_p {_MASK} score_ops version"
+_FORWARD.define("torchtwin::flash_attention", f"query key value {_OURS} new_key new_value qv")
+_BACKWARD.define("torchtwin::flash_attention_backward", f"{_SAVED} dq dk dv {_OURS}")
+for _name in ("rotary", "rotary_in_place"):
+    Operator(Family.ELEMENTWISE, instructions=6).define(
+        f"torchtwin::{_name}",
+        "x cos sin",
+        equivalent=Equivalent(
+            "ragged.rotary", "aten::neg", arguments=lambda c: ("x", {"in_place": bool(c.writes)})
+        ),
+    )
+
+# Compiled flex_attention.
+_BLOCKS = "partial_blocks full_blocks block_keys score_ops mask_ops"
+for _like, _name, _inputs in ((_FORWARD, "", "query key value"), (_BACKWARD, "_backward", _SAVED)):
+    _like.define(
+        f"torchtwin::flex_attention{_name}",
+        f"{_inputs} {_BLOCKS}",
+        geometry=_block_sparse,
+        controls=None,
+        lengths=("partial_blocks", "full_blocks"),
+        summed=True,
+    )
+
+
+def _pairs_tried(call: Call, moved: Traffic) -> list[StreamingKernel]:
+    pairs = math.prod(call.integers("shape") or ()) * call.integer("block")
+    instructions = min(max(call.integer("mask_ops"), 0), 1000) + 1
+    return [StreamingKernel(Access.CONTIGUOUS, min(max(pairs, 1), 2**60), *moved, instructions, walks=0)]
+
+
+UNPRICED.define(
+    "torchtwin::block_mask",
+    "like shape block mask_ops",
+    family=Family.REDUCTION,
+    kernels=_pairs_tried,
+    equivalent=Equivalent(
+        "ragged.block_mask",
+        "a comparison for each pair of a query and a key",
+        arguments=lambda call: ("like", {"shape": call.integers("shape"), "block": call.integer("block")}),
+    ),
+)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol
 
-from torchtwin.ops.calls import Call, TensorSpec, tensors_in
+from torchtwin.ops.calls import Argument, Call, TensorSpec, tensors_in
 from torchtwin.ops.kernels import Access, Cuda, KernelShape, StreamingKernel
 from torchtwin.ops.schemas import declare, overloads
 from torchtwin.ops.steering import ControlRule
@@ -90,6 +90,9 @@ class Equivalent(NamedTuple):
     runs_as: str
     home: Literal["cpu", "cuda", "rocm", "gpu", "fbgemm"] | None = None
     """Where the operator itself runs. None: wherever it does not fail."""
+    arguments: Callable[[Call], tuple[str, dict[str, Argument]]] | None = None
+    """For a function that serves several operators: the names of the arguments that it takes in the place of all
+    of them, with "|" between synonyms, and keywords that are worked out from the call."""
 
 
 def total_bytes(specs: list[TensorSpec]) -> int:
@@ -157,6 +160,8 @@ class Operator:
     """The arguments that hold lengths or offsets, whose values its geometry needs."""
     only_total: bool = False
     """It needs only the last offset. The others would make every layer's call, and every rank's, a distinct one."""
+    summed: bool = False
+    """It needs only their sum."""
     traffic: Callable[[Call], Traffic] = each_once
     """The least that it must read and write."""
     result_bytes: Callable[[Call], int] = largest_input

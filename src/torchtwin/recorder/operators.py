@@ -122,6 +122,7 @@ class OperatorRecorder:
         found, entry = [], operator_named(call.name)
         for name in entry.lengths:
             if call.tensor(name) and (values := self._integers_in(tensors[operand(call, name)])):
+                values = (sum(values),) if entry.summed else values
                 found.append((call.position(name), values[-1:] if entry.only_total else values))
         return tuple(found)
 

@@ -87,6 +87,10 @@ def _variants(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Vari
     if equivalent and (is_native or not found):
         home = "fbgemm" if equivalent.home == "fbgemm" and not is_native else None
         args, kwargs = found[0][1:] if found else (plain_arguments(call), {})
+        if equivalent.arguments:
+            names, kwargs = equivalent.arguments(call)
+            own = dict(enumerate(plain_arguments(call)))
+            args = [own.get(call.position(*name.split("|"))) for name in names.split()]
         yield Variant(
             stage.function("equivalent", call.name, "", equivalent.function, home), args, kwargs, (), note
         )

@@ -12,7 +12,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from torchtwin.errors import Notice
-from torchtwin.ops import Argument, Atom, Call, Complex, Family, TensorSpec, Unknown, family, map_atoms
+from torchtwin.ops import (
+    Argument,
+    Atom,
+    Call,
+    Complex,
+    Family,
+    TensorSpec,
+    Unknown,
+    family,
+    map_atoms,
+    operator_named,
+)
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.columns import OP_COLUMNS
 from torchtwin.twin.model import Environment, FakeGpu, GpuAnswer, Group, Rank, Step, Twin
@@ -157,7 +168,7 @@ def _call(names: _Names, call: Call) -> Call:
         overload=call.overload if is_public else None,
         args=_with_ordered_bounds(call, args),
         outputs=map_atoms(call.outputs, hidden),
-        lengths=(),
+        lengths=call.lengths if operator_named(call.name).summed else (),
         inside=tuple(_call(names, each) for each in call.inside),
     )
 
