@@ -40,6 +40,14 @@ class Patches(ExitStack):
         self._restore_later(owner, name)
         replace(owner, name, wrap)
 
+    def wrap_everywhere(self, module: object, name: str, wrap: Callable[[Any], Function]) -> None:
+        """As `wrap`, and also in the modules that have already imported it by its name."""
+        original = getattr(module, name)
+        self.wrap(module, name, wrap)
+        for other in list(sys.modules.values()):
+            if isinstance(other, ModuleType) and vars(other).get(name) is original:
+                self.set(other, name, getattr(module, name))
+
     def set_variables(self, variables: dict[str, str]) -> None:
         for name, value in variables.items():
             if name in os.environ:
@@ -50,7 +58,9 @@ class Patches(ExitStack):
 
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
         """Call `patch` with a module that is slow to import: now if it is loaded, and else once it is."""
-        if name in sys.modules:
+        if getattr(spec := getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            _after_loading(spec, lambda: patch(sys.modules[name]) if name in sys.modules else None)
+        elif name in sys.modules:
             patch(sys.modules[name])
         else:
             finder = _Finder(name, patch)
@@ -67,6 +77,19 @@ class Patches(ExitStack):
 
 def returning(value: object) -> Function:
     return lambda *args, **kwargs: value
+
+
+def _after_loading(spec: Any, then: Callable[[], object]) -> None:
+    """For a module that is half loaded, such as the one whose `import torch` has started us."""
+    base: Any = type(spec)
+
+    def set_attribute(spec: Any, name: str, value: object) -> None:
+        base.__setattr__(spec, name, value)
+        if name == "_initializing" and not value:
+            spec.__class__ = base
+            then()
+
+    spec.__class__ = type(base.__name__, (base,), {"__setattr__": set_attribute})
 
 
 class _Finder:

@@ -15,6 +15,7 @@ import torch
 from torchtwin.errors import Notice
 from torchtwin.fake_cuda.notices import Notices
 from torchtwin.fake_cuda.placement import index_of, knowledge_of
+from torchtwin.fake_cuda.weights.headers import REMOTE, header_for, without_values
 from torchtwin.patches import Function, Patches
 
 _PLACEHOLDER = b"torchtwin: a fake run has no weights to save."
@@ -48,10 +49,13 @@ class Checkpoints:
                 return save(*args, **kwargs)
             self._last_saved = value
             self._note_unsaved()
+            content = _PLACEHOLDER
+            if save.__name__ == "save_file":  # Its header is all that a fake run needs to load it again.
+                content = header_for(value, args[2] if args[2:] else kwargs.get("metadata"))
             if hasattr(file, "write"):
-                file.write(_PLACEHOLDER)
+                file.write(content)
             elif not self._is_real(os.fsdecode(file)):
-                Path(file).write_bytes(_PLACEHOLDER)
+                Path(file).write_bytes(content)
             else:
                 self._saved_to.add(os.fspath(file))
             return None
@@ -64,6 +68,8 @@ class Checkpoints:
             is_unwritten = isinstance(f, str | os.PathLike) and os.fspath(f) in self._saved_to
             if self._last_saved is not None and (is_unwritten or _is_placeholder(f)):
                 return self._last_saved
+            if isinstance(f, str | os.PathLike) and os.fspath(f) in REMOTE:
+                return _load_outline(load, f, *args, **kwargs)
             if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f) and kwargs.get("mmap") is None:
                 kwargs["mmap"] = True  # so that weights which are never read take no memory
             return load(f, *args, **kwargs)
@@ -86,6 +92,20 @@ class Checkpoints:
                 "the script saves tensors. They were not written, since they have no values.",
             )
         )
+
+
+def _load_outline(load: Function, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Of a file on the hub, which was fetched without its tensors' data."""
+    device = map_location if isinstance(map_location, str | torch.device) else "cpu"
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return without_values(value.shape, value.dtype).to(device)
+        if isinstance(value, dict):
+            value.update({key: filled(item) for key, item in value.items()})
+        return type(value)(map(filled, value)) if type(value) in (list, tuple) else value
+
+    return filled(load(file, "meta", *args, **kwargs | {"mmap": False}))
 
 
 def _is_placeholder(file: Any) -> bool:

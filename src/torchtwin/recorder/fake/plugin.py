@@ -12,6 +12,7 @@ from torchtwin.fake_cuda.checkpoints import Checkpoints
 from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.fake_cuda.failures import lack_behind
 from torchtwin.fake_cuda.ranks import FakeRank
+from torchtwin.fake_cuda.weights.loaders import load_without_weights
 from torchtwin.patches import Patches
 from torchtwin.recorder.choice import Choice
 from torchtwin.recorder.fake.graphs import record_graphs
@@ -32,7 +33,12 @@ class FakeCapture(Capture):
         self._rank = FakeRank(settings.setup, notices, patches)
         assert plan.view is not None
         view = Paths(str(link.folder), *plan.view)
-        Checkpoints(notices, lambda path: view.is_real(view.name(path))).install(patches)
+
+        def is_real(path: str) -> bool:
+            return view.is_real(view.name(path))
+
+        Checkpoints(notices, is_real).install(patches)
+        load_without_weights(patches, notices, link.folder / "weights", is_real)
         start_only(patches, settings.setup.rank, self._launching)
         patches.when_imported("transformers.generation.utils", partial(_search_to_full_length, patches))
         self._stalls = StallWatch(patches)
