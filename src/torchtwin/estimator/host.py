@@ -5,6 +5,7 @@ import numpy as np
 from torchtwin.estimator.priced_step import unfused_attention
 from torchtwin.ops import FUSED, Call, Family, moved_bytes, operator_of
 from torchtwin.ops.math_attention import math_calls
+from torchtwin.ops.triton import HOST_OPERATORS, is_launch
 from torchtwin.twin import NONE, Floats, HostTimes, Mask, Phase, Program, Step, lifetimes
 
 # As shares of the host's time for an operator: where only the launch is added to the script's recorded
@@ -42,6 +43,8 @@ def _launches(call: Call) -> float:
     entry = operator_of(calls[0])
     if entry.family in (Family.FOREACH, Family.FUSED_OPTIMIZER):
         return 1 + _LISTED_SHARE * len(calls[0].input_tensors)
+    if is_launch(calls[0]):
+        return HOST_OPERATORS
     if shape := unfused_attention(call):
         return len(math_calls(shape))
     return call.integer("kernels", default=1) if call.name == FUSED else len(calls)

@@ -18,6 +18,7 @@ from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.placement import Memory, device_of, plain
 from torchtwin.fake_cuda.tensor_api import answer_for_tensors
 from torchtwin.fake_cuda.transfers import Transfer
+from torchtwin.fake_cuda.triton_api import answer_for_triton
 from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.patches import Patches
 from torchtwin.torch_private.modes import mode_count, pop_mode, push_mode
@@ -73,6 +74,7 @@ class FakeDevice:
                 cast_as_cuda_does(table, patches)
                 offer_flash_attention(table, patches, self.gpus)
                 run_flex_attention(patches)
+                answer_for_triton(patches)
             table.register()
             self._start(Kernels(self.gpus, real_values=self._real_values), patches)
             self._patches = patches.pop_all()

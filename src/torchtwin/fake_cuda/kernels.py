@@ -19,6 +19,7 @@ from torchtwin.torch_private.modes import (
     any_nested,
     in_fake_tensor_mode,
     no_torch_function,
+    opened,
     pop_mode,
     push_mode,
 )
@@ -57,10 +58,11 @@ class Kernels(TorchDispatchMode):
             return NotImplemented
         if not isinstance(func, OpOverload):
             raise Unsupported(f"{func.name()} needs torch.compile, which the fake device does not run.")
-        if (key := kernel_to_look_inside(func) or _OPENED.get(func)) is not None and not any_nested(args):
+        key = kernel_to_look_inside(func) or _OPENED.get(func)
+        if inner := kernel_of(func, key) if key is not None and not any_nested(args) else opened(func, args):
             push_mode(self)
             try:
-                return kernel_of(func, key)(*args, **kwargs)
+                return inner(*args, **kwargs)
             finally:
                 pop_mode()
         with no_torch_function():

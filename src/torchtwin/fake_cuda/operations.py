@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtwin.ops.triton import NAMESPACE, OVERLOAD
 from torchtwin.torch_private.operators import schema_of
 
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
@@ -39,9 +40,13 @@ def traits_of(operator: Any) -> Traits:
     outs = tuple(at for at, each in arguments if each.is_out)
     ignores_first = name in _OVERWRITES or name.endswith("_like") or name.startswith("new_")
     is_view = operator.is_view or (torch.Tag.inplace_view in operator.tags and name not in _RESIZES)
+    does_its_own_work = namespace in _BOOKKEEPING or (namespace, schema.overload_name) == (
+        NAMESPACE,
+        OVERLOAD,
+    )
     return Traits(
         name,
-        is_view or name in _UNDECLARED_VIEWS or namespace in _BOOKKEEPING or name.startswith("sym_"),
+        is_view or name in _UNDECLARED_VIEWS or does_its_own_work or name.startswith("sym_"),
         tuple(each.name for _, each in arguments),
         written,
         outs + ((0,) if ignores_first else ()),

@@ -38,6 +38,8 @@ class Family(StrEnum):
     GATHER = "gather"
     SCATTER = "scatter"
     COPY = "copy"
+    TRITON = "triton"
+    """A Triton kernel that multiplies no tiles."""
     CUSTOM = "custom"
     """It has no entry, but is known by the operators that it called."""
     OTHER = "other"

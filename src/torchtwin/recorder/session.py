@@ -13,9 +13,11 @@ from torchtwin.agent.plugin import rank_and_world
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import gpu_in_use
 from torchtwin.ops import flops
+from torchtwin.patches import Patches
 from torchtwin.recorder.observations import Observation, StepMode, measuring_schedule
 from torchtwin.recorder.operators import OperatorRecorder
 from torchtwin.recorder.tape import Tape
+from torchtwin.recorder.triton import watch_launches
 from torchtwin.recorder.twin_maker import Findings, make_twin
 from torchtwin.torch_private import profiler
 from torchtwin.twin import Twin
@@ -59,6 +61,7 @@ class Session:
         self._profiler: profiler.Profiler | None = None
         self._unusual: tuple[Observation, Tape] | None = None
         self._measured = 0
+        self._launches = Patches()
         self._unwatch_profilers = profiler.watch_other_profilers(self._give_way)
 
     @property
@@ -91,6 +94,9 @@ class Session:
             self.findings.script_was_profiling |= self._profiler is None and profiler.is_running()
             if mode is StepMode.TIME and not self._measured:
                 self.findings.timed_under_cupti = Session.cupti_is_attached
+        self._launches.close()
+        if mode in (StepMode.RECORD, StepMode.FOLLOW, StepMode.PROFILE):
+            watch_launches(self._launches, with_work=mode is not StepMode.PROFILE)
         self._current = Observation(mode, self.findings.gpu)
 
     def resume(self) -> None:
@@ -109,6 +115,7 @@ class Session:
         )
         self._stop_profiler()
         self._unwatch_profilers()
+        self._launches.close()
         self._current = None
         if self._unusual and not self.recorded:  # the script was too short to show another
             self.findings.observations.append(self._unusual[0])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchtwin.ops import Argument, Call, Complex, Handle, Symbol, TensorSpec, Unknown
+from torchtwin.ops.triton import is_launch
 from torchtwin.replayer.permitted import refusal
 from torchtwin.replayer.runtime.operators import find
 from torchtwin.replayer.script import CAN_PIN, DEVICE
@@ -45,6 +46,8 @@ def bindings(call: Call, *, has_host: bool = True) -> list[Binding]:
     """
     if not call.arguments_known:
         raise CannotReplay("the trace has no shapes; record it with record_shapes=True")
+    if is_launch(call):
+        raise CannotReplay("it is a Triton kernel whose work could not be derived")
     scored: list[tuple[int, int, int, Any]] = []
     for operator in _overloads(call):
         parameters = schema_of(operator).arguments

@@ -24,6 +24,8 @@ include_key, key_named = _C._dispatch_tls_set_dispatch_key_included, _C._parse_d
 higher_order_keys = (torch._ops, "_compute_keyset")
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+openers: list[Callable[[Any, tuple[Any, ...]], Callable[..., Any] | None]] = []
+"""Each may give the code to run in the place of a call, so that modes see what is inside it."""
 
 
 class OperatorMode(TorchDispatchMode):
@@ -61,7 +63,17 @@ class OperatorMode(TorchDispatchMode):
         if (key := kernel_to_look_inside(func)) is not None and not any_nested(args):
             with self:
                 return func._op_dk(key, *args, **kwargs)
+        if inner := opened(func, args):
+            with self:
+                return inner(*args, **kwargs)
         return self._handler(func, args, kwargs)
+
+
+def opened(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+    for opener in openers:
+        if inner := opener(operator, args):
+            return inner
+    return None
 
 
 def any_nested(args: tuple[Any, ...]) -> bool:

@@ -27,7 +27,7 @@ _FAMILIES = {
         Family.SORT,
         Family.POOLING,
     ),
-    "teal": (Family.ELEMENTWISE, Family.FILL, Family.FOREACH, Family.FUSED_OPTIMIZER),
+    "teal": (Family.ELEMENTWISE, Family.FILL, Family.FOREACH, Family.FUSED_OPTIMIZER, Family.TRITON),
     "yellow": (Family.GATHER, Family.SCATTER, Family.COPY),
     "orange": (Family.COMMUNICATION,),
     "pink": (Family.SYNCHRONIZATION,),

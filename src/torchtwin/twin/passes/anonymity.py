@@ -24,6 +24,7 @@ from torchtwin.ops import (
     map_atoms,
     operator_named,
 )
+from torchtwin.ops.triton import NAMESPACE, is_launch
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.columns import OP_COLUMNS
 from torchtwin.twin.model import Environment, FakeGpu, GpuAnswer, Group, Rank, Step, Twin
@@ -141,7 +142,7 @@ def _program(names: _Names, program: Program) -> Program:
 
 
 def _call(names: _Names, call: Call) -> Call:
-    is_public = bool(_PUBLIC.fullmatch(call.name))
+    is_public = bool(_PUBLIC.fullmatch(call.name)) or is_launch(call)
     keeps_floats = is_public and _SHAPED_BY_FLOATS.match(call.name)
 
     def blurred(atom: Atom) -> Atom:
@@ -164,7 +165,7 @@ def _call(names: _Names, call: Call) -> Call:
         args[position : position + 1] = map_atoms((args[position],), _power_of_two)
     return replace(
         call,
-        name=names.operator(call.name),
+        name=names.of(f"{NAMESPACE}::kernel", call.name) if is_launch(call) else names.operator(call.name),
         overload=call.overload if is_public else None,
         args=_with_ordered_bounds(call, args),
         outputs=map_atoms(call.outputs, hidden),
