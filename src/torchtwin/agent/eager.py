@@ -1,4 +1,4 @@
-"""Keeping `torch.compile` switched off while we record, so that a job is seen as its eager operators."""
+"""Keeping `torch.compile` switched off, where a job must be seen as its eager operators."""
 
 import sys
 from collections.abc import Callable
@@ -9,9 +9,16 @@ import torch
 
 from torchtwin.patches import Undo, replace
 
+_forcing: list[ExitStack] = []
+
+
+def is_forced_eager() -> bool:
+    return bool(_forcing)
+
 
 def force_eager() -> Undo:
-    stack = ExitStack()
+    _forcing.append(stack := ExitStack())
+    stack.callback(_forcing.remove, stack)
 
     def switch_off() -> None:
         # The call itself sets the stance; its `__exit__` restores the one before.

@@ -30,8 +30,9 @@ from torchtwin.agent.models import Models, class_name
 from torchtwin.agent.rollouts import Rollouts
 from torchtwin.agent.rounds import PATIENCE, Rounds
 from torchtwin.agent.sources import owner_of
-from torchtwin.patches import replace
-from torchtwin.torch_private.autograd import in_backward, is_tracing
+from torchtwin.patches import Patches, replace
+from torchtwin.torch_private.autograd import hide_from_compiler, in_backward, is_tracing
+from torchtwin.torch_private.compiler.frames import is_compiling, stay_out_of_graphs
 from torchtwin.torch_private.modes import no_modes
 
 Change = Literal["training", "cycle", "evaluation", "phase"]
@@ -114,8 +115,11 @@ class StepFinder:
         self._watch_all_until = _STEPS_WATCHING_ALL
         self._in_graph: Callable[[Callable[[], object]], None] | None = None
         self._graphs = 0
+        compiler = Patches()
+        stay_out_of_graphs(compiler, self._modules.calling)
         self._undos = [
             self._modules.close,
+            compiler.close,
             torch_hooks.watch_new_optimizers(self._rounds.created),
             torch_hooks.OptimizerSteps(self._backward, self._optimizers_stepped, self._update_skipped).undo,
             replace(torch.distributions.Distribution, "__init__", self._watch_sampling),
@@ -276,7 +280,7 @@ class StepFinder:
 
     def _watch_sampling(self, initialise: Any) -> Any:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and not self.training and self._modules.outermost is None:
+            if not is_compiling() and not self.training and self._modules.outermost is None:
                 self._rollouts.samples |= self._model_trains and not torch.is_grad_enabled()
             return initialise(*args, **kwargs)
 
@@ -286,7 +290,7 @@ class StepFinder:
         """Where gradients are turned off for the first time, a model that is new to us may be called."""
 
         def watched(*args: Any) -> Any:
-            if not torch.compiler.is_compiling() and self._modules.outermost is None and self.process != -1:
+            if not is_compiling() and self._modules.outermost is None and self.process != -1:
                 frame = sys._getframe(1)
                 frame = frame.f_back if frame.f_code.co_name == "decorate_context" and frame.f_back else frame
                 if (site := (id(frame.f_code), frame.f_lasti)) not in self._sites:
@@ -308,7 +312,7 @@ class StepFinder:
 
         def watched(*args: Any) -> None:
             leave(*args)
-            if torch.compiler.is_compiling() or not self._evaluations or self._step or self._rounds.so_far:
+            if is_compiling() or not self._evaluations or self._step or self._rounds.so_far:
                 return
             if torch.is_grad_enabled() and self._iteration and self._iteration.keys() <= self._evaluations:
                 self._iteration, self._shapes = Counter(), []
@@ -395,6 +399,9 @@ class StepFinder:
         if self._modules.watches_all and completed >= self._watch_all_until:
             self._modules.watch_chosen()
         return self._listener.boundary(self.last) if self.process == os.getpid() else None
+
+
+hide_from_compiler(StepFinder._module_called)
 
 
 def running_code_mentions(words: re.Pattern[bytes]) -> bool:

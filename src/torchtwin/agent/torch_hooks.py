@@ -9,13 +9,13 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchtwin.patches import Undo, replace
-from torchtwin.torch_private.autograd import in_backward
+from torchtwin.torch_private.autograd import hide_from_compiler, in_backward
+from torchtwin.torch_private.compiler.frames import is_compiling
 
 
 def in_cuda_graph() -> bool:
@@ -83,6 +83,19 @@ class ModuleCalls:
         self.watches_all = False
         while self._undos:
             self._undos.pop()()
+
+    def calling(self, module: Module, graph: Callable[..., Any]) -> Callable[..., Any]:
+        """A compiled graph that was traced through a module stands for a call of it."""
+        reference = weakref.ref(module)
+
+        def watched(*args: Any) -> Any:
+            is_watched = self.watches_all or (self._undos and id(reference()) in self.chosen)
+            if not is_watched or self.outermost is not None or (traced := reference()) is None:
+                return graph(*args)
+            inputs = [each for each in args if not isinstance(each, torch.nn.Parameter)]
+            return self._run(traced, lambda *_: graph(*args), inputs, {})
+
+        return watched
 
     def _watch_one(self, module: Module) -> Undo:
         """Through the slot of `Module.compile`, which is neither copied nor pickled. It keeps nothing alive."""
@@ -183,7 +196,7 @@ class OptimizerSteps:
         """Optimizers that step inside the backward pass are reported after it: it resets thread state."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._active and not in_backward():
+            if self._active and not in_backward() and not is_compiling():
                 self._backward()
             result = run(*args, **kwargs)
             if self._active and self._nested and not self._depth and not in_backward():
@@ -201,3 +214,7 @@ class OptimizerSteps:
             return result
 
         return watched
+
+
+for _hook in (OptimizerSteps._before, OptimizerSteps._after):
+    hide_from_compiler(_hook)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchtwin.estimator.priced_step import unfused_attention
-from torchtwin.ops import FUSED, Call, Family, moved_bytes, operator_of
+from torchtwin.ops import FUSED, Call, Family, kernel_count, moved_bytes, operator_of
 from torchtwin.ops.math_attention import math_calls
 from torchtwin.ops.triton import HOST_OPERATORS, is_launch
 from torchtwin.twin import NONE, Floats, HostTimes, Mask, Phase, Program, Step, lifetimes
@@ -47,6 +47,8 @@ def _launches(call: Call) -> float:
         return HOST_OPERATORS
     if shape := unfused_attention(call):
         return len(math_calls(shape))
+    if call.loops:
+        return kernel_count(call)
     return call.integer("kernels", default=1) if call.name == FUSED else len(calls)
 
 

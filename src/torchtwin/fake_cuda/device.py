@@ -62,7 +62,8 @@ class FakeDevice:
             raise TorchtwinError("a fake device is already in place in this process.")
         # It builds tables of PyTorch's functions when it is imported, which every optimizer does.
         importlib.import_module("torch._dynamo")
-        with Patches() as patches:
+        with Patches() as undoing:
+            patches = undoing.enter_context(Patches())  # Some are made later, when a module is imported.
             patches.set(Gpus, "installed", self.gpus)
             patches.set(Memory, "in_use", True)
             answer_for_tensors(patches, self.gpus)
@@ -75,9 +76,10 @@ class FakeDevice:
                 offer_flash_attention(table, patches, self.gpus)
                 run_flex_attention(patches)
                 answer_for_triton(patches)
+                _answer_for_compilers(patches, self.gpus)
             table.register()
             self._start(Kernels(self.gpus, real_values=self._real_values), patches)
-            self._patches = patches.pop_all()
+            self._patches = undoing.pop_all()
 
     def undo(self) -> None:
         self._patches.close()
@@ -121,3 +123,16 @@ class FakeDevice:
         patches.wrap(threading.Thread, "_bootstrap_inner", covering)
         enter()
         patches.callback(leave)
+
+
+def _answer_for_compilers(patches: Patches, gpus: Gpus) -> None:
+    """They are slow to import, and so are our answers to them."""
+    from torchtwin.fake_cuda.tracing import answer_for_tracing
+
+    def answer(_: object) -> None:
+        from torchtwin.fake_cuda.inductor import answer_for_inductor
+
+        answer_for_inductor(patches)
+
+    answer_for_tracing(patches, gpus)
+    patches.when_imported("torch._inductor.compile_fx", answer)

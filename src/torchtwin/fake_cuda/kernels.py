@@ -14,6 +14,7 @@ from torchtwin.fake_cuda.operations import Operation, traits_of
 from torchtwin.fake_cuda.placement import index_of, is_pinned, own_block
 from torchtwin.fake_cuda.shape_only import ShapeOnlyKernels
 from torchtwin.fake_cuda.transfers import transfers_in
+from torchtwin.torch_private.autograd import hide_from_compiler
 from torchtwin.torch_private.modes import (
     TorchDispatchMode,
     any_nested,
@@ -36,6 +37,10 @@ class Kernels(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __init__(self, gpus: Gpus, *, real_values: bool) -> None:
         super().__init__()
@@ -104,6 +109,9 @@ class Kernels(TorchDispatchMode):
                     "host and device tensors meet in one operator, which fails on a real GPU.",
                 )
             )
+
+
+hide_from_compiler(Kernels.__torch_dispatch__)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.library import Library, fallthrough_kernel
 from torchtwin.fake_cuda.operations import tensors_in
 from torchtwin.fake_cuda.placement import index_of
 from torchtwin.patches import Patches
+from torchtwin.torch_private.autograd import hide_from_compiler
 from torchtwin.torch_private.modes import higher_order_keys, include_key, key_named, no_torch_function
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -71,6 +72,9 @@ def _kernel(
             for override in chain:
                 call = partial(override, call)
         return call(*args, **kwargs)
+
+
+hide_from_compiler(_kernel)
 
 
 @cache

@@ -5,6 +5,7 @@ script, and guessing them would send it down another path. Host tensors are comp
 large enough to be a model's weights.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,7 +32,9 @@ from torchtwin.fake_cuda.placement import (
     plain,
 )
 from torchtwin.fake_cuda.shapes import Made, Outline, outline_of
-from torchtwin.ops import Wait, operator_named
+from torchtwin.ops import Loop, Wait, loaded_operands, operator_named, plain_loops
+from torchtwin.replayer.runtime.loops import EXACT, Kernel
+from torchtwin.torch_private.compiler.marks import LAUNCHES
 from torchtwin.torch_private.failures import lacks_meta_kernel
 from torchtwin.torch_private.tensors import nested_over
 
@@ -55,6 +58,7 @@ class ShapeOnlyKernels:
             "allclose": self._compare,
             "index": self._index,
             "flash_attention": self._flash_attention,
+            "generated_kernel": self._generated,
             "_transformer_encoder_layer_fwd": self._encoder_layer,
             # Gradients are taken to be finite, so the flag that a GradScaler reads stays clear.
             "_amp_foreach_non_finite_check_and_unscale_": lambda operation: None,
@@ -185,6 +189,19 @@ class ShapeOnlyKernels:
             positions += self._marked(operation, index).unbind(1) if is_mask(index) else [index]
         return self._ordinary(_like(operation, operation.operator, source, positions))
 
+    def _generated(self, operation: Operation) -> None:
+        """Its loops are run if they are small, and all that they read is known."""
+        operands, loops = operation.tensors, LAUNCHES[operation.args[2]].loops
+        loaded = (operands[at] for at in loaded_operands(loops) if at < len(operands))
+        knowledge, written = max(map(_usable, loaded), default=Knowledge.EXACT), operation.written()
+        if knowledge is not Knowledge.NONE and _are_small(loops, written):
+            Kernel(plain_loops(loops)).run([plain(tensor).detach() for tensor in operands])
+        else:
+            knowledge = Knowledge.NONE
+        for tensor in written:
+            is_partial = not fills_its_storage(tensor) and not _is_small(tensor)
+            own_block(tensor).knowledge = max(knowledge, knowledge_of(tensor)) if is_partial else knowledge
+
     def _encoder_layer(self, operation: Operation) -> Any:
         """The meta device has no nested tensors, and running a whole layer on zeros would be slow."""
         if not (source := operation.args[0]).is_nested:
@@ -242,6 +259,12 @@ def _is_small(tensor: Tensor | Layout) -> bool:
     is_real = tensor.dtype.is_floating_point or tensor.dtype.is_complex
     count = tensor.numel() if isinstance(tensor, Tensor) else torch.Size(tensor.shape).numel()
     return count <= (_MOST_FLOATS if is_real else guesses.MOST_INTEGERS)
+
+
+def _are_small(loops: tuple[Loop, ...], written: list[Tensor]) -> bool:
+    is_exact = all(each.operation in EXACT for loop in loops for each in loop.body)
+    elements = max(math.prod(loop.sizes) for loop in loops)
+    return is_exact and elements <= guesses.MOST_INTEGERS and all(map(_is_small, written))
 
 
 def _is_building_a_module() -> bool:

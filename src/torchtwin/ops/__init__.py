@@ -19,6 +19,8 @@ from torchtwin.ops.calls import (
     CollectiveKind,
     Complex,
     Handle,
+    Instruction,
+    Loop,
     Replaced,
     Symbol,
     TensorSpec,
@@ -44,6 +46,7 @@ from torchtwin.ops.entries import (
     operator_of,
 )
 from torchtwin.ops.gemms import Gemm, Gemms, gemm_kernel
+from torchtwin.ops.generated import GENERATED, TEMPLATE, kernel_count, loaded_operands, plain_loops
 from torchtwin.ops.kernels import Cuda, Tf32
 from torchtwin.ops.libraries import LOOKUP, LOOKUP_BACKWARD, multiplies_nothing
 from torchtwin.ops.linalg import Solver, is_modelled

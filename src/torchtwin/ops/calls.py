@@ -144,6 +144,25 @@ class Collective(Struct, frozen=True, omit_defaults=True):
         return max(self.input_bytes, self.output_bytes)
 
 
+class Instruction(Struct, frozen=True, array_like=True):
+    """What a loop does for one element. docs/file-format.md lists the operations."""
+
+    operation: str
+    operands: tuple[int, ...] = ()
+    """Earlier instructions of the loop."""
+    constants: tuple[bool | int | float | str, ...] = ()
+
+
+class Loop(Struct, frozen=True, array_like=True):
+    """A loop nest that a compiler generated. Those of one kernel are fused."""
+
+    kernel: int
+    sizes: tuple[int, ...]
+    reduced: int
+    """How many of the last sizes a reduction runs over."""
+    body: tuple[Instruction, ...]
+
+
 class Call(Struct, frozen=True, omit_defaults=True, dict=True):
     name: str
     """With its namespace and without its overload: "aten::add"."""
@@ -162,6 +181,8 @@ class Call(Struct, frozen=True, omit_defaults=True, dict=True):
     """For each tensor that holds the lengths or offsets of packed sequences: its position in `args`, and those."""
     inside: tuple["Call", ...] = ()
     """What an operator with no entry was seen to call, if that was all of its work."""
+    loops: tuple[Loop, ...] = ()
+    """The work of a kernel that `torch.compile` generated."""
 
     @property
     def base_name(self) -> str:

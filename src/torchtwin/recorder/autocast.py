@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from torchtwin.agent.eager import force_eager
 from torchtwin.fake_cuda import overrides
 from torchtwin.fake_cuda.autocast import POLICIES, is_cast
 from torchtwin.fake_cuda.operations import tensors_in
@@ -20,6 +21,7 @@ from torchtwin.patches import Function, Patches, Undo
 from torchtwin.recorder.tape import CastMark, Tape
 from torchtwin.torch_private import amp
 from torchtwin.torch_private.autograd import current_node, next_sequence_number, sequence_number
+from torchtwin.torch_private.compiler.frames import is_compiling
 from torchtwin.torch_private.modes import no_torch_function
 from torchtwin.torch_private.tensors import has_storage
 from torchtwin.twin import NONE, Autocast, Cache, Cast
@@ -153,15 +155,13 @@ class IdleAutocast:
             self._wanted[wanted] = _LOWER.get(wanted.fast_dtype, Cast.NOTHING)
             if self._recorders and not self._is_in_use:
                 self._step_in()
+            if not self._is_in_use:  # The casts can be put into operators, but not into generated kernels.
+                self._patches.callback(force_eager())
             self._is_in_use = True
 
     def _watch_enter(self, enter: Function) -> Function:
         def watched(block: Any) -> Any:
-            if (
-                not torch.compiler.is_compiling()
-                and self._is_in_use
-                and not amp.restores_autocast(sys._getframe(1))
-            ):
+            if not is_compiling() and self._is_in_use and not amp.restores_autocast(sys._getframe(1)):
                 self._enter(block)
             return enter(block)
 
@@ -177,11 +177,7 @@ class IdleAutocast:
 
     def _watch_exit(self, leave: Function) -> Function:
         def watched(block: Any, *args: Any) -> Any:
-            if (
-                not torch.compiler.is_compiling()
-                and (blocks := self._thread.blocks)
-                and blocks[-1][0] is block
-            ):
+            if not is_compiling() and (blocks := self._thread.blocks) and blocks[-1][0] is block:
                 blocks.pop()
                 self._thread.block = self._thread.block if blocks else None
             return leave(block, *args)

@@ -1,6 +1,5 @@
 """Recording a block of code in this process, for scripts and notebooks that want control."""
 
-from torchtwin.agent.eager import force_eager
 from torchtwin.agent.steps import Boundary, Change, StepFinder
 from torchtwin.errors import TorchtwinError
 from torchtwin.recorder.autocast import IdleAutocast
@@ -8,6 +7,7 @@ from torchtwin.recorder.choice import Choice, StepChooser
 from torchtwin.recorder.loading import watch_loading
 from torchtwin.recorder.memory_watch import MemoryWatch
 from torchtwin.recorder.session import Session
+from torchtwin.torch_private.compiler.marks import mark_compiled_code
 
 
 class BlockCapture:
@@ -19,7 +19,7 @@ class BlockCapture:
     def __init__(self, skip: int | None, steps: int, step_on: str | None) -> None:
         self._lenient, self._steps, self._manual = skip is None, steps, False
         self._pinned = skip is not None or step_on not in (None, "optimizer")
-        self._restore_compile, self._unwatch_loading = force_eager(), watch_loading()
+        self._unmark, self._unwatch_loading = mark_compiled_code(), watch_loading()
         self._finder, self._autocast = StepFinder(self, skip, step_on), IdleAutocast()
         self._memory = MemoryWatch(
             self._finder, lambda skip: Session(skip, 1, lambda: self._finder.optimizers)
@@ -58,7 +58,7 @@ class BlockCapture:
         self._memory.close()
         self._choosers[-1].close()
         self._finder.close()
-        self._restore_compile()
+        self._unmark()
         self._unwatch_loading()
         self._autocast.close()
 

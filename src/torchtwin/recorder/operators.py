@@ -22,11 +22,13 @@ from torchtwin.patches import Undo, replace
 from torchtwin.recorder.arguments import describe_call, describe_results, device_name, signature_of
 from torchtwin.recorder.autocast import IdleAutocast
 from torchtwin.recorder.collectives import CollectiveRecorder
+from torchtwin.recorder.compiled import generated_call
 from torchtwin.recorder.inside import can_be_watched, run_watched
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.summarise import has_values
 from torchtwin.recorder.writer import TapeWriter
 from torchtwin.torch_private.autograd import current_node, in_backward
+from torchtwin.torch_private.compiler.marks import KERNEL, is_allocating
 from torchtwin.torch_private.modes import OperatorMode, mode_count, no_modes
 from torchtwin.torch_private.operators import NOT_WORK, OpOverload
 from torchtwin.torch_private.sdpa import backend_setting
@@ -104,16 +106,21 @@ class OperatorRecorder:
         elapsed_us = (time.perf_counter() - started) * 1e6
 
         call, made = describe_results(operator, call, result)
+        if operator is KERNEL:
+            call = generated_call(call)
         if lengths or inside:
             call = structs.replace(call, lengths=lengths, inside=inside)
         entry = writer.add(call, inputs, writer.written(made, call.output_tensors))
         entry.summaries, entry.elapsed_us = summaries or None, elapsed_us
-        entry.dispatched_as = (call.name, call.overload or "")
+        if not is_allocating():
+            entry.dispatched_as = (signature_of(operator).name, call.overload or "")
         entry.cast = IdleAutocast.installed.mark(call, tensors) if IdleAutocast.installed else None
         return result
 
     def _looks_inside(self, operator: Any, call: Call, tensors: list[torch.Tensor]) -> bool:
-        is_unknown = operator_named(call.name).opaque and isinstance(operator, OpOverload)
+        is_unknown = (
+            operator_named(call.name).opaque and isinstance(operator, OpOverload) and operator is not KERNEL
+        )
         # Another mode, such as the fake device or the script's own, must still see the operator itself.
         return is_unknown and not mode_count() and can_be_watched(tensors)
 

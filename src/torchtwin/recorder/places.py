@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from torchtwin.agent.eager import is_forced_eager
 from torchtwin.agent.models import class_name
 from torchtwin.agent.sources import owner_of
+from torchtwin.recorder.compiled import COMPILED, module_scopes, source_of
 from torchtwin.recorder.tape import Place
 from torchtwin.torch_private.autograd import (
     autograd_role,
@@ -22,10 +24,10 @@ from torchtwin.torch_private.autograd import (
     next_sequence_number,
     sequence_number,
 )
+from torchtwin.torch_private.compiler.marks import Marks, in_cuda_graph, marks_in
 from torchtwin.twin import Interned, Phase, Scope, Source
 
 _MODULE_CALL = Module._wrapped_call_impl.__code__
-_COMPILED = Scope("compiled", "torch.compile")
 
 
 class _Stack(NamedTuple):
@@ -34,6 +36,9 @@ class _Stack(NamedTuple):
     source: Source | None = None
     depths: dict[str, int] = {}  # noqa: RUF012
     """How much of the nesting lies outside the innermost frame of each `autograd_role`."""
+    marks: Marks | None = None
+    """Of the compiled graph that is running."""
+    is_graphed: bool = False
 
     def outside(self, kind: str) -> tuple[Scope, ...]:
         return self.nesting[: self.depths.get(kind)]
@@ -53,7 +58,7 @@ class Places:
         self._callers: dict[Scope, tuple[Scope, ...]] = {}
         """What each module last ran inside, in a forward pass."""
         self._threads = Interned([threading.get_ident()])
-        self._streams = Interned([0])
+        self._streams, self._graphs = Interned([0]), Interned[int]()
         self._known: dict[Place, Place] = {}
 
     def enter_label(self, name: str) -> None:
@@ -81,6 +86,11 @@ class Places:
             source = source if nesting or "recompute" in stack.depths else made_at.source or source
             if torch.is_grad_enabled():  # What is recomputed may get a backward pass of its own.
                 self._note_node(_Stack((*origin, *inside), source))
+        if marks := stack.marks:
+            traced = marks.origins[marks.at]
+            graph = Scope("cuda_graph", f"graph {self._graphs.number(marks.number)}")
+            scopes += (*[graph] * stack.is_graphed, COMPILED, *module_scopes(traced, scopes))
+            source = source_of(traced) or source
         if stream is None and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream()
         thread = self._threads.number(threading.get_ident())
@@ -151,13 +161,18 @@ class Places:
         entered: list[Module | str | None] = []
         own: FrameType | None = None
         library: FrameType | None = None
+        marks, is_graphed = None, False
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             code = frame.f_code
             if code is _MODULE_CALL:
                 entered.append(frame.f_locals["self"])
             elif code.co_name == "compile_wrapper" and owner_of(code.co_filename) == "torch":
-                entered.append(None)
+                entered += [None] * is_forced_eager()
+            elif found := marks_in(frame):
+                marks = marks or found
+            elif in_cuda_graph(frame):
+                is_graphed = True
             elif own is None and (owner := owner_of(code.co_filename)) != "torch":
                 own, library = (frame, library) if owner == "user" else (None, library or frame)
             if role := autograd_role(frame):
@@ -169,11 +184,17 @@ class Places:
             if isinstance(module, str):
                 depths[module] = len(scopes)
                 continue
-            scope = _COMPILED if module is None else self._scope_of(module, scopes)
+            scope = COMPILED if module is None else self._scope_of(module, scopes)
             if scope not in scopes:
                 scopes.append(scope)
         line = own or library
-        return _Stack(tuple(scopes), line and Source(line.f_code.co_filename, line.f_lineno or 0), depths)
+        return _Stack(
+            tuple(scopes),
+            line and Source(line.f_code.co_filename, line.f_lineno or 0),
+            depths,
+            marks,
+            is_graphed,
+        )
 
     def _scope_of(self, module: Module, around: list[Scope]) -> Scope:
         if id(module) not in self._modules:

@@ -5,7 +5,6 @@ import time
 
 import torch
 
-from torchtwin.agent.eager import force_eager
 from torchtwin.agent.link import Link, flush_open_files
 from torchtwin.agent.plan import Plan
 from torchtwin.agent.plugin import Plugin, rank_and_world
@@ -18,6 +17,7 @@ from torchtwin.recorder.memory_watch import MemoryWatch
 from torchtwin.recorder.protocol import CaptureSettings, Outcome, PaceSettings, Start, Status
 from torchtwin.recorder.session import Session
 from torchtwin.replayer.probes.pacer import Pacer
+from torchtwin.torch_private.compiler.marks import mark_compiled_code
 from torchtwin.twin import file
 
 _STATUS_EVERY_S = 2
@@ -28,7 +28,7 @@ class Capture(Plugin):
     def __init__(self, link: Link, plan: Plan) -> None:
         super().__init__(link, plan)
         self.settings = settings = link.read("settings", CaptureSettings)
-        self._restore_compile = force_eager()
+        self._unmark = mark_compiled_code()
         self._unwatch_loading, self._autocast = watch_loading(), IdleAutocast()
         self._pinned = bool(
             settings.start or plan.skip is not None or plan.step_on not in (None, "optimizer")
@@ -112,7 +112,7 @@ class Capture(Plugin):
         if not self.settings.keep_running and not self._has_peers():
             self.link.send_last("stopping", outcome)
         self.steps.close()
-        self._restore_compile()
+        self._unmark()
         self._unwatch_loading()
         self._autocast.close()
         flush_open_files()
@@ -131,7 +131,7 @@ class Verify(Capture):
         super().__init__(link, plan)
         self._pace, self._pacer = link.read("settings", PaceSettings), list[Pacer]()
         if not self._pace.eager:
-            self._restore_compile()
+            self._autocast.close()  # It would keep the script from compiling.
 
     def boundary(self, step: Boundary) -> None:
         if self._pacer:

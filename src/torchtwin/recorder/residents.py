@@ -23,6 +23,7 @@ from torchtwin.agent.torch_hooks import tensors_in
 from torchtwin.patches import Function, Patches
 from torchtwin.recorder.tape import Storage, Tape
 from torchtwin.replayer.probes.memory import dense_parts
+from torchtwin.torch_private.compiler.frames import before_compiling, is_compiling
 from torchtwin.torch_private.modes import (
     no_modes,
     no_torch_function,
@@ -61,6 +62,9 @@ class Placements(TorchFunctionMode):
             self._calls_left = _MOST_CALLS
             push_function_mode(self)
             os.register_at_fork(after_in_child=self.stop)
+            before_compiling(
+                self._patches, self.stop
+            )  # It would be traced, and its going would undo the graph.
 
     def stop(self) -> None:
         self._calls_left = 0
@@ -76,7 +80,7 @@ class Placements(TorchFunctionMode):
 
     def _watch_fetch(self, fetch: Function) -> Function:
         def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and _is_plain(tensor):
+            if not is_compiling() and _is_plain(tensor):
                 self._sides.setdefault(tensor.untyped_storage(), Side.HOST)
             return fetch(tensor, *args, **kwargs)
 
@@ -84,7 +88,7 @@ class Placements(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._calls_left and not torch.compiler.is_compiling():
+        if self._calls_left and not is_compiling():
             self._calls_left -= 1
             with no_torch_function():
                 self._note(getattr(func, "__name__", ""), args, kwargs or {}, result)

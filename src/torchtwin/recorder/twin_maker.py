@@ -182,7 +182,7 @@ def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[Notic
     if findings.shapes_vary():
         advice = "Replay takes a typical one, or --step N." if len(steps) > 1 else "--steps N records more."
         notes.append(Notice("shapes-vary", f"Shapes vary from step to step. {advice}"))
-    if any(scope.kind == "compiled" for step in steps for scope in step.program.scopes):
+    if any(step.program.was_left_eager for step in steps):
         notes.append(
             Notice(
                 "recorded-eagerly",

@@ -27,6 +27,7 @@ from {RUNTIME_PACKAGE} import values
 from {RUNTIME_PACKAGE}.command import Program, main
 from {RUNTIME_PACKAGE}.equivalents import equivalent
 from {RUNTIME_PACKAGE}.layouts import alias
+from {RUNTIME_PACKAGE}.loops import generated
 from {RUNTIME_PACKAGE}.operators import operator
 from {RUNTIME_PACKAGE}.workspace import placeholder'''
 

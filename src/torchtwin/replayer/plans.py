@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from torchtwin.ops import Call, Control, TensorSpec, controls, is_view, operator_of
+from torchtwin.ops import Call, Control, TensorSpec, controls, is_view, operator_of, plain_loops
 from torchtwin.replayer import crashes
 from torchtwin.replayer.binding import CannotReplay, bindings, plain_arguments
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.permitted import is_built_in
+from torchtwin.replayer.runtime import loops
 from torchtwin.replayer.runtime.equivalents import is_home
 from torchtwin.replayer.stage import Stage
 from torchtwin.torch_private.operators import schema_of
@@ -61,6 +62,11 @@ def describe(call: Call) -> str:
 def _variants(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Variant]:
     if options.leaves_out(call.name):
         raise CannotReplay("--without names it")
+    if call.loops:
+        guessed = sorted({each.operation for loop in call.loops for each in loop.body} - loops.EXACT)
+        note = f"runs with a sum for {', '.join(guessed)}" if guessed else None
+        yield Variant(stage.kernel(plain_loops(call.loops)), plain_arguments(call), {}, (), note)
+        return
     equivalent = operator_of(call).equivalent if call.arguments_known and not call.is_in_place else None
     if options.torch_only and not equivalent and not is_built_in(call.name):
         raise CannotReplay("it is not one of PyTorch's own operators")

@@ -21,6 +21,7 @@ from torchtwin.replayer.coordination import Coordination
 from torchtwin.replayer.nans import clear_nan, has_nan
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.plans import Plan, Variant, describe, plan_call
+from torchtwin.replayer.runtime import loops
 from torchtwin.replayer.script import Expression, Script, Statement, Targets, Variable
 from torchtwin.replayer.stage import Stage
 from torchtwin.replayer.tensors import Tensors
@@ -69,6 +70,9 @@ class _Rehearsal:
         crashes.now_running()
         self._coordination.finish(len(self._program) - 1)
         self._tensors.finish()
+        if loops.FAILURES:
+            text = f"{len(loops.FAILURES)} generated kernels would not compile, and run unfused"
+            self._script.warnings.append(Notice("not-compiled", f"{text}: {first_line(loops.FAILURES[0])}"))
         if self._not_finite:
             names = ", ".join(sorted(self._not_finite)[:5])
             self._script.warnings.append(

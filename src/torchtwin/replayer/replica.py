@@ -42,7 +42,8 @@ class Replica:
         )
 
     def code(self, suffix: str = "") -> Code:
-        program, compiled = self._program, self._options.compile
+        program = self._program
+        compiled = self._options.compile and not any(call.loops for call in program.calls)
         return write_code(self.script, program, self._lives, self._units, compile=compiled, suffix=suffix)
 
     def benchmark(self, network: Any = None) -> Benchmark:

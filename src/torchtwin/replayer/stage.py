@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtwin.replayer.runtime import equivalents, layouts, operators, values, workspace
+from torchtwin.replayer.runtime import equivalents, layouts, loops, operators, values, workspace
 from torchtwin.replayer.runtime.workspace import Workspace
 from torchtwin.replayer.script import WORKSPACE, Expression, Name, Script, Variable
 
@@ -15,6 +15,7 @@ RUNTIME: dict[str, Any] = {
     "values": values,
     "alias": layouts.alias,
     "operator": operators.operator,
+    "generated": loops.generated,
     "equivalent": equivalents.equivalent,
     "placeholder": workspace.placeholder,
 }
@@ -47,6 +48,13 @@ class Stage:
             self._names[short] = self.evaluate(self.script.functions[short])
             self._function_names[key] = short
         return self._function_names[key]
+
+    def kernel(self, nests: tuple[Any, ...]) -> str:
+        """The name under which the script calls a generated kernel."""
+        name = f"kernel_{len(self.script.functions)}"
+        self.script.functions[name] = Expression("generated", (nests,))
+        self._names[name] = loops.generated(nests)
+        return name
 
     def evaluate(self, value: Any) -> Any:
         if isinstance(value, Variable):

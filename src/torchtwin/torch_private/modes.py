@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from torchtwin.patches import replace
+from torchtwin.torch_private.autograd import hide_from_compiler
 from torchtwin.torch_private.operators import kernel_to_look_inside
 
 _C: Any = torch._C
@@ -35,7 +36,11 @@ class OperatorMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled while we record, and importing dynamo takes seconds
+        return False  # Importing Dynamo takes seconds. `hide_from_compiler` does the same without it.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()
@@ -74,6 +79,9 @@ def opened(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
         if inner := opener(operator, args):
             return inner
     return None
+
+
+hide_from_compiler(OperatorMode.__torch_dispatch__)
 
 
 def any_nested(args: tuple[Any, ...]) -> bool:

@@ -18,7 +18,7 @@ from torchtwin.twin.validation import OverLimitError, check_parts, check_twin, r
 from torchtwin.version import __version__
 
 SIGNATURE = b"\x89TWIN\r\n\x1a"
-VERSION = 1
+VERSION = 2
 
 _HEADER = struct.Struct("<8sI")
 _SKIPPABLE_FRAME = struct.Struct("<4sI")

@@ -168,6 +168,13 @@ class Program:
         """Asked once for each distinct call."""
         return np.array(list(map(question, self.calls)) or [False])[self.table.column("call")]
 
+    @property
+    def was_left_eager(self) -> bool:
+        """Whether it has code under `torch.compile` that was recorded as its eager operators."""
+        return any(scope.kind == "compiled" for scope in self.scopes) and not any(
+            call.loops for call in self.calls
+        )
+
     def counted_calls(self) -> list[tuple[Call, int]]:
         """Each call that runs, and how often."""
         return [

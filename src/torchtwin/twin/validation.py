@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from torchtwin.errors import InputError, TorchtwinError
-from torchtwin.ops import Call, Handle, TensorSpec, item_bytes, tensors_in
+from torchtwin.ops import GENERATED, Call, Handle, TensorSpec, item_bytes, tensors_in
 from torchtwin.ops.calls import MAX_DIMENSIONS
 from torchtwin.twin import limits
 from torchtwin.twin.autocast import Cache, Cast
@@ -137,6 +137,8 @@ def _check_call(call: Call) -> None:
     if call.writes:
         require_at_most(len(call.writes), limits.MAX_WRITTEN_ARGUMENTS, "arguments written by a call")
         require_within(call.writes, 0, len(call.args), "written argument's position")
+    if call.loops or call.name == GENERATED:
+        _check_loops(call)
     if call.name in _TAKES_A_HANDLE:
         require(call.args == (Handle(),), f"a {call.name} lacks its handle")
     elif call.name == "cuda::record_event":
@@ -149,6 +151,26 @@ def _check_call(call: Call) -> None:
         require_within([collective.peer or 0], 0, limits.MAX_RANKS, "collective's peer")
         _check_bytes([collective.input_bytes, collective.output_bytes], "collective")
         _check_bytes(collective.input_splits + collective.output_splits, "collective")
+
+
+def _check_loops(call: Call) -> None:
+    lists = [each for each in call.args if isinstance(each, tuple) and len(tensors_in(each)) == len(each)]
+    is_whole = call.name == GENERATED and call.loops and len(lists) == len(call.args) == 2
+    require(is_whole, "a generated kernel has the wrong form")
+    for loop in call.loops:
+        require_at_most(len(loop.sizes), MAX_DIMENSIONS, "dimensions in a loop")
+        require(
+            min(loop.sizes, default=0) >= 0 and 0 <= loop.reduced <= len(loop.sizes), "a loop has wrong sizes"
+        )
+        require_at_most(math.prod(filter(None, loop.sizes)), 2**63 - 1, "elements in a loop")
+        for at, each in enumerate(loop.body):
+            integers = len(each.constants) if all(type(number) is int for number in each.constants) else None
+            is_sound = all(0 <= operand < at for operand in each.operands)
+            if each.operation == "index":
+                is_sound &= integers == len(loop.sizes) + 1
+            elif each.operation in ("load", "store", "atomic_add"):
+                is_sound &= integers == 1 and int(each.constants[0]) >= 0 and len(each.operands) > 0
+            require(is_sound, "a loop has a wrong instruction")
 
 
 def _check_repeats(program: Program) -> None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from torchtwin.agent.eager import force_eager
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import watch_new_optimizers
 from torchtwin.errors import TorchtwinError
@@ -18,6 +17,8 @@ from torchtwin.patches import Patches
 from torchtwin.recorder.fake.graphs import record_graphs
 from torchtwin.recorder.fake.session import FakeSession
 from torchtwin.recorder.fake.world import Recording, record_ranks
+from torchtwin.torch_private.compiler.frames import stay_out_of_graphs
+from torchtwin.torch_private.compiler.marks import mark_compiled_code
 from torchtwin.twin import Twin
 
 Build = Callable[[], Callable[[], object]]
@@ -53,7 +54,8 @@ def fake_job(setup: RankSetup, gpu: Identity | None = None) -> Iterator[FakeJob]
         torch.random.fork_rng(devices=[]),
     ):
         patches.set_variables(setup.variables())
-        patches.callback(force_eager())
+        patches.callback(mark_compiled_code())
+        stay_out_of_graphs(patches, lambda _, graph: graph)
         job = FakeJob(device, FakeRank(setup, device.gpus.notices, patches))
         patches.callback(watch_new_optimizers(job.optimizers.append))
         record_graphs(device.gpus, job.rank)

@@ -7,6 +7,7 @@ import math
 import re
 from dataclasses import replace as replace_fields
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from torchtwin.ops import (
     Call,
     Complex,
     Family,
+    Instruction,
     TensorSpec,
     Unknown,
     family,
@@ -39,7 +41,7 @@ _NOTE = Notice(
     "The twin is anonymous: names are numbered, and scalar constants and value summaries are blurred.",
 )
 
-_PUBLIC = re.compile(r"(aten|c10d|cuda|prims|quantized|mkldnn|fbgemm|torchtwin)::\w+", re.ASCII)
+_PUBLIC = re.compile(r"(aten|c10d|cuda|prims|quantized|mkldnn|fbgemm|inductor|torchtwin)::\w+", re.ASCII)
 _OPTIONS = (
     "none mean sum prod amax amin min max add multiply tanh floor trunc constant reflect replicate circular "
     "ortho forward backward reduced complete r L U fro nuc left right same valid linear lower higher nearest "
@@ -170,8 +172,16 @@ def _call(names: _Names, call: Call) -> Call:
         args=_with_ordered_bounds(call, args),
         outputs=map_atoms(call.outputs, hidden),
         lengths=call.lengths if operator_named(call.name).summed else (),
+        loops=tuple(replace(loop, body=tuple(map(_instruction, loop.body))) for loop in call.loops),
         inside=tuple(_call(names, each) for each in call.inside),
     )
+
+
+def _instruction(old: Instruction) -> Instruction:
+    if old.operation != "constant" or not old.constants or isinstance(value := old.constants[0], str):
+        return old
+    blurred: Any = _one_digit(value) if isinstance(value, float) else _power_of_two(value)
+    return replace(old, constants=(blurred, *old.constants[1:]))
 
 
 def _value_positions(call: Call) -> list[int]:

@@ -23,11 +23,11 @@ _FUSED_AWAY = Replaced("torchtwin::fused_away", by=())
 
 
 def fuse_compiled(twin: Twin) -> Twin:
-    """A guess at what `torch.compile` makes of the ops between two GEMMs."""
+    """For compiled regions that were recorded as eager ops, a guess at what is made of those between two GEMMs."""
     notes = []
 
     def compiled(step: Step) -> Step:
-        if not any(scope.kind == "compiled" for scope in step.program.scopes):
+        if not step.program.was_left_eager:
             return step
         editor, region = Editor(step), _regions(step.program)
         generated = step.program.of_each_op(lambda call: call.name.startswith("triton_"))

@@ -1,0 +1,1 @@
+"""Dynamo and Inductor."""
