@@ -8,15 +8,12 @@ from torch._inductor import compile_fx, output_code, scheduler
 from torch._inductor.codegen import common
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.fx_passes import pad_mm
-from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.fx.node import map_aggregate
 from torch.utils import _triton
 
-from torchtwin.fake_cuda.placement import Device, believed_device
 from torchtwin.patches import Function, Patches, returning
 from torchtwin.torch_private.compiler.loops import buffers_in
-from torchtwin.torch_private.compiler.marks import mark_kernel
+from torchtwin.torch_private.compiler.marks import as_cuda_graph, mark_kernel
 
 # These choose by timing kernels. Without them, GEMMs and convolutions stay with the libraries.
 _TIMED = ("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel", "cpp_wrapper")
@@ -32,8 +29,9 @@ def answer_for_inductor(patches: Patches) -> None:
         patches.set(module, "has_triton", returning(True))
     patches.set(_triton, "triton_hash_with_backend", returning("fake"))
     patches.wrap(compile_fx, "compile_fx", _untimed)
-    patches.wrap(GraphLowering, "__init__", _on_believed_devices)
     patches.set(pad_mm, "_should_pad", _pays_to_pad)
+    patches.set(torch._C, "_cuda_cudaCachingAllocator_is_enabled", returning(True))
+    patches.set(compile_fx, "cudagraphify", lambda run, *_, **__: as_cuda_graph(run, run))
     patches.set(output_code, "maybe_handle_backward_generation", returning(None))
 
 
@@ -45,18 +43,6 @@ def _untimed(compile_graph: Function) -> Function:
         return compile_graph(*args, config_patches=config_patches, **kwargs)
 
     return compiled
-
-
-def _on_believed_devices(initialise: Function) -> Function:
-    def believed(value: Any) -> Any:
-        return believed_device(value) if type(value) is Device else value
-
-    def initialised(lowering: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
-        for node in gm.graph.nodes:
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), believed)
-        initialise(lowering, gm, *args, **kwargs)
-
-    return initialised
 
 
 def _pays_to_pad(match: Any, left: Any, right: Any, *_: Any, **__: Any) -> bool:

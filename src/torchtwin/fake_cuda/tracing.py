@@ -13,6 +13,8 @@ from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
 from torchtwin.fake_cuda.gpus import Gpus
 from torchtwin.fake_cuda.placement import Device, believed_device
@@ -27,6 +29,8 @@ def answer_for_tracing(patches: Patches, gpus: Gpus) -> None:
 
     patches.wrap(VariableBuilder, "_wrap", tracing_original)
     patches.set(SourcelessBuilder, "create", staticmethod(tracing_original(SourcelessBuilder.create)))
+    for mode in (FunctionalTensorMode, ProxyTorchDispatchMode):
+        patches.wrap(mode, "__torch_dispatch__", _on_believed_devices)
     _answer_for_fake_tensors(patches, gpus)
     _answer_for_interface(patches, gpus)
     _forget_functions()
@@ -40,14 +44,25 @@ def _forget_functions() -> None:
     torch._dynamo.reset_code_caches()
 
 
-def _answer_for_fake_tensors(patches: Patches, gpus: Gpus) -> None:
-    def believed(value: Any) -> Any:
-        return believed_device(value) if type(value) is Device else value
+def _believed(value: Any) -> Any:
+    return believed_device(value) if type(value) is Device else value
 
+
+def _on_believed_devices(dispatch: Function) -> Function:
+    """Or a decomposition would take a cast for a move to another device."""
+
+    def dispatched(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: _believed(value) for name, value in (kwargs or {}).items()}
+        return dispatch(mode, func, types, tuple(map(_believed, args)), named)
+
+    return dispatched
+
+
+def _answer_for_fake_tensors(patches: Patches, gpus: Gpus) -> None:
     new, make_subclass, dispatch = FakeTensor.__new__, Tensor._make_subclass, FakeTensor.__torch_dispatch__
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        return new(*map(believed, args), **{name: believed(value) for name, value in kwargs.items()})
+        return new(*map(_believed, args), **{name: _believed(value) for name, value in kwargs.items()})
 
     def make_with_keys(*args: Any, **kwargs: Any) -> Any:
         if "device_for_backend_keys" in kwargs:

@@ -302,12 +302,12 @@ def _allocate(unseen: Function, device: str, size: Sequence[int], stride: Sequen
 
 
 def _opening_graphs(cudagraphify: Function) -> Function:
-    """A CUDA graph shows nothing when it is replayed, so its code runs in its place while it is watched."""
+    return lambda run, *args, **kwargs: as_cuda_graph(run, cudagraphify(run, *args, **kwargs))
 
-    def graphify(run: Function, *args: Any, **kwargs: Any) -> Function:
-        return partial(_graphed, run, cudagraphify(run, *args, **kwargs))
 
-    return graphify
+def as_cuda_graph(run: Function, replay: Function) -> Function:
+    """A replay shows nothing, so the graph's code runs in its place while it is watched."""
+    return partial(_graphed, run, replay)
 
 
 def _graphed(run: Function, replay: Function, inputs: list[Any]) -> Any:

@@ -1,0 +1,130 @@
+"""`torch.compile` on the fake device: Dynamo's graphs, the partitioner's choices and Inductor's fusion."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torchtwin
+from torchtwin import ops
+from torchtwin.fake_cuda.rank_setup import RankSetup
+from torchtwin.recorder.fake.in_process import fake_job, record_rank
+from torchtwin.twin import Phase, file
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+A100 = "a100-sxm4-80gb"
+ROWS, WIDTH = 8192, 4096
+TENSOR = ROWS * WIDTH * 2
+
+
+def working(twin):
+    program = twin.ranks[0].steps[0].program
+    return [op for op in program if ops.family(op.call) not in ops.IDLE_FAMILIES]
+
+
+def inference(function, *shapes, **options):
+    def build():
+        compiled = torch.compile(function, **options)
+        inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+        return lambda: compiled(*inputs)
+
+    return record_rank(build)
+
+
+def test_a_norm_and_what_follows_it_are_one_kernel_that_moves_each_tensor_once():
+    def block(x, residual, scale):
+        assert x.is_cuda and x.device == torch.device("cuda", 0)
+        return functional.silu(functional.rms_norm(x + residual, [WIDTH], scale))
+
+    (kernel,) = working(inference(block, (ROWS, WIDTH), (ROWS, WIDTH), (WIDTH,), fullgraph=True))
+    assert ops.traffic(kernel.call) == (2 * TENSOR + 2 * WIDTH, TENSOR)
+    assert kernel.call.name == "inductor::kernel" and ops.family(kernel.call) is ops.Family.REDUCTION
+
+
+def test_nothing_is_fused_across_a_graph_break_or_without_inductor():
+    def broken(x):
+        x = x.sin().cos()
+        torch._dynamo.graph_break()
+        return x.exp().tanh()
+
+    assert [ops.moved_bytes(op.call) for op in working(inference(broken, (ROWS, WIDTH)))] == [2 * TENSOR] * 2
+    plain = inference(broken, (ROWS, WIDTH), backend="aot_eager")
+    assert [op.call.base_name for op in working(plain)] == ["sin", "cos", "exp", "tanh"]
+    assert not plain.ranks[0].steps[0].program.was_left_eager
+
+
+def test_dynamic_shapes_are_those_of_the_recorded_step():
+    def build():
+        compiled, rows = torch.compile(lambda x: x.sin()[1:].sum(0), dynamic=True), iter(range(100, 999, 100))
+        return lambda: compiled(torch.empty(next(rows), 1000, device="cuda"))
+
+    assert sum(ops.traffic(op.call).read for op in working(record_rank(build))) == pytest.approx(
+        199 * 4000, 0.02
+    )
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.head = nn.Linear(512, 512, bias=False), nn.Linear(512, 32_768, bias=False)
+
+    def forward(self, x, labels):
+        return functional.cross_entropy(self.head(functional.gelu(self.up(x))), labels)
+
+
+def training(tmp_path, wrap):
+    def build():
+        model = Model().cuda()
+        optimizer, model = torch.optim.SGD(model.parameters()), wrap(model)
+
+        def step():
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(
+                    torch.randn(ROWS, 512, device="cuda"), torch.zeros(ROWS, dtype=torch.long).cuda()
+                )
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    file.save(twin := record_rank(build), path := tmp_path / f"{len(list(tmp_path.iterdir()))}.twin")
+    return twin, torchtwin.show(path), torchtwin.estimate(path, A100)
+
+
+def test_a_compiled_step_does_the_same_products_with_less_memory_time_and_host(tmp_path):
+    _, eager_shown, eager = training(tmp_path, lambda model: model)
+    twin, shown, compiled = training(tmp_path, lambda model: torch.compile(model, mode="reduce-overhead"))
+    assert shown.flops == eager_shown.flops == 2 * ROWS * 512 * (2 * 512 + 3 * 32_768)
+    logits = ROWS * 32_768 * 2  # The backward pass writes their gradient over them.
+    assert logits < compiled.peak_memory_bytes < 1.5 * logits and eager.peak_memory_bytes > 4 * logits
+    assert compiled.kernel_ms < 0.75 * eager.kernel_ms and compiled.host_ms < 0.6 * eager.host_ms
+    assert "fusion-guessed" not in compiled.warning_codes
+    by_module = {row.name: row.flops for row in shown.by_module}
+    assert by_module["Model.head"] == 6 * ROWS * 512 * 32_768
+    program = twin.ranks[0].steps[0].program
+    products = [op for op in working(twin) if op.call.name == "aten::mm"]
+    assert [op.phase for op in products] == [Phase.FORWARD] * 2 + [Phase.BACKWARD] * 3
+    assert all(op.call.input_tensors[0].dtype == "bfloat16" for op in products)
+    assert all("cuda_graph" in [scope.kind for scope in program.scope_chain(op.scope)] for op in products)
+    assert program.sources[products[0].source].file == __file__
+
+
+def mixed(x, rows):
+    padded = functional.pad(x, (1, 2), value=0.5)
+    return (
+        functional.layer_norm(x, [24]).softmax(-1),
+        torch.cat([x.t().reshape(6, 24).relu(), x[rows] * 2], 1).roll(5, 1),
+        padded[:, ::3].argmax(1) + torch.arange(6, device=x.device) // 4,
+        functional.max_pool2d(x[None], 3, 2, 1),
+        torch.zeros_like(x).index_add(0, rows, x.exp()),
+        (x > 0).sum() + x.var(),
+    )
+
+
+def test_the_loops_of_a_kernel_compute_what_its_operators_do():
+    x, rows = torch.randn(6, 24, generator=torch.Generator().manual_seed(0)), torch.tensor([3, 0, 3, 5, 1, 1])
+    with fake_job(RankSetup()):
+        found = [each.tolist() for each in torch.compile(mixed, fullgraph=True)(x.cuda(), rows.cuda())]
+    for ours, theirs in zip(found, mixed(x, rows), strict=True):
+        torch.testing.assert_close(torch.tensor(ours), theirs)
