@@ -24,7 +24,7 @@ from torchtwin.fake_cuda.placement import Knowledge, index_of, own_block, plain
 from torchtwin.ops import operator_named
 from torchtwin.patches import Function, Patches
 from torchtwin.torch_private.flex import BACKWARD, FORWARD, TO_BLOCKS, UNFUSED, joint_tracer, unwatched_engine
-from torchtwin.torch_private.modes import OperatorMode, in_fake_tensor_mode, no_modes, pop_mode, push_mode
+from torchtwin.torch_private.modes import OperatorMode, no_modes, pop_mode, push_mode
 from torchtwin.torch_private.operators import DispatchKey
 
 _INPUTS = "Tensor query, Tensor key, Tensor value"
@@ -186,7 +186,7 @@ def _on_the_host(trace: Function) -> Function:
 
 def _with_autocast(call: Function) -> Function:
     def cast(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        if in_fake_tensor_mode() or not torch.is_autocast_enabled("cuda") or index_of(args[0]) is None:
+        if not torch.is_autocast_enabled("cuda") or index_of(args[0]) is None:
             return call(operator, *args, **kwargs)
         inputs = [each.to(torch.get_autocast_dtype("cuda")) for each in args[:3]]
         with torch.autocast("cuda", enabled=False):

@@ -3,17 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
-from torch._inductor import compile_fx, output_code, scheduler
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import compile_fx, ir, output_code, scheduler
 from torch._inductor.codegen import common
 from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.constant_folding import ConstantFolder
 from torch._inductor.fx_passes import pad_mm
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
 from torch.utils import _triton
 
+from torchtwin.fake_cuda.flex import FUSED
+from torchtwin.fake_cuda.gpus import installed_gpus
+from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.patches import Function, Patches, returning
 from torchtwin.torch_private.compiler.loops import buffers_in
-from torchtwin.torch_private.compiler.marks import as_cuda_graph, mark_kernel
+from torchtwin.torch_private.compiler.marks import as_cuda_graph, mark_kernel, write_call
 
 # These choose by timing kernels. Without them, GEMMs and convolutions stay with the libraries.
 _TIMED = ("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel", "cpp_wrapper")
@@ -29,6 +38,9 @@ def answer_for_inductor(patches: Patches) -> None:
         patches.set(module, "has_triton", returning(True))
     patches.set(_triton, "triton_hash_with_backend", returning("fake"))
     patches.wrap(compile_fx, "compile_fx", _untimed)
+    patches.wrap(GraphLowering, "__init__", _with_fused_flex_attention)
+    patches.wrap(ConstantFolder, "run", _on_the_device)
+    patches.set(ir.UserDefinedTritonKernel, "codegen", _write_launch)
     patches.set(pad_mm, "_should_pad", _pays_to_pad)
     patches.set(torch._C, "_cuda_cudaCachingAllocator_is_enabled", returning(True))
     patches.set(compile_fx, "cudagraphify", lambda run, *_, **__: as_cuda_graph(run, run))
@@ -43,6 +55,82 @@ def _untimed(compile_graph: Function) -> Function:
         return compile_graph(*args, config_patches=config_patches, **kwargs)
 
     return compiled
+
+
+def _on_the_device(fold: Function) -> Function:
+    """Constants are worked out with every mode off, the device's too."""
+
+    def folded(*args: Any, **kwargs: Any) -> Any:
+        with Kernels(installed_gpus(), real_values=False):
+            return fold(*args, **kwargs)
+
+    return folded
+
+
+def _with_fused_flex_attention(initialise: Function) -> Function:
+    def initialised(lowering: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+        for node in [node for node in gm.graph.nodes if node.op == "call_function" and node.target in FUSED]:
+            _inline(gm, node, FUSED[node.target])
+        initialise(lowering, gm, *args, **kwargs)
+
+    return initialised
+
+
+def _inline(gm: Any, node: Any, function: Function) -> None:
+    """Put the operators that a function calls in the place of a node."""
+    inputs = [each for each in node.all_input_nodes if "val" in each.meta]
+
+    def called(*values: Any) -> Any:
+        known = dict(zip(inputs, values, strict=True))
+        args, kwargs = map_arg(
+            (node.args, node.kwargs),
+            lambda each: known[each] if each in known else getattr(gm, str(each.target)),
+        )
+        return function(*args, **kwargs)
+
+    def replace(old: Any, new: Any) -> None:
+        for user in list(old.users) if isinstance(new, tuple | list) else ():
+            replace(user, new[user.args[1]])
+        for user in list(old.users):
+            user.args, user.kwargs = map_arg(
+                (user.args, user.kwargs), lambda each: new if each is old else each
+            )
+        gm.graph.erase_node(old)
+
+    with V.fake_mode:
+        traced = make_fx(called)(*(each.meta["val"] for each in inputs)).graph
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    with gm.graph.inserting_before(node):
+        results = gm.graph.graph_copy(traced, copies)
+    for copy in set(copies.values()) - set(inputs):
+        copy.meta = node.meta | copy.meta
+    replace(node, results)
+
+
+def _write_launch(node: Any, wrapper: Any) -> None:
+    """The script's own Triton kernel is launched as it would be with no compiler."""
+    kernel: Any = kernel_side_table.get_kernel(node.kernel_idx)
+    configs = node.get_kernel_and_metadata()[1]
+    given = {name: node.get_kwargs_value(name) for name in node.ordered_kwargs_for_cpp_kernel}
+    varying = {name: each for name, each in given.items() if isinstance(each, ir.IRNode | sympy.Expr)}
+    fixed = {name: each for name, each in given.items() if name not in varying}
+
+    def launch(grids: list[tuple[int, ...]], **arguments: Any) -> None:
+        def grid(chosen: dict[str, Any]) -> tuple[int, ...]:
+            pairs = zip(configs, grids, strict=False)
+            return next((sizes for each, sizes in pairs if each.kwargs.items() <= chosen.items()), grids[0])
+
+        kernel[grid](**fixed, **arguments)
+
+    def text(value: Any) -> Any:
+        return (
+            value.codegen_reference()
+            if isinstance(value, ir.IRNode)
+            else wrapper.codegen_python_sizevar(value)
+        )
+
+    grids = "".join(f"({', '.join(text(sympy.sympify(size)) for size in grid)},), " for grid in node.grid)
+    write_call(launch, [f"[{grids}]", *(f"{name}={text(each)}" for name, each in varying.items())])
 
 
 def _pays_to_pad(match: Any, left: Any, right: Any, *_: Any, **__: Any) -> bool:

@@ -78,6 +78,7 @@ class Marks:
     origins: list[Origin] = field(default_factory=lambda: [Origin()])
     at: int = 0
     kernels: list[Kernel] = field(default_factory=list)
+    functions: list[Function] = field(default_factory=list)
     waiting: list[Any] = field(default_factory=list)
     """While code is generated, the scheduler's nodes that are in no kernel yet."""
     _launches: dict[tuple[int, tuple[int, ...]], int] = field(default_factory=dict)
@@ -161,6 +162,14 @@ def _write(line: str) -> None:
     V.graph.wrapper_code.writeline(line)
 
 
+def write_call(function: Function, arguments: Sequence[str]) -> None:
+    """Have the wrapper call a function of ours."""
+    marks = _marks()
+    assert marks is not None
+    _write(f"{_NAME}.functions[{len(marks.functions)}]({', '.join(arguments)})")
+    marks.functions.append(function)
+
+
 def _noting_nodes(enter: Function) -> Function:
     def entered(scheduler: Any, node: Any) -> None:
         if (marks := _marks()) and not node.is_extern():
@@ -186,7 +195,7 @@ def _marking_kernel(generate: Function) -> Function:
     return generated
 
 
-def mark_kernel(call_args: Sequence[Any], write_call: Callable[[], None]) -> None:
+def mark_kernel(call_args: Sequence[Any], write_launch: Callable[[], None]) -> None:
     """Write a kernel's call between marks. It holds the nodes that have been generated since the last."""
     from torch._inductor.virtualized import V
 
@@ -204,14 +213,14 @@ def mark_kernel(call_args: Sequence[Any], write_call: Callable[[], None]) -> Non
 
     nodes = [pair for pair in marks.waiting if is_inside(*pair)] if marks else []
     if not marks or not nodes:
-        return write_call()
+        return write_launch()
     marks.waiting = [pair for pair in marks.waiting if pair not in nodes]
     kernel, inputs, outputs = _kernel_of(nodes, argument_for, call_args)
     precomputed = graph.sizevars.inv_precomputed_replacements
     sizes = "".join(f"{wrapper.codegen_python_sizevar(precomputed.get(s, s))}, " for s in kernel.symbols)
     _mark_origin(marks, [node for _, node in nodes])
     _write(f"{_NAME}.begin()")
-    write_call()
+    write_launch()
     _write(f"{_NAME}.end({len(marks.kernels)}, [{', '.join(inputs)}], [{', '.join(outputs)}], ({sizes}))")
     return marks.kernels.append(kernel)
 
