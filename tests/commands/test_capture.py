@@ -136,19 +136,26 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
     assert not list(tmp_path.glob("*twin*"))
 
 
-def test_a_compiled_job_is_recorded_as_its_eager_operators(cli, tmp_path):
+def test_a_compiled_job_keeps_its_kernels_and_they_are_compiled_again(cli, tmp_path):
     loop = """
-    graphs = []
-    model = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    for _ in range(200):
-        train_step()
-    assert graphs, "it must be compiled again once the capture is over"
+    model, x = torch.nn.Linear(256, 256), torch.randn(512, 256)
+
+    @torch.compile(fullgraph=True)
+    def predict(x):
+        return (model(x).sin() * x).cos().sum(1)
+
+    with torch.no_grad():
+        for _ in range(200):
+            predict(x)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1, "watching must not compile it again"
     """
     twin = tmp_path / "job.twin"
-    result = cli.json("capture", "-o", twin, "--keep-running", "--", *script(tmp_path, TRAINING, loop))
-    assert any("torch.compile" in warning for warning in result["warnings"])
-    assert op_counts(twin)["aten::addmm"] == 2
-    assert "would not compile" not in str(replayed_whole(twin, compile=True).warnings)
+    result = cli.json("capture", "-o", twin, "--keep-running", "--", *script(tmp_path, "import torch", loop))
+    assert not {"recorded-eagerly", "untypical-step", "slowed-by-view"} & {*result["warning_codes"]}
+    assert op_counts(twin) == {"aten::addmm": 1, "aten::empty_strided": 2, "inductor::kernel": 1}
+    replayed = replayed_whole(twin)
+    assert not replayed.substituted and "not-compiled" not in replayed.warning_codes
+    assert "generated(" in (torchtwin.generate(twin, tmp_path / "out").output / "benchmark.py").read_text()
 
 
 def test_custom_operators_replay_once_they_are_imported(cli, tmp_path):

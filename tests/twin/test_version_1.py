@@ -187,5 +187,5 @@ def test_what_cannot_be_read_of_a_later_release_asks_for_an_upgrade(writer, mess
 
 
 def test_a_later_version_asks_for_an_upgrade():
-    with pytest.raises(TorchtwinError, match=r"version 2 .*Upgrade"):
-        file.decode(file.SIGNATURE + struct.pack("<I", 2) + b"whatever comes", "it")
+    with pytest.raises(TorchtwinError, match=r"version 3 .*Upgrade"):
+        file.decode(file.SIGNATURE + struct.pack("<I", 3) + b"whatever comes", "it")

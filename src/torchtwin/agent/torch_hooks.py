@@ -54,7 +54,9 @@ class ModuleCalls:
         self.chosen = weakref.WeakValueDictionary[int, Module]()
         """By identity: those that `watch_chosen` watches."""
         self._undos: list[Undo] = []
-        self.watches_all = False
+        self._traced = weakref.WeakValueDictionary[int, Module]()
+        """Those inside compiled graphs. Touching one would have its graph compiled again."""
+        self.watches_all = self._is_open = False
         self.watch_all()
 
     @property
@@ -77,19 +79,22 @@ class ModuleCalls:
 
     def watch_chosen(self) -> None:
         self.close()
-        self._undos = list(map(self._watch_one, list(self.chosen.values())))
+        self._undos = [
+            self._watch_one(each) for each in list(self.chosen.values()) if id(each) not in self._traced
+        ]
+        self._is_open = True
 
     def close(self) -> None:
-        self.watches_all = False
+        self.watches_all = self._is_open = False
         while self._undos:
             self._undos.pop()()
 
     def calling(self, module: Module, graph: Callable[..., Any]) -> Callable[..., Any]:
         """A compiled graph that was traced through a module stands for a call of it."""
-        reference = weakref.ref(module)
+        reference, self._traced[id(module)] = weakref.ref(module), module
 
         def watched(*args: Any) -> Any:
-            is_watched = self.watches_all or (self._undos and id(reference()) in self.chosen)
+            is_watched = self.watches_all or (self._is_open and id(reference()) in self.chosen)
             if not is_watched or self.outermost is not None or (traced := reference()) is None:
                 return graph(*args)
             inputs = [each for each in args if not isinstance(each, torch.nn.Parameter)]

@@ -144,7 +144,7 @@ class Collective(Struct, frozen=True, omit_defaults=True):
         return max(self.input_bytes, self.output_bytes)
 
 
-class Instruction(Struct, frozen=True, array_like=True):
+class Instruction(Struct, frozen=True, omit_defaults=True):
     """What a loop does for one element. docs/file-format.md lists the operations."""
 
     operation: str
@@ -153,7 +153,7 @@ class Instruction(Struct, frozen=True, array_like=True):
     constants: tuple[bool | int | float | str, ...] = ()
 
 
-class Loop(Struct, frozen=True, array_like=True):
+class Loop(Struct, frozen=True):
     """A loop nest that a compiler generated. Those of one kernel are fused."""
 
     kernel: int

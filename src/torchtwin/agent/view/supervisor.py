@@ -21,6 +21,7 @@ _CWD, _NOFOLLOW, _REMOVE_FOLDER, _FOLLOW, _NO_REPLACE = -100, 0x100, 0x200, 0x40
 _BUSY_READS, _BUSY_S = 1000, 5
 _CODE = re.compile(r"^/(usr|etc)/|-packages/|/(lib|include|bin)(/|$)")
 """What a starting program or a compiler reads, which is no part of a step."""
+_COMPILERS = re.compile(r"cc1(plus)?|clang.*|(.*-)?ld(\.\w+)?")
 _RESULT_BYTES = {"stat": 144 if os.uname().machine == "x86_64" else 128, "statx": 256, "text": 4096}
 
 
@@ -41,10 +42,13 @@ class _Reads:
         self.send, self._send_once = send, functools.cache(send)
         self._times = defaultdict[str, deque[float]](lambda: deque(maxlen=_BUSY_READS))
 
-    def passed(self, action: str) -> None:
+    def passed(self, action: str, process: str) -> None:
         (times := self._times[action]).append(time.monotonic())
         if len(times) == _BUSY_READS and times[-1] - times[0] < _BUSY_S:
-            self._send_once("busy", action)
+            if _COMPILERS.fullmatch(os.path.basename(os.path.realpath(f"{process}/exe"))):
+                times.clear()
+            else:
+                self._send_once("busy", action)
 
     def needed(self, action: str) -> None:
         self._send_once("needed", action)
@@ -119,7 +123,7 @@ class _Call:
     def _note_read(self, path: str) -> None:
         if real := self._view.untouched(path):
             if not _CODE.search(real):
-                self._reads.passed(self._kind.action)
+                self._reads.passed(self._kind.action, self._process)
         elif (place := self._view.find(path)) != path and (mode_of(place) or mode_of(path)):
             self._reads.needed(self._kind.action)
 
