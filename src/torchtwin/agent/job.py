@@ -63,6 +63,7 @@ class Job:
         self.statuses: dict[int, int] = {}
         """Of the commands that have ended, by their place in `ranks`."""
         self.tracebacks: list[str] = []
+        self._our_fault: str | None = None
         self._settings, self._ranks, self._streams = settings, ranks, streams
         version, library = list(sys.version_info[:2]), str(Path(msgspec.__file__).parents[1])
         answers = {prompt: list(typed) for prompt, typed in script.history.answers.items()}
@@ -145,6 +146,10 @@ class Job:
             raise KeyboardInterrupt
         if status and (message := self._lack_of_room()):
             raise ScriptError(message)
+        if status and self._our_fault:
+            raise RuntimeError(
+                f"torchtwin failed inside {self.script}, which is not at fault.\n{self._our_fault.rstrip()}"
+            )
         if status < 0:
             hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
             raise ScriptError(f"{self.script} was killed by a signal: {signal.strsignal(-status)}.{hint}")
@@ -223,6 +228,8 @@ class Job:
                 number, self.statuses[number] = message.read(tuple[int, int])
             case "raised":
                 self.tracebacks.append(message.read(str))
+            case "our_fault":
+                self._our_fault = self._our_fault or message.read(str)
             case "answer":
                 prompt, answer = message.read(tuple[str, str])
                 history.answers.setdefault(prompt, []).append(answer)

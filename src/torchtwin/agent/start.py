@@ -80,8 +80,13 @@ def _asking_once(ask: Function) -> Function:
 
 
 def _report_failure(kind: type[BaseException], error: BaseException, _: object) -> None:
+    from torchtwin.agent.blame import is_our_fault
+
     for reason in filter(None, (plugin.explain(error) for plugin in _plugins)):
         _link().send_last("gave_up", reason)
+    if is_our_fault(error):
+        _tell("our_fault", "".join(traceback.format_exception(error)))
+        return
     shown = each = traceback.TracebackException.from_exception(error)
     while each:
         each.stack[:] = [

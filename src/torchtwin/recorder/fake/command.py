@@ -71,7 +71,11 @@ class _Runs:
                 self.captures.append(captured := gathering.follow(job, settings.steps))
             except ScriptError as error:
                 notes = gathering.notes if job.has_ended else []
-                clues = "\nIf it works on a real GPU, one of these may be why:" * bool(notes)
+                ending = ", and one of these may be why:" if notes else ". Please report it."
+                is_failure = any(job.statuses.values())
+                clues = f"\nIf it works on a real GPU, the fault is the fake device's{ending}" * (
+                    is_failure or bool(notes)
+                )
                 raise ScriptError("\n  ".join([f"{who}{error}{clues}", *notes])) from None
         return Recording(captured.twin, gathering.traffic.groups, gathering.traffic.sent)
 

@@ -9,6 +9,7 @@ from torchtwin.agent.steps import Boundary
 from torchtwin.agent.view.paths import Paths
 from torchtwin.emulation.launchers import start_only
 from torchtwin.fake_cuda.checkpoints import Checkpoints
+from torchtwin.fake_cuda.deepspeed_ops import stand_in_for_deepspeed
 from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.fake_cuda.failures import lack_behind
 from torchtwin.fake_cuda.ranks import FakeRank
@@ -39,6 +40,7 @@ class FakeCapture(Capture):
 
         Checkpoints(notices, is_real).install(patches)
         load_without_weights(patches, notices, link.folder / "weights", is_real)
+        stand_in_for_deepspeed(patches)
         start_only(patches, settings.setup.rank, self._launching)
         patches.when_imported("transformers.generation.utils", partial(_search_to_full_length, patches))
         self._stalls = StallWatch(patches)
