@@ -16,6 +16,7 @@ from torchtwin.fake_cuda.flex import run_flex_attention
 from torchtwin.fake_cuda.gpus import Gpus
 from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.placement import Memory, device_of, plain
+from torchtwin.fake_cuda.quantization import answer_for_quantizers
 from torchtwin.fake_cuda.tensor_api import answer_for_tensors
 from torchtwin.fake_cuda.transfers import Transfer
 from torchtwin.fake_cuda.triton_api import answer_for_triton
@@ -75,6 +76,7 @@ class FakeDevice:
                 cast_as_cuda_does(table, patches)
                 offer_flash_attention(table, patches, self.gpus)
                 run_flex_attention(patches)
+                answer_for_quantizers(patches, self.gpus)
                 answer_for_triton(patches)
                 _answer_for_compilers(patches, self.gpus)
             table.register()

@@ -134,24 +134,32 @@ def _ops_in(mod: Function, *, scores: bool = False) -> int:
 
 def run_flex_attention(patches: Patches) -> None:
     for operator in FUSED:
-        # Above the recorder, which is to see what it runs as.
-        handlers = dict.fromkeys((OperatorMode, Kernels), partial(_under, operator))
-        patches.set(operator, "python_key_table", operator.python_key_table | handlers)
+        handle_above_recorder(patches, operator, partial(_either_way, operator))
     if DispatchKey.AutocastCUDA in FORWARD.py_kernels:
         patches.wrap(type(FORWARD), "__call__", _with_autocast)
     patches.wrap(*joint_tracer, _on_the_host)
     _make_block_masks(patches)
 
 
-def _under(operator: Any, mode: Any, *args: Any, **kwargs: Any) -> Any:
+def handle_above_recorder(patches: Patches, operator: Any, run: Function) -> None:
+    """For a higher-order operator, so that the twin holds what it runs as."""
+
+    def handler(mode: Any, *args: Any, **kwargs: Any) -> Any:
+        push_mode(mode)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            pop_mode()
+
+    handlers = dict.fromkeys((OperatorMode, Kernels), handler)
+    patches.set(operator, "python_key_table", operator.python_key_table | handlers)
+
+
+def _either_way(operator: Any, *args: Any, **kwargs: Any) -> Any:
     is_fused = _is_compiled() if operator is FORWARD else "unfused" not in vars(args[3].untyped_storage())
-    push_mode(mode)
-    try:
-        if is_fused and index_of(args[0]) is not None:
-            return FUSED[operator](*args, **kwargs)
-        results = UNFUSED[operator](*args, **kwargs)
-    finally:
-        pop_mode()
+    if is_fused and index_of(args[0]) is not None:
+        return FUSED[operator](*args, **kwargs)
+    results = UNFUSED[operator](*args, **kwargs)
     vars(results[0].untyped_storage())["unfused"] = True
     return results
 

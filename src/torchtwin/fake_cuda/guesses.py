@@ -68,7 +68,9 @@ def _positions(operation: Operation, result: Tensor) -> Tensor | None:
     source, dim = operation.args[0], operation.argument("dim", _CHOICES.get(name, -1))
     size = source.numel() if dim is None or not source.dim() else source.shape[dim]
     # From the middle, because the first few tokens of a vocabulary end a generation.
-    turns: Tensor = (torch.arange(result.numel(), device="cpu") + size // 2) % max(size, 1)
+    counting = torch.arange(result.numel(), device="cpu")
+    # Each row of a sort has all the candidates, so each must begin one further on.
+    turns: Tensor = (counting + size // 2 + counting // max(size, 1) * (name == "sort")) % max(size, 1)
     if name in ("topk", "sort") and result.dim():
         return turns.view(result.movedim(dim, -1).shape).movedim(-1, dim)
     return turns.view(result.shape)

@@ -58,11 +58,13 @@ class Usage:
 class Block:
     """Kept on a storage, and so gone with it. An ordinary host storage has none."""
 
-    __slots__ = ("knowledge", "nbytes", "owner", "pinned", "usage")
+    __slots__ = ("choice", "knowledge", "nbytes", "owner", "pinned", "usage")
 
     def __init__(self, knowledge: Knowledge, nbytes: int, usage: Usage, owner: object = None) -> None:
         self.knowledge, self.nbytes, self.usage = knowledge, nbytes, usage
         self.owner, self.pinned = owner, False
+        self.choice: Any = None
+        """What `routing` knows of values that are otherwise unknown."""
         usage.add(nbytes)
 
     def __del__(self) -> None:

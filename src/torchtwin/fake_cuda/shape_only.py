@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtwin.fake_cuda import guesses
+from torchtwin.fake_cuda import guesses, routing
 from torchtwin.fake_cuda.computing import become, compute
 from torchtwin.fake_cuda.notices import Notices, Unsupported
 from torchtwin.fake_cuda.operations import Operation, map_tensors
@@ -120,7 +120,9 @@ class ShapeOnlyKernels:
             guesses.invent(operation, result)
             return result
 
-        return map_tensors(outline.results, make, Made)
+        results = map_tensors(outline.results, make, Made)
+        routing.follow(operation, results)
+        return results
 
     def _resize(self, tensor: Tensor, layout: Layout) -> None:
         room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
@@ -223,6 +225,9 @@ class ShapeOnlyKernels:
             source, mask = torch.broadcast_tensors(*operation.args[:2])
             return self._index(_like(operation, torch.ops.aten.index.Tensor, source, [mask]))
         source = operation.args[0]
+        if operation.name == "nonzero" and _lacks_values(source) and (marks := routing.marks_of(source)):
+            self._notices.shaped(invented=True)
+            return self._memory.adopt(marks.chosen.nonzero(), operation.index, Knowledge.INVENTED)
         if not knowledge_of(source):
             return self._compute(operation, max(map(knowledge_of, operation.read())))
         self._notices.shaped(invented=knowledge_of(source) is Knowledge.INVENTED)

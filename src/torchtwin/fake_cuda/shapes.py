@@ -1,5 +1,6 @@
 """What an operator would give on CUDA, worked out on the meta device and remembered."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -147,6 +148,22 @@ def _int4_mm(operation: Operation) -> Any:
     return rows.new_empty(len(rows), 8 * len(weight))
 
 
+def _int8_rows(operation: Operation) -> Any:
+    """LLM.int8() sets columns with outliers aside. Its paper finds them in about one column of a thousand."""
+    source = operation.args[0]
+    *rows, columns = source.shape
+    values = [torch.empty_like(source, dtype=torch.int8) for _ in range(1 + ("double" in operation.name))]
+    scales = [source.new_empty(n, dtype=torch.float32) for n in (math.prod(rows), columns)[: len(values)]]
+    outliers = source.new_empty(-(-columns // 1000), dtype=torch.int64)
+    return *values, *scales, outliers if operation.argument("threshold") else None
+
+
+def _int8_with_outliers(operation: Operation) -> Any:
+    source, outliers = operation.args[0], operation.argument("outlier_cols")
+    aside = (0,) if outliers is None else (len(source), len(outliers))
+    return source.new_empty(*source.shape[:-1], len(operation.args[2])), source.new_empty(aside)
+
+
 def _like_first(operation: Operation) -> Any:
     return torch.empty_like(operation.args[0])
 
@@ -162,6 +179,9 @@ _RULES: dict[str, Callable[[Operation], Any]] = {
     "batch_norm_backward_elemt": _like_first,
     "_grouped_mm": _grouped_mm,
     "_weight_int4pack_mm": _int4_mm,
+    "int8_vectorwise_quant": _int8_rows,
+    "int8_double_quant": _int8_rows,
+    "int8_mixed_scaled_mm": _int8_with_outliers,
     "_cudnn_rnn": _cudnn_rnn,
     "_cudnn_rnn_backward": _cudnn_rnn_backward,
     "_thnn_fused_gru_cell": _gru_cell,

@@ -3,7 +3,7 @@
 Entries are in the module of their family, and `entries.Operator` says what they hold. Never imports torch.
 """
 
-from torchtwin.ops import fused_layers, indexing, recurrent, reductions, triton, unpriced, views
+from torchtwin.ops import fused_layers, indexing, quantized, recurrent, reductions, triton, unpriced, views
 from torchtwin.ops.attention import Attention, RaggedAttention
 from torchtwin.ops.calls import (
     RECORD_EVENT,

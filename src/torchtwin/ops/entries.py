@@ -94,7 +94,7 @@ class Equivalent(NamedTuple):
     """Where the operator itself runs. None: wherever it does not fail."""
     arguments: Callable[[Call], tuple[str, dict[str, Argument]]] | None = None
     """For a function that serves several operators: the names of the arguments that it takes in the place of all
-    of them, with "|" between synonyms, and keywords that are worked out from the call."""
+    of them, with "|" between synonyms or "*" for all, and keywords that are worked out from the call."""
 
 
 def total_bytes(specs: list[TensorSpec]) -> int:
@@ -172,6 +172,8 @@ class Operator:
     """Where it has no geometry."""
     instructions: int = 0
     """For one element, if there are many more than for an addition."""
+    scratch_bytes: Callable[[Call], int] | None = None
+    """What it allocates and frees again while it runs."""
     waits_for: Wait | None = None
     """What the host needs from the GPU before it can go on."""
     waits_if: Callable[[Call], bool] = always

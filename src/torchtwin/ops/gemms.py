@@ -74,8 +74,10 @@ class _Accumulated(Gemms):
 
 class _Grouped(Gemms):
     def kernels(self, call: Call, cuda: Cuda) -> list[KernelShape]:
-        """One launch takes all the groups."""
-        return Gemms([self[-1]._replace(batch=sum(each.batch for each in self))]).kernels(call, cuda)
+        """One launch takes all the groups. An expert with no tokens is not read."""
+        return Gemms([self[-1]._replace(batch=sum(each.batch for each in self if each.flops))]).kernels(
+            call, cuda
+        )
 
 
 def gemm_kernel(
@@ -187,8 +189,13 @@ def _combinations(call: Call) -> Gemms | None:
 
 
 GEMM = Operator(Family.GEMM, geometry=_pair("self", "mat2"))
-GEMM.define("mm bmm _int_mm _scaled_mm_v2")
-GEMM.define("_scaled_mm", equivalent=Equivalent("layers.scaled_mm", "aten::mm in float32"))
+_UNSCALED = Equivalent(
+    "quantized.scaled_product",
+    "the same product in bfloat16",
+    arguments=lambda _: ("self mat2 offs out_dtype", {}),
+)
+GEMM.define("mm bmm _int_mm")
+GEMM.define("_scaled_mm _scaled_mm_v2", equivalent=_UNSCALED)
 GEMM.define("mv", geometry=_pair("self", "vec"))
 GEMM.define("dot", geometry=_pair("self", "tensor"))
 GEMM.define("vdot matmul _sparse_sparse_matmul _sparse_mm_reduce_impl", geometry=_pair("self", "other"))
@@ -205,15 +212,15 @@ GEMM.define("_cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_
 GEMM.define("_compute_linear_combination", geometry=_combinations)
 GEMM.define("_foreach_mm", "self mat2", geometry=_pairs)
 GEMM.define(
-    "linear mkldnn_linear _weight_int8pack_mm _weight_int4pack_mm_for_cpu _sparse_semi_structured_linear",
+    "linear mkldnn_linear _weight_int4pack_mm_for_cpu _sparse_semi_structured_linear",
     geometry=_linear,
 )
 GEMM.define(
     "_linear_pointwise aiter::gemm_a16w16 vllm::rocm_unquantized_gemm", "self weight", geometry=_linear
 )
 _PACKED = replace(GEMM, geometry=partial(_linear, weight_has_rows=False))
-_PACKED.define("""_weight_int4pack_mm _weight_int4pack_mm_with_scales_and_zeros _dyn_quant_matmul_4bit
-    _mixed_dtypes_linear mkl::_mkl_linear onednn::qlinear_pointwise quantized::int4mm_packed_weight_cpu""")
+_PACKED.define("""_dyn_quant_matmul_4bit _mixed_dtypes_linear mkl::_mkl_linear
+    onednn::qlinear_pointwise quantized::int4mm_packed_weight_cpu""")
 _PACKED.define_matching(r"_?quantized::linear(_relu|_leaky_relu|_tanh)?(_dynamic(_fp16)?)?$")
 GEMM.define("linear_backward mkldnn_linear_backward", geometry=_linear_backward)
 GEMM.define("mkldnn_linear_backward_input", geometry=partial(_linear_backward, wanted=(1, 0)))
@@ -249,8 +256,13 @@ def _group_ends(call: Call) -> Iterator[Control]:
 
 
 _GROUPED = replace(GEMM, geometry=_grouped, lengths=("offs",), only_total=True, controls=_group_ends)
-_GROUPED.define("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
-_GROUPED.define("transformers::grouped_mm_fallback", "self mat2 offs")
+_GROUPED.define("_grouped_mm")
+_GROUPED.define("_scaled_grouped_mm _scaled_grouped_mm_v2", equivalent=_UNSCALED)
+_GROUPED.define(
+    "transformers::grouped_mm_fallback",
+    "self mat2 offs",
+    equivalent=_UNSCALED._replace(runs_as="aten::_grouped_mm"),
+)
 
 
 def _trilinear(call: Call) -> Decomposed | None:

@@ -97,6 +97,7 @@ def _variants(call: Call, stage: Stage, options: ReplayOptions) -> Iterator[Vari
             names, kwargs = equivalent.arguments(call)
             own = dict(enumerate(plain_arguments(call)))
             args = [own.get(call.position(*name.split("|"))) for name in names.split()]
+            args = list(own.values()) if names == "*" else args
         yield Variant(
             stage.function("equivalent", call.name, "", equivalent.function, home), args, kwargs, (), note
         )

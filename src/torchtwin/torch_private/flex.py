@@ -1,4 +1,4 @@
-"""The higher-order operators behind `flex_attention`."""
+"""The higher-order operators behind `flex_attention`, and `out_dtype`, which multiplies int8 matrices."""
 
 import sys
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from torch._higher_order_ops.flex_attention import (
     sdpa_dense,
     sdpa_dense_backward,
 )
+from torch._higher_order_ops.out_dtype import out_dtype as out_dtype
+from torch._higher_order_ops.out_dtype import out_dtype_dense as out_dtype_dense
 
 FORWARD: Any = flex_attention
 BACKWARD: Any = flex_attention_backward

@@ -61,3 +61,7 @@ def nested_over(buffer: Tensor, like: Any) -> Tensor:
         like._nested_tensor_storage_offsets(),
     )
     return torch._nested_view_from_buffer(buffer, *layout)
+
+
+raw_stream = (_C, "_cuda_getCurrentRawStream")
+"""Only CUDA builds have it."""

@@ -26,6 +26,7 @@ from torchtwin.ops import (
     map_atoms,
     operator_named,
 )
+from torchtwin.ops.entries import TABLE
 from torchtwin.ops.triton import NAMESPACE, is_launch
 from torchtwin.twin.builder import Interned
 from torchtwin.twin.columns import OP_COLUMNS
@@ -91,7 +92,12 @@ class _Names:
         return f"{kind}{self._numbers.setdefault(kind, Interned()).number(name) + 1}"
 
     def operator(self, name: str) -> str:
-        return name if _PUBLIC.fullmatch(name) else self.of("custom::op", name)
+        return name if _is_public(name) else self.of("custom::op", name)
+
+
+def _is_public(name: str) -> bool:
+    """A library's operator that has an entry under its whole name is no secret of the owner's."""
+    return bool(_PUBLIC.fullmatch(name)) or ("::" in name and name in TABLE)
 
 
 def _environment(old: Environment) -> Environment:
@@ -144,7 +150,7 @@ def _program(names: _Names, program: Program) -> Program:
 
 
 def _call(names: _Names, call: Call) -> Call:
-    is_public = bool(_PUBLIC.fullmatch(call.name)) or is_launch(call)
+    is_public = _is_public(call.name) or is_launch(call)
     keeps_floats = is_public and _SHAPED_BY_FLOATS.match(call.name)
 
     def blurred(atom: Atom) -> Atom:

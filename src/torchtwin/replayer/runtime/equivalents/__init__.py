@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..operators import operator
-from . import attention, embeddings, layers, ragged, recurrent, triton
+from . import attention, embeddings, layers, quantized, ragged, recurrent, triton
 
 
 def is_home(home: str | None, device_type: str) -> bool:

@@ -71,11 +71,5 @@ def pin_memory(tensor: Tensor, *_: Any) -> Tensor:
     return tensor.clone()
 
 
-def scaled_mm(left: Tensor, right: Tensor, *args: Any) -> Tensor:
-    return (left.float() @ right.float()).to(
-        next((a for a in args if isinstance(a, torch.dtype)), left.dtype)
-    )
-
-
 def histogram_of_integers(input: Tensor, *args: Any) -> Any:
     return aten.histc(input.double(), *args).to(input.dtype)
