@@ -155,7 +155,8 @@ def test_a_compiled_job_keeps_its_kernels_and_they_are_compiled_again(cli, tmp_p
     assert op_counts(twin) == {"aten::addmm": 1, "aten::empty_strided": 2, "inductor::kernel": 1}
     replayed = replayed_whole(twin)
     assert not replayed.substituted and "not-compiled" not in replayed.warning_codes
-    assert "generated(" in (torchtwin.generate(twin, tmp_path / "out").output / "benchmark.py").read_text()
+    torchtwin.generate(twin, tmp_path / "out")
+    assert "= generated(" in (tmp_path / "out/benchmark.py").read_text()
 
 
 def test_custom_operators_replay_once_they_are_imported(cli, tmp_path):

@@ -5,7 +5,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
@@ -59,7 +59,10 @@ def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
         for name in answers.keys() & vars(module).keys():
             answer = answers[name]
             # torch.compile's tables need a function of its own under each name.
-            patches.set(module, name, answer if isinstance(answer, type) else partial(answer))
+            own = (
+                answer if isinstance(answer, type) else update_wrapper(partial(answer), getattr(module, name))
+            )
+            patches.set(module, name, own)
     patches.set(cuda, "_initialized", True)
     patches.set(cuda, "default_generators", tuple(torch.Generator() for _ in range(gpus.count)))
     patches.set(torch.accelerator, "device_index", cuda.device)

@@ -18,8 +18,7 @@ from torch.fx.node import map_arg
 from torch.utils import _triton
 
 from torchtwin.fake_cuda.flex import FUSED
-from torchtwin.fake_cuda.gpus import installed_gpus
-from torchtwin.fake_cuda.kernels import Kernels
+from torchtwin.fake_cuda.tracing import on_the_device
 from torchtwin.patches import Function, Patches, returning
 from torchtwin.torch_private.compiler.loops import buffers_in
 from torchtwin.torch_private.compiler.marks import as_cuda_graph, mark_kernel, write_call
@@ -39,7 +38,7 @@ def answer_for_inductor(patches: Patches) -> None:
     patches.set(_triton, "triton_hash_with_backend", returning("fake"))
     patches.wrap(compile_fx, "compile_fx", _untimed)
     patches.wrap(GraphLowering, "__init__", _with_fused_flex_attention)
-    patches.wrap(ConstantFolder, "run", _on_the_device)
+    patches.wrap(ConstantFolder, "run", on_the_device)
     patches.set(ir.UserDefinedTritonKernel, "codegen", _write_launch)
     patches.set(pad_mm, "_should_pad", _pays_to_pad)
     patches.set(torch._C, "_cuda_cudaCachingAllocator_is_enabled", returning(True))
@@ -55,16 +54,6 @@ def _untimed(compile_graph: Function) -> Function:
         return compile_graph(*args, config_patches=config_patches, **kwargs)
 
     return compiled
-
-
-def _on_the_device(fold: Function) -> Function:
-    """Constants are worked out with every mode off, the device's too."""
-
-    def folded(*args: Any, **kwargs: Any) -> Any:
-        with Kernels(installed_gpus(), real_values=False):
-            return fold(*args, **kwargs)
-
-    return folded
 
 
 def _with_fused_flex_attention(initialise: Function) -> Function:

@@ -20,7 +20,7 @@ _FACTS = {
     **dict.fromkeys(("shared_memory_per_block_optin", "shared_memory_per_multiprocessor"), "shared memory"),
     "L2_cache_size": "cache size",
 }
-_ONLY_TUNE = ("torchtwin.", "torch._inductor", "torch._dynamo", "triton.")
+_ONLY_TUNE = ("torchtwin.", "torch._inductor", "torch._dynamo", "torch.utils._triton", "triton.")
 """They ask in order to tune a kernel, which the estimator does again for each target."""
 _MOST_ASKERS = 4
 _BUS_BITS = 5120

@@ -22,6 +22,7 @@ from torchtwin.fake_cuda.placement import (
     knowledge_of,
 )
 from torchtwin.patches import Function, Patches, returning
+from torchtwin.torch_private.compiler.frames import is_compiling
 from torchtwin.torch_private.modes import no_dispatch
 
 _C: Any = torch._C
@@ -160,7 +161,7 @@ def _answer_for_moves(patches: Patches, gpus: Gpus) -> None:
 
     def assigning(assign: Function) -> Function:
         def assigned(tensor: Tensor, index: Any, value: Any) -> Any:
-            if type(value) in (int, float, bool) and index_of(tensor) is not None:
+            if type(value) in (int, float, bool) and index_of(tensor) is not None and not is_compiling():
                 with no_dispatch():  # as on CUDA, the number stays on the host
                     value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
             return assign(tensor, index, value)

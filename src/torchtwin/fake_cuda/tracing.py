@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch._dynamo import device_interface, trace_rules
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
-from torchtwin.fake_cuda.gpus import Gpus
+from torchtwin.fake_cuda.gpus import Gpus, installed_gpus
+from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.placement import Device, believed_device
 from torchtwin.patches import Function, Patches, returning
 
@@ -29,8 +31,9 @@ def answer_for_tracing(patches: Patches, gpus: Gpus) -> None:
 
     patches.wrap(VariableBuilder, "_wrap", tracing_original)
     patches.set(SourcelessBuilder, "create", staticmethod(tracing_original(SourcelessBuilder.create)))
-    for mode in (FunctionalTensorMode, ProxyTorchDispatchMode):
+    for mode in (FakeTensorMode, FunctionalTensorMode, ProxyTorchDispatchMode):
         patches.wrap(mode, "__torch_dispatch__", _on_believed_devices)
+    patches.wrap(OptimizerVariable, "call_method", on_the_device)  # It makes the optimizer's state.
     _answer_for_fake_tensors(patches, gpus)
     _answer_for_interface(patches, gpus)
     _forget_functions()
@@ -97,3 +100,13 @@ def _answer_for_interface(patches: Patches, gpus: Gpus) -> None:
     patches.set(interface.Worker, "get_device_properties", staticmethod(torch.cuda.get_device_properties))
     for name in ("exchange_device", "maybe_exchange_device"):
         patches.set(interface, name, staticmethod(gpus.exchange_device))
+
+
+def on_the_device(work: Function) -> Function:
+    """For what a compiler does with real tensors. It turns every mode off, the device's too."""
+
+    def worked(*args: Any, **kwargs: Any) -> Any:
+        with Kernels(installed_gpus(), real_values=False):
+            return work(*args, **kwargs)
+
+    return worked

@@ -141,3 +141,8 @@ def remove_function_mode(mode: object) -> None:
 
 def in_fake_tensor_mode() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def dispatch_is_off() -> bool:
+    """Inside `no_dispatch`."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python))

@@ -11,9 +11,9 @@ import torch
 from torch.nn import Module
 
 from torchtwin.patches import Function, Patches
-from torchtwin.torch_private.modes import no_modes
+from torchtwin.torch_private.modes import dispatch_is_off, no_modes
 
-_OURS = str(Path(__file__).parents[2])
+_OURS, _STANDARD = f"{Path(__file__).parents[2]}/", f"{Path(threading.__file__).parent}/"
 
 
 class _State(threading.local):
@@ -74,15 +74,14 @@ def _stay_out(patches: Patches, calling: Callable[[Module, Function], Function])
 
 
 def _skipping_ours(check: Function) -> Function:
-    """An optimizer's hooks run in a frame that computes nothing, and Dynamo would drop them with it."""
+    """Dynamo would compile our hooks and what they call. It would also drop an optimizer's hooks, with the frame
+    that runs them, though that computes nothing."""
 
     def checked(code: Any, *args: Any, **kwargs: Any) -> Any:
         file, name = getattr(code, "co_filename", ""), getattr(code, "co_qualname", "")
-        return (
-            file.startswith(_OURS)
-            or name.startswith("Optimizer.profile_hook_step")
-            or check(code, *args, **kwargs)
-        )
+        is_plumbing = file.startswith(_OURS) or (file.startswith(_STANDARD) and "-packages" not in file)
+        is_hook = name.startswith("Optimizer.profile_hook_step") or dispatch_is_off()
+        return is_plumbing or is_hook or check(code, *args, **kwargs)
 
     return checked
 
