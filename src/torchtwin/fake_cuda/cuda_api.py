@@ -122,6 +122,10 @@ def _devices(gpus: Gpus) -> dict[str, Any]:
         gpus.exchange_device(device)
         gpus.was_chosen = True
 
+    properties = list(
+        map(gpus.questions.properties, range(gpus.count))
+    )  # Dynamo could not trace their making.
+
     return {
         "device_count": lambda: gpus.count,
         "current_accelerator": returning(Device("cuda")),
@@ -132,7 +136,7 @@ def _devices(gpus: Gpus) -> dict[str, Any]:
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), gpus.exchange_device),
         # DeviceMesh picks a rank's GPU for it unless this says that the script has begun to use one.
         "is_initialized": lambda: gpus.was_chosen or gpus.memory.device_usage.peak > 0,
-        "get_device_properties": lambda device=None: gpus.questions.properties(gpus.index_or_current(device)),
+        "get_device_properties": lambda device=None: properties[gpus.index_or_current(device) % gpus.count],
         "Stream": Stream,
         "Event": Event,
         "default_stream": gpus.default_stream,

@@ -124,7 +124,9 @@ def _write_launch(node: Any, wrapper: Any) -> None:
 
 def _pays_to_pad(match: Any, left: Any, right: Any, *_: Any, **__: Any) -> bool:
     """Inductor times both forms. A misaligned GEMM that is bound by arithmetic is nearly always the slower."""
-    m, k, n = pad_mm.hint_symbols((*left.shape[-2:], right.shape[-1]))
+    m, k, n = (
+        size if type(size) is int else size.node.hint or 0 for size in (*left.shape[-2:], right.shape[-1])
+    )
     return bool(m * n * k > _FLOPS_PER_ELEMENT_TO_PAD * (m * k + k * n + m * n))
 
 

@@ -15,6 +15,7 @@ from torchtwin.fake_cuda.placement import index_of, is_pinned, own_block
 from torchtwin.fake_cuda.shape_only import ShapeOnlyKernels
 from torchtwin.fake_cuda.transfers import transfers_in
 from torchtwin.torch_private.autograd import hide_from_compiler
+from torchtwin.torch_private.compiler.frames import is_compiling
 from torchtwin.torch_private.modes import (
     TorchDispatchMode,
     any_nested,
@@ -93,7 +94,7 @@ class Kernels(TorchDispatchMode):
         if is_near and self._gpus.on_transfer:
             for transfer in transfers_in(operation):
                 self._gpus.on_transfer(transfer)
-        if operation.index is not None and None in indices:
+        if operation.index is not None and None in indices and not is_compiling():
             self._check_devices(operation)
         result = self._run(operation)
         if name == "_to_copy" and is_near and operation.index is None and operation.argument("non_blocking"):

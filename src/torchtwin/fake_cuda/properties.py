@@ -108,12 +108,15 @@ class Questions:
 def _noted(attribute: str) -> property:
     def read(properties: Any) -> Any:
         properties.questions.note(_FACTS[attribute])
-        return vars(properties)[attribute]
+        return properties.given[attribute]
 
     return property(read)
 
 
 class Properties(SimpleNamespace):
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given, given=given)
+
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name in _FACTS)
         return f"_CudaDeviceProperties({shown})"

@@ -288,7 +288,7 @@ def _binding(compile_to_module: Function) -> Function:
             names[_NAME] = marks
             for device in ("cpu", "cuda"):
                 names[f"empty_strided_{device}"] = partial(
-                    _allocate, names[f"empty_strided_{device}"], device
+                    _allocate, names.get(f"empty_strided_{device}"), device
                 )
         return module
 
@@ -300,7 +300,7 @@ def is_allocating() -> bool:
     return bool(_allocations)
 
 
-def _allocate(unseen: Function, device: str, size: Sequence[int], stride: Sequence[int], dtype: Any) -> Any:
+def _allocate(unseen: Any, device: str, size: Sequence[int], stride: Sequence[int], dtype: Any) -> Any:
     if not mode_count():
         return unseen(size, stride, dtype)
     _allocations.append(device)
