@@ -1,4 +1,4 @@
-"""The time and memory that capturing and estimating Llama-7B under FSDP2 on 64 GPUs take.
+"""The time and memory that capturing and estimating a compiled Llama 3 8B under FSDP2 on 64 GPUs take.
 
 The script builds the model on the CPU. Memory is that of all the processes, sampled four times a second.
 """
@@ -41,6 +41,6 @@ def main():
             "estimate": run("estimate", twin, "--cluster", "dgx-h100"),
         }
     stages["both"] = sum(each[0] for each in stages.values()), max(each[1] for each in stages.values())
-    print("| Llama-7B, FSDP2, 64 GPUs | Seconds | Memory, GB |\n|---|--:|--:|")
+    print("| Llama 3 8B, compiled, FSDP2, 64 GPUs | Seconds | Memory, GB |\n|---|--:|--:|")
     for name, (seconds, peak) in stages.items():
         print(f"| {name} | {seconds:.1f} | {peak / 1e9:.2f} |")

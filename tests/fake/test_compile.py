@@ -119,6 +119,7 @@ def mixed(x, rows):
         functional.max_pool2d(x[None], 3, 2, 1),
         torch.zeros_like(x).index_add(0, rows, x.exp()),
         (x > 0).sum() + x.var(),
+        x.cumsum(1) + x.sort(0, descending=True).values,
     )
 
 

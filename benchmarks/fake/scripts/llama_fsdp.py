@@ -1,6 +1,7 @@
-"""Llama-7B under FSDP2, as people write it: built on the CPU, sharded, and trained from a DataLoader."""
+"""Llama 3 8B under FSDP2, as people write it: built on the CPU, compiled, sharded, and trained from a DataLoader."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -10,9 +11,13 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 dist.init_process_group("nccl")
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-model = LlamaForCausalLM(LlamaConfig(use_cache=False))  # the defaults are those of the 7B model
+model = LlamaForCausalLM(
+    LlamaConfig(vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8, use_cache=False)
+)
 policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 for layer in model.model.layers:
+    if "--eager" not in sys.argv:
+        layer.compile()
     fully_shard(layer, mp_policy=policy)
 fully_shard(model, mp_policy=policy)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)

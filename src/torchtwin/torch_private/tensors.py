@@ -65,3 +65,8 @@ def nested_over(buffer: Tensor, like: Any) -> Tensor:
 
 raw_stream = (_C, "_cuda_getCurrentRawStream")
 """Only CUDA builds have it."""
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """One of those that a compiler keeps, which have no memory."""
+    return hasattr(tensor, "fake_mode") or hasattr(tensor, "elem") or torch._is_functional_tensor(tensor)

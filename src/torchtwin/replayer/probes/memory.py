@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtwin.torch_private.profiler import Events, Profiler, now_us
-from torchtwin.torch_private.tensors import address_of, free_cublas_workspaces
+from torchtwin.torch_private.tensors import address_of, free_cublas_workspaces, is_traced
 
 
 class PeakMeter:
@@ -64,7 +64,7 @@ def live_tensor_bytes(device: str = "cpu") -> int:
         if issubclass(type(item), torch.Tensor):
             for tensor in (item, item.grad if item.is_leaf else None):
                 for part in dense_parts(tensor) if tensor is not None else ():
-                    if part.is_cpu:
+                    if part.is_cpu and not is_traced(part):
                         storage = part.untyped_storage()
                         sizes[address_of(storage)] = storage.nbytes()
                         if part.dim() == 1 and part.nbytes == storage.nbytes():

@@ -37,7 +37,7 @@ POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for na
     "where": lambda condition, chosen, other: torch.where(condition.bool(), chosen, other),
     "identity": lambda value: value,
 }
-_STRUCTURAL = """index constant load store atomic_add to_dtype to_dtype_bitcast reduce item sort rand randn
+_STRUCTURAL = """index constant load store atomic_add to_dtype to_dtype_bitcast reduce item cumsum sort rand randn
     randint64"""
 EXACT = frozenset({*POINTWISE, *_STRUCTURAL.split()})
 """Any other operation runs as a sum."""
@@ -212,14 +212,14 @@ class _Interpreter:
             return operands[2] + torch.randint(2**62, operands[1].shape, device=device) % (
                 operands[3] - operands[2]
             )
-        if operation not in ("reduce", "scan", "sort"):
+        if operation not in ("reduce", "cumsum", "scan", "sort"):
             return reduce(torch.add, operands)
         kept = self._sizes[: len(self._sizes) - self._reduced]
         rows = [each.expand(self._sizes).reshape(*kept, -1) for each in operands]
         if operation == "reduce":
             found = tuple(each.reshape(kept + (1,) * self._reduced) for each in _reduce(constants[0], *rows))
             return found if len(found) > 1 else found[0]
-        if operation == "scan":
+        if operation != "sort":
             return tuple(each.cumsum(-1).reshape(self._sizes) for each in rows)
         order = rows[0].argsort(dim=-1, descending=bool(constants[0]), stable=True)
         return tuple(each.gather(-1, order).reshape(self._sizes) for each in rows)

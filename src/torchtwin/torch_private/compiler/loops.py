@@ -85,7 +85,9 @@ class _Writer:
         if name.startswith("set_"):
             return self._indirect.setdefault(name.removeprefix("set_"), args[0])
         if name.startswith("scan"):
-            return self._add("scan", *args[1])
+            return self._add(
+                "cumsum" if _is_sum(self._body.submodules[name], len(args[1])) else "scan", *args[1]
+            )
         mask, other = args
         inside = self.block(self._body.subblocks[name])
         return inside if inside is None else self._add("where", mask, inside, self._add("constant", other))
@@ -144,6 +146,18 @@ class _Writer:
         constants = tuple(_constant(each) for each in args if type(each) is not _Value)
         self.body.append(Instruction(operation, operands, constants))
         return _Value(len(self.body) - 1)
+
+
+def _is_sum(scan: Any, width: int) -> bool:
+    from torch._inductor.virtualized import V
+
+    class Names:
+        def __getattr__(self, operation: str) -> Any:
+            return lambda *_, **__: operation
+
+    with V.set_ops_handler(Names()):  # type: ignore[arg-type]
+        combined = scan.clone.keywords["combine_fn"](("left",) * width, ("right",) * width)
+    return [str(each) for each in combined] == ["add"]
 
 
 def _constant(value: Any) -> bool | int | float | str:
