@@ -137,7 +137,8 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
     def estimate_on(device: Target, first: bool) -> EstimateResult:
         if isinstance(device, Gpu):
             own = settings if first else dataclasses.replace(settings, within_percent=None)
-            return estimate_on_gpu(ported(step), device, own, number, [(at, ported(s)) for at, s in rivals])
+            others = [(at, ported(each)) for at, each in rivals]
+            return estimate_on_gpu(ported(step), device, own, number, others, sizes_batch=first)
         if settings != Settings(host_us=settings.host_us):
             raise UnsuitableTargetError(f"{device.name} is a CPU, which has no clock or power limit to set.")
         check = self_check(ported(step))._asdict() if len(step.kernels) else {}

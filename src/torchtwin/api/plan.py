@@ -165,6 +165,8 @@ def _row(model: ModelConfig, priced: Priced, peak: float, command: str) -> Plann
         model_flop_utilization=model_flops(model, layout) / step_s / peak,
         energy_j=priced.energy_j,
         peak_memory_bytes=priced.peak_bytes,
+        reserved_memory_bytes=priced.peak_bytes + priced.memory.allocator_slack_bytes,
+        memory=priced.memory,
         headroom_bytes=priced.memory.headroom_bytes,
         fits=priced.memory.headroom_bytes >= 0,
         bands=bands_of(

@@ -14,11 +14,11 @@ from torchtwin.estimator import recorded
 from torchtwin.estimator.activity import Activity
 from torchtwin.estimator.channels import Member, Topology, topology
 from torchtwin.estimator.fabric import Fabric, Traffic
-from torchtwin.estimator.memory import live_bytes
 from torchtwin.estimator.priced_step import PricedStep
 from torchtwin.estimator.pricing import for_cuda, price, self_check
 from torchtwin.estimator.ranks import ScheduledRank, Use, schedule_rank
 from torchtwin.estimator.recreation import SelfCheck
+from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.settings import Settings, check_settings
 from torchtwin.estimator.simulator import DeadlockError, Timeline, simulate
 from torchtwin.estimator.traffic import Messages, ports_of, traffic_on
@@ -95,7 +95,7 @@ class Simulation:
             provenance="estimated",
             step_ms=self.step_us / 1000,
             gpu=priced.gpu,
-            live_bytes=live_bytes(priced),
+            live_bytes=StepRequests(priced).live_bytes,
             alike=alike,
         )
 

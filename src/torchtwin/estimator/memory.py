@@ -1,25 +1,26 @@
 """A job's peak memory, and what else a GPU has to hold."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from torchtwin.errors import Notice, TorchtwinError
-from torchtwin.estimator.priced_step import PricedStep, unfused_attention
-from torchtwin.ops import Attention, Replaced
+from torchtwin.errors import Notice
+from torchtwin.estimator.largest_batch import find_batch
+from torchtwin.estimator.peak_parts import peak_parts
+from torchtwin.estimator.priced_step import unfused_attention
+from torchtwin.estimator.requests import StepRequests
+from torchtwin.estimator.reservation import fits_within, reserve
+from torchtwin.estimator.storages import Storages
+from torchtwin.estimator.workspaces import context_bytes
+from torchtwin.ops import Replaced
 from torchtwin.ops.math_attention import math_bytes
-from torchtwin.results.estimate import PEAK_CAUSES, Memory, Peak
+from torchtwin.results.estimate import PEAK_CAUSES, Batch, HostMemory, Memory, Peak
 from torchtwin.twin import NONE, Ints, JobMemory, Phase, Program, Rank, Step, lifetimes, main_device
-from torchtwin.twin.limits import MAX_TENSOR_BYTES
+from torchtwin.twin.allocator_settings import AllocatorSettings
 
-CONTEXT_BYTES = 1 << 30
-"""The driver's reserve, the CUDA context and the libraries' workspaces."""
-SLACK_SHARE = 0.05
-"""What the caching allocator holds beyond its tensors."""
 _NOTABLE_SHARE = 0.01
 
 
@@ -27,41 +28,18 @@ class Footprint(NamedTuple):
     """What one rank needs of its GPU. The fields go by their names in a result, and are None if sizes are unknown."""
 
     peak_memory_bytes: int | None = None
+    reserved_memory_bytes: int | None = None
     step_peak_memory_bytes: int | None = None
     peak: Peak | None = None
     memory: Memory | None = None
     fits: bool | None = None
-
-
-def live_bytes(priced: PricedStep) -> Ints:
-    """Of the tensors on the GPU during each op."""
-    program = priced.step.program
-    live = with_workspaces(program, lifetimes(program).live_bytes(priced.device))
-    if replaced := {number: call for number, call in enumerate(program.calls) if type(call) is Replaced}:
-        unfused = {number: shape for number, call in replaced.items() if (shape := unfused_attention(call))}
-        _add_scores(live, np.where(priced.on_gpu, program.table.column("call"), NONE), unfused)
-    return live
+    batch: Batch | None = None
+    host_memory: HostMemory | None = None
 
 
 def with_workspaces(program: Program, live: Ints) -> Ints:
     workspaces = program.of_each_op(lambda call: call.workspace_bytes if type(call) is Replaced else 0)
     return live + workspaces.astype(np.int64)
-
-
-def _add_scores(live: Ints, calls: Ints, unfused: dict[int, Attention]) -> None:
-    """What the math backend holds, beyond a fused kernel's tensors."""
-    forwards: dict[Attention, list[int]] = defaultdict(list)
-    for op in np.flatnonzero(np.isin(calls, list(unfused))).tolist():
-        saved, scratch = math_bytes(shape := unfused[int(calls[op])])
-        if saved + scratch > MAX_TENSOR_BYTES:
-            raise TorchtwinError(
-                "an attention's scores come to over 1 PiB, which no job has. Record it again."
-            )
-        live[op] += saved + scratch
-        if not shape.backward:
-            forwards[shape].append(op)
-        elif waiting := forwards[shape._replace(backward=False)]:
-            live[waiting.pop() + 1 : op] += saved
 
 
 def _scores_at_peak(program: Program, job: JobMemory) -> int:
@@ -83,13 +61,16 @@ def _scores_at_peak(program: Program, job: JobMemory) -> int:
     return largest + saved * trains
 
 
+def _measured_bytes(step: Step) -> int:
+    """On a GPU, where it also counts workspaces."""
+    return step.peak_memory_bytes if step.peak_memory_bytes and main_device(step.program) != "cpu" else 0
+
+
 def job_peak(step: Step, own_bytes: int, rank: int, *, on_gpu: bool = True) -> tuple[int, Peak]:
     """From the peak of the step's own tensors."""
     job = step.job_memory or JobMemory()
     usual = max(own_bytes - job.host_bytes * on_gpu, 0) + job.untouched_bytes
-    # A measurement on a GPU also counts workspaces.
-    measured = (step.peak_memory_bytes or 0) * (on_gpu and main_device(step.program) != "cpu")
-    nbytes, cause = max(usual, measured), "step"
+    nbytes, cause = max(usual, _measured_bytes(step) * on_gpu), "step"
     scores = _scores_at_peak(step.program, job) if job.peak_bytes else 0
     if job.peak_bytes + scores > nbytes * (1 + _NOTABLE_SHARE):
         cause = job.peak_cause if job.peak_cause in PEAK_CAUSES else "other_step"
@@ -112,23 +93,59 @@ def verdict(nbytes: int, peak: Peak, has_room: Callable[[int], bool]) -> bool | 
     return True if peak.most_bytes is not None and has_room(peak.most_bytes) else None
 
 
-def footprint(priced: PricedStep, rank: int, buffers: int, live: Ints | None = None) -> Footprint:
-    """`buffers` are NCCL's, and `live` is its `live_bytes`, where they are at hand."""
-    step, capacity = priced.step, priced.gpu.spec.memory_bytes
-    own = int((live_bytes(priced) if live is None else live).max(initial=0))
-    nbytes, peak = job_peak(step, own, rank)
-    if not nbytes or priced.memory_doubt:
+def footprint(
+    step: StepRequests, settings: AllocatorSettings, rank: int, buffers: int, *, sizes_batch: bool = False
+) -> Footprint:
+    """`buffers` are NCCL's. Finding the largest batch takes several runs of the allocator."""
+    priced, job = step.priced, step.priced.step.job_memory or JobMemory()
+    own = int(step.live_bytes.max(initial=0))
+    nbytes, peak = job_peak(priced.step, own, rank)
+    if not nbytes or priced.memory_doubt or not len(step.program):
         return Footprint()
-    fits = verdict(nbytes, peak, lambda each: memory_on_gpu(each, buffers, capacity).headroom_bytes >= 0)
-    own = max(own - step.job_memory.host_bytes, 0) if step.job_memory else own
-    return Footprint(nbytes, own or None, peak, memory_on_gpu(nbytes, buffers, capacity), fits)
+    capacity, context = priced.gpu.spec.memory_bytes, context_bytes(priced.gpu.spec)
+    limit = min(capacity - context - buffers, int(capacity * settings.per_process_memory_fraction))
+    # What the job holds beside the step's requests is of unknown sizes, so it is taken to waste nothing.
+    asked = int(step.requests.live_bytes().max())
+    beside = max(job.untouched_bytes - min(job.host_bytes, own), _measured_bytes(priced.step) - asked)
+    found = reserve(step.requests, settings, limit - beside)
+    reserved = max(found.peak_bytes + beside, nbytes)
+    if nbytes > asked + beside:
+        # Another moment is fuller. It wastes as much as the step does, until the cache has to be emptied.
+        wasted = found.peak_bytes - own if peak.cause != "setup" else 0
+        least = nbytes + found.stranded_bytes * (peak.cause != "setup")
+        reserved = max(reserved, min(nbytes + wasted, max(limit, least)))
+    fits = verdict(
+        nbytes, peak, lambda each: max(reserved, each + found.stranded_bytes * (each > nbytes)) <= limit
+    )
+
+    storages = Storages(step.program, step.lives, job.input_shapes)
+    parts = peak_parts(step, storages, nbytes, reserved)
+    memory = Memory(
+        capacity, context, reserved - nbytes, buffers, limit - reserved, found.retries, parts=parts
+    )
+    if not found.fits and not settings.expandable_segments and max(nbytes, asked + beside) <= limit:
+        expanding = replace(settings, expandable_segments=True)
+        memory.fits_with_expandable_segments = fits_within(step.requests, expanding, limit - beside)
+    batch = find_batch(step, storages, (nbytes - beside, peak), settings, limit - beside, fits) if sizes_batch else None
+    own = max(own - job.host_bytes, 0)
+    return Footprint(nbytes, reserved, own or None, peak, memory, fits, batch, host_memory(job))
+
+
+def host_memory(job: JobMemory) -> HostMemory | None:
+    parts = job.process_bytes, job.host_tensor_bytes, job.workers_bytes
+    return HostMemory(sum(parts), *parts) if job.process_bytes else None
 
 
 def worst(footprints: Iterable[Footprint]) -> Footprint:
-    """The fullest, with the growth of any that may outgrow its GPU."""
+    """The fullest, with the smallest batch, the most RAM, and the growth of any that may outgrow its GPU."""
     known = [each for each in footprints if each.memory]
     fullest = min(
         known, key=lambda each: each.memory.headroom_bytes if each.memory else 0, default=Footprint()
+    )
+    batches, hosts = [each.batch for each in known if each.batch], [each.host_memory for each in known]
+    fullest = fullest._replace(
+        batch=min(batches, key=lambda each: -1 if each.largest is None else each.largest, default=None),
+        host_memory=max(filter(None, hosts), key=lambda each: each.total_bytes, default=None),
     )
     for each in known:
         if fullest.fits and not each.fits and fullest.peak and each.peak:
@@ -166,7 +183,23 @@ def _for_memory_alone(step: Step) -> Step:
 
 
 def memory_notices(needed: Footprint) -> list[Notice]:
-    """Why the verdict is open, or may be too kind."""
+    """Why the verdict is open or may be too kind, and what the allocator has to do with it."""
+    return _allocator_notices(needed.memory) + _verdict_notices(needed) if needed.memory else []
+
+
+def _allocator_notices(memory: Memory) -> list[Notice]:
+    remedy = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+    if memory.fits_with_expandable_segments:
+        text = f"The tensors would fit, but the allocator's cache is too fragmented. With {remedy}, the job fits."
+        return [Notice("fragmented", text)]
+    text = (
+        f"The job fits only because the allocator empties its cache in every step ({memory.allocator_retries:,}×). "
+        f"That stalls the GPU, and is not in the time. Try a smaller batch, or {remedy} if it is not set."
+    )
+    return [Notice("allocator-retries", text)] * bool(memory.allocator_retries)
+
+
+def _verdict_notices(needed: Footprint) -> list[Notice]:
     if (peak := needed.peak) is None or needed.fits is False:
         return []
     if needed.fits is None:
@@ -183,9 +216,3 @@ def memory_notices(needed: Footprint) -> list[Notice]:
         f"{peak.steps_watched or 0:,} steps that were watched. To count its memory, make it run that early."
     )
     return [Notice("evaluation-not-seen", text)] * peak.missed_evaluation
-
-
-def memory_on_gpu(tensor_bytes: int, buffers: int, capacity_bytes: int) -> Memory:
-    slack = round(tensor_bytes * SLACK_SHARE)
-    headroom = capacity_bytes - tensor_bytes - slack - buffers - CONTEXT_BYTES
-    return Memory(capacity_bytes, CONTEXT_BYTES, slack, buffers, headroom)

@@ -1,19 +1,21 @@
 """The estimate of all the ranks of a job on a cluster."""
 
-from functools import cache
+from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchtwin.errors import Notice
 from torchtwin.estimator.bands import bands_of
 from torchtwin.estimator.fabric import KINDS
-from torchtwin.estimator.job import Job, Simulation
+from torchtwin.estimator.job import Simulation
 from torchtwin.estimator.likeness import likeness_together, with_doubt
 from torchtwin.estimator.loading import loading_cost
-from torchtwin.estimator.memory import Footprint, footprint, live_bytes, memory_notices, rival_steps, worst
+from torchtwin.estimator.memory import Footprint, footprint, memory_notices, rival_steps, worst
 from torchtwin.estimator.priced_step import PricedStep
 from torchtwin.estimator.pricing import for_cuda, price
 from torchtwin.estimator.recreation import SelfCheck
+from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.unmodelled import knows_power, names_in, notices, on_ranks, unmodelled_in
 from torchtwin.hardware.arithmetic import rated_flops
 from torchtwin.hardware.nccl_buffers import buffer_bytes
@@ -25,7 +27,7 @@ from torchtwin.results.uncounted import NEGLIGIBLE, uncounted_in
 def summarise(simulation: Simulation, batch: int | None) -> ClusterEstimateResult:
     job, step_s = simulation.job, simulation.step_us * 1e-6
     machine, world_size = job.machine, job.twin.world_size
-    gpu, footprints = machine.gpu, _footprints(job)
+    gpu, footprints = machine.gpu, _footprints(simulation)
     limit_w, began_us = (
         machine.settings.power_limit_w or gpu.spec.power_limit_w,
         max(r.began_us for r in simulation.timelines),
@@ -120,19 +122,21 @@ def summarise(simulation: Simulation, batch: int | None) -> ClusterEstimateResul
     )
 
 
-def _footprints(job: Job) -> list[Footprint]:
-    """For each cohort, of the fullest of its steps."""
-    live, ranks, found = cache(live_bytes), {rank.rank: rank for rank in job.twin.ranks}, []
-    for priced, (member, *_) in zip(job.steps, job.topology.cohorts, strict=True):
-        rank = ranks[member.rank]
+def _footprints(simulation: Simulation) -> list[Footprint]:
+    """For each cohort, of the fullest of its steps. Cohorts that run the same steps share one."""
+    job, known, found = simulation.job, dict[object, Footprint](), []
+    ranks, settings = {rank.rank: rank for rank in job.twin.ranks}, job.twin.environment.allocator
+    for priced, number, timeline in zip(job.steps, job.ranks, simulation.timelines, strict=True):
+        rank = ranks[number]
         buffers = buffer_bytes(priced.step.program.calls, rank.groups, priced.gpu.name)
-        others = (
-            [rank.typical_step, *(s for _, s in rival_steps([rank], rank.typical_step))]
-            if rank.steps[1:]
-            else []
-        )
-        steps = [priced, *(price(for_cuda(job.twin, each), priced.gpu, networked=True) for each in others)]
-        found.append(worst(footprint(each, rank.rank, buffers, live(each)) for each in steps))
+        if (key := (priced, rank.steps, buffers)) not in known:
+            usual = rank.typical_step
+            others = [usual, *(step for _, step in rival_steps([rank], usual))] if rank.steps[1:] else []
+            rivals = (price(for_cuda(job.twin, each), priced.gpu, networked=True) for each in others)
+            needs = partial(footprint, settings=settings, rank=number, buffers=buffers, sizes_batch=True)
+            known[key] = worst(map(needs, [StepRequests(priced, timeline), *map(StepRequests, rivals)]))
+        needed = known[key]
+        found.append(needed._replace(peak=needed.peak and replace(needed.peak, rank=number)))
     return found
 
 

@@ -84,7 +84,9 @@ def _footprint(step: Step, rank: int, cpu: Cpu) -> Footprint:
         return Footprint()
     nbytes, peak = job_peak(step, own, rank, on_gpu=False)
     memory = Memory(cpu.memory_bytes, 0, 0, 0, cpu.memory_bytes - nbytes)
-    return Footprint(nbytes, own, peak, memory, verdict(nbytes, peak, lambda each: each <= cpu.memory_bytes))
+    return Footprint(
+        nbytes, None, own, peak, memory, verdict(nbytes, peak, lambda each: each <= cpu.memory_bytes)
+    )
 
 
 def estimate_on_cpu(

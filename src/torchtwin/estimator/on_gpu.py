@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from torchtwin.estimator.activity import predicted_kernels
 from torchtwin.estimator.bands import bands_of, error_percent
 from torchtwin.estimator.likeness import likeness_alone, with_doubt
 from torchtwin.estimator.loading import loading_cost
-from torchtwin.estimator.memory import footprint, live_bytes, memory_notices, worst
+from torchtwin.estimator.memory import footprint, memory_notices, worst
 from torchtwin.estimator.power import OperatingPoint, power_over_time, settle, sweep_clocks, timeline_at
 from torchtwin.estimator.priced_step import PricedStep
 from torchtwin.estimator.pricing import price, self_check
 from torchtwin.estimator.recorded import communicates, kernel_holders
+from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.settings import Settings, check_settings
 from torchtwin.estimator.unmodelled import (
     Bounded,
@@ -40,7 +42,13 @@ _NO_NETWORK = "communication needs a cluster"
 
 @without_collector()
 def estimate_on_gpu(
-    twin: Twin, gpu: Gpu, settings: Settings, rank: int = 0, rivals: Sequence[tuple[int, Twin]] = ()
+    twin: Twin,
+    gpu: Gpu,
+    settings: Settings,
+    rank: int = 0,
+    rivals: Sequence[tuple[int, Twin]] = (),
+    *,
+    sizes_batch: bool = True,
 ) -> EstimateResult:
     """`twin` is what `for_cuda` gave for a step of `rank`. `rivals` may need more memory, and have their ranks."""
     check_settings(gpu, settings)
@@ -63,10 +71,12 @@ def estimate_on_gpu(
                 "Nothing in this step computes on the GPU, so its time is that of the host alone.",
             )
         )
-    live = live_bytes(step)
+    timeline = timeline_at(step, point.costs)
+    requests = StepRequests(step, timeline)
     buffers = buffer_bytes(step.step.program.calls, twin.rank().groups, gpu.name)
-    own = footprint(step, rank, buffers, live)
-    others = (footprint(price(each, gpu), number, buffers) for number, each in rivals)
+    needs = partial(footprint, settings=twin.environment.allocator, buffers=buffers, sizes_batch=sizes_batch)
+    own = needs(requests, rank=rank)
+    others = (needs(StepRequests(price(each, gpu)), rank=number) for number, each in rivals)
     needed = own if step.memory_doubt else worst([own, *others])
     if needed.memory is None and not step.memory_doubt:
         warnings.append(Notice("no-shapes", "The input gives no tensor sizes, so its memory is unknown."))
@@ -75,7 +85,6 @@ def estimate_on_gpu(
     is_counted = not uncounted_in(twin, step.step).matters_beside(arithmetic.total())
     busy = np.array(step.prices.usage(point.clock_mhz)) @ step.weights
     slowdown, devices = settings.within_percent, twin.world_size * step.step.devices
-    timeline = timeline_at(step, point.costs)
     ends_us = timeline.op_times()[1] - timeline.began_us
     likeness = with_doubt(likeness_alone(step, point, settings), step_bounds, check.self_check_error_percent)
     bands = bands_of(likeness, step_bounds.figure, power_w, needed.memory)
@@ -129,7 +138,7 @@ def estimate_on_gpu(
         step.step.program, step_bounds.value, kernels=predicted_kernels(step, ends_us - kernel_us, kernel_us)
     )
     result.context.view = StepView(
-        twin.map_steps(lambda _: predicted), provenance="estimated", gpu=gpu, live_bytes=live
+        twin.map_steps(lambda _: predicted), provenance="estimated", gpu=gpu, live_bytes=requests.live_bytes
     )
     return result
 

@@ -291,6 +291,9 @@ STREAM_WAIT_EVENT = Call("cuda::stream_wait_event", "", (Handle(),))
 SYNCHRONIZE_EVENT = Call("cuda::synchronize_event", "", (Handle(),))
 SYNCHRONIZE_STREAM = Call("cuda::synchronize_stream", "")
 SYNCHRONIZE_DEVICE = Call("cuda::synchronize_device", "")
+EMPTY_CACHE = Call("cuda::synchronize_device", "empty_cache")
+"""Giving memory back to the driver waits for the device."""
+RECORD_STREAM = "aten::record_stream"
 
 
 def collective_call(

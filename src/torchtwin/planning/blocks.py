@@ -19,6 +19,7 @@ from torchtwin.twin import (
     Phase,
     Program,
     Repeat,
+    Role,
     Scope,
     bounds_of,
 )
@@ -37,6 +38,7 @@ class Buffer(NamedTuple):
     """That of the piece that it belongs to, from the block's own. None if the whole stage has only one."""
     per_micro_batch: bool = True
     held: int = 0
+    role: Role | None = None
 
 
 class Line(NamedTuple):
@@ -95,7 +97,7 @@ class Library:
     def __init__(self) -> None:
         self._calls: list[Call] = []
         self._call_numbers = Interned[bytes]()
-        self._names, self._sizes, self._labels = Interned[Hashable](), Interned[int](), Interned[str]()
+        self._names, self._contents, self._labels = Interned[Hashable](), Interned[Content](), Interned[str]()
 
     def block(self, label: str, lines: Iterable[Line]) -> Block:
         ops, operands, widths, moves = [], [], [], []
@@ -104,9 +106,11 @@ class Library:
                 self._calls.append(call)
             ops.append((number, self._labels.number(label), NONE, 0, 0, phase))
             widths.append(len(buffers))
-            for name, nbytes, depth, per_micro_batch, held in buffers:
+            for name, nbytes, depth, per_micro_batch, held, role in buffers:
                 own, stored = self._names.number(name) + (depth or 0) * _DEPTH, nbytes is not None
-                operands.append((own, own if stored else NONE, 0, self._sizes.number(nbytes or 0), held))
+                operands.append(
+                    (own, own if stored else NONE, 0, self._contents.number(Content(nbytes or 0, role)), held)
+                )
                 steps = _DEPTH * (depth is not None), _MICRO_BATCH * per_micro_batch
                 moves.append([(step, step * stored, 0, 0, 0) for step in steps])
         return Block(
@@ -124,7 +128,7 @@ class Library:
             calls=tuple(self._calls[number] for number in calls.tolist()),
             scopes=tuple(Scope("label", label) for label in self._labels.values),
             sources=(),
-            contents=tuple(Content(self._sizes.values[number]) for number in sizes.tolist()),
+            contents=tuple(self._contents.values[number] for number in sizes.tolist()),
             stored=OpTable(ops, operands, bounds_of(block.widths)),
             repeats=block.repeats,
         )

@@ -6,10 +6,14 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from msgspec import structs
+
 from torchtwin.estimator import Job, Machine, Simulation
 from torchtwin.estimator.bands import Likeness
 from torchtwin.estimator.likeness import likeness_together
-from torchtwin.estimator.memory import memory_on_gpu
+from torchtwin.estimator.memory import footprint
+from torchtwin.estimator.pricing import price
+from torchtwin.estimator.requests import StepRequests
 from torchtwin.hardware.nccl_buffers import buffer_bytes
 from torchtwin.hardware.network import Network
 from torchtwin.planning.blocks import Library, join
@@ -18,7 +22,8 @@ from torchtwin.planning.template import PIECES, Template
 from torchtwin.results.estimate import Memory
 from torchtwin.strategies.config import ModelConfig
 from torchtwin.strategies.layout import Layout
-from torchtwin.twin import Group, Program, Rank, Step, Twin, lifetimes
+from torchtwin.twin import Group, Program, Rank, Step, Twin
+from torchtwin.twin.allocator_settings import AllocatorSettings
 
 HOST_FACTOR = 2.43
 """A training framework's host time for each kernel, as a multiple of the target's own figure, which is for
@@ -73,12 +78,28 @@ class Pricer:
         )
         found = []
         for stage in {0, layout.pp - 1}:
-            programs = {count: self._stages(layout).program(stage, count) for count in counts}
-            peaks = [(count, lifetimes(program).peak_bytes("cuda")) for count, program in programs.items()]
-            peak, gpu = round(_extended(layout, peaks)), self.machine.gpu
-            buffers = buffer_bytes(programs[counts[0]].calls, (), gpu.name)
-            found.append((peak, memory_on_gpu(peak, buffers, gpu.spec.memory_bytes)))
+            points = [self._needs(self._stages(layout).program(stage, count)) for count in counts]
+            peak, memory = points[-1]
+            if len(points) > 1:
+                figures = [
+                    (nbytes, each.allocator_slack_bytes, each.headroom_bytes) for nbytes, each in points
+                ]
+                peak, slack, headroom = (
+                    round(_extended(layout, list(zip(counts, each, strict=True))))
+                    for each in zip(*figures, strict=True)
+                )
+                memory = structs.replace(
+                    memory, allocator_slack_bytes=slack, headroom_bytes=headroom, parts=None
+                )
+            found.append((peak, memory))
         return min(found, key=lambda pair: pair[1].headroom_bytes)
+
+    def _needs(self, program: Program) -> tuple[int, Memory]:
+        gpu, alone = self.machine.gpu, Twin((Rank(0, (Step(program),)),), "fake")
+        buffers = buffer_bytes(program.calls, (), gpu.name)
+        found = footprint(StepRequests(price(alone, gpu)), AllocatorSettings(), 0, buffers)
+        assert found.peak_memory_bytes and found.memory
+        return found.peak_memory_bytes, found.memory
 
     def floor(self, layout: Layout) -> Cost:
         """What a layout costs at the least, from its pieces simulated alone. It only orders a search."""

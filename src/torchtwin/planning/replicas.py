@@ -10,7 +10,7 @@ from torchtwin.ops import WAIT, Call, Collective, CollectiveKind, TensorSpec, co
 from torchtwin.planning.blocks import Buffer, Line
 from torchtwin.planning.template import Unit
 from torchtwin.strategies.layout import Layout
-from torchtwin.twin import Phase
+from torchtwin.twin import Phase, Role
 
 DATA_GROUP, WORLD_GROUP, TIED_GROUP, FIRST_LANE = 1, 2, 3, 4
 
@@ -157,7 +157,10 @@ class Replicas:
         return [line._replace(phase=Phase.OPTIMIZER) for line in lines]
 
     def _state(self, name: str, dtype: str = "float32", length: int | None = None) -> Flat:
-        return flat((name, self._unit), dtype, length or self._owned, self._depth, per_micro_batch=False)
+        spec, buffer = flat(
+            (name, self._unit), dtype, length or self._owned, self._depth, per_micro_batch=False
+        )
+        return Flat(spec, buffer._replace(role=_ROLES.get(name)))
 
     def _part(self, whole: Flat) -> Flat:
         """What this rank updates of it."""
@@ -178,4 +181,10 @@ class Replicas:
         )
 
 
+_ROLES: dict[str, Role] = {
+    "weights": "parameter",
+    "gradient": "gradient",
+    "mean": "optimizer_state",
+    "variance": "optimizer_state",
+}
 _REDUCTIONS: dict[str, CollectiveKind] = {"none": "all_reduce", "optimizer": "reduce_scatter"}

@@ -9,15 +9,78 @@ from torchtwin.results.base import Provenance, Result
 Bound = Literal["host", "device"]
 
 
+class ModuleMemory(Struct):
+    module: str | None
+    """Like layers count together, as in "GPT.h.*.attn". None for what ran in no module."""
+    modules: int
+    bytes: int
+    """Made by its own operators, and not by the modules inside it."""
+
+
+class PeakParts(Struct, kw_only=True):
+    """What the step holds at its peak. The sizes add up to `reserved_memory_bytes`."""
+
+    weights_bytes: int
+    """Parameters and buffers."""
+    weight_copies_bytes: int
+    """Gathered, cast or dequantized for the step."""
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    """Kept for the backward pass, or recomputed in it. In inference, all that the forward pass makes."""
+    temporary_bytes: int
+    other_bytes: int
+    """Inputs, caches, and tensors that the step never touches."""
+    beyond_step_bytes: int
+    """What the job's fullest moment holds beyond the step's. With those above, it makes `peak_memory_bytes`."""
+    workspace_bytes: int
+    """cuBLAS's, cuDNN's and attention's."""
+    fragmentation_bytes: int
+    """Reserved, and in no tensor at that moment."""
+    activations_by_module: list[ModuleMemory]
+    """Largest first."""
+    phase: str
+    op: str
+    module: str | None
+    """These three say when the step is fullest."""
+
+
+class Batch(Struct):
+    """Of one call of the model on one rank."""
+
+    recorded: int | None = None
+    largest: int | None = None
+    """That fits. 0 if none does."""
+    unknown_because: str | None = None
+
+
+class HostMemory(Struct):
+    """The RAM of one rank."""
+
+    total_bytes: int
+    process_bytes: int
+    """Its highest resident size before any step was recorded."""
+    tensor_bytes: int
+    """The peak of the host's tensors that a fake capture gave no memory, such as a model before it is moved."""
+    workers_bytes: int
+    """What its child processes, such as a DataLoader's, do not share with it."""
+
+
 class Memory(Struct):
     """What the device must hold beside the step's tensors, and what is left."""
 
     capacity_bytes: int
     context_bytes: int
     allocator_slack_bytes: int
+    """Reserved beyond the peak of the tensors."""
     communication_bytes: int
     headroom_bytes: int
     """Negative if the step does not fit."""
+    allocator_retries: int = 0
+    """How often in a step the allocator has to empty its cache."""
+    fits_with_expandable_segments: bool | None = None
+    """Given only where fragmentation alone makes the job fail."""
+    parts: PeakParts | None = None
 
 
 class Bands(Struct):
@@ -138,6 +201,7 @@ class TargetRow(Struct):
     power_w: float | None
     power_error_percent: float | None
     energy_j: float | None
+    reserved_memory_bytes: int | None
     fits: bool | None
     headroom_bytes: int | None
     basis: str
@@ -160,8 +224,12 @@ class EstimateResult(Result, kw_only=True):
     """Of one step, on all devices."""
     peak_memory_bytes: int | None
     """Of the job's tensors, at its fullest moment and on its fullest device."""
+    reserved_memory_bytes: int | None
+    """The most that the caching allocator holds. If the job does not fit, what it would hold with no limit."""
     fits: bool | None
     """None if sizes are unknown, or if memory grows and may outgrow the device."""
+    batch: Batch | None = None
+    host_memory: HostMemory | None = None
     step_peak_memory_bytes: int | None = None
     """Of the tensors that the estimated step touches."""
     peak: Peak | None = None

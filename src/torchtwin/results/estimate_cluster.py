@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtwin.results.base import Provenance, Result
-from torchtwin.results.estimate import Bands, LoadingCost, Memory, Peak
+from torchtwin.results.estimate import Bands, Batch, HostMemory, LoadingCost, Memory, Peak
 
 
 class RankEstimate(Struct, kw_only=True):
@@ -22,10 +22,13 @@ class RankEstimate(Struct, kw_only=True):
     clock_mhz: float
     power_w: float
     peak_memory_bytes: int | None
+    reserved_memory_bytes: int | None
     step_peak_memory_bytes: int | None
     peak: Peak | None
     memory: Memory | None
     fits: bool | None
+    batch: Batch | None
+    host_memory: HostMemory | None
     recorded_step_ms: float | None = None
     """What its step took where it was recorded, if a GPU was timed."""
     recreated_step_ms: float | None = None
@@ -67,11 +70,16 @@ class ClusterEstimateResult(Result, kw_only=True):
     """Of one step, on all devices."""
     peak_memory_bytes: int | None
     """Of the job's tensors, at its fullest moment and on its fullest device."""
+    reserved_memory_bytes: int | None
+    """The most that the caching allocator holds there."""
     step_peak_memory_bytes: int | None
     """Of the tensors that the step touches there."""
     peak: Peak | None
     fits: bool | None
     memory: Memory | None
+    batch: Batch | None
+    host_memory: HostMemory | None
+    """Of the rank that needs most."""
     steps_per_s: float | None
     samples_per_s: float | None
     """Known if the batch size was given."""

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from torchtwin.results.base import Provenance, Result
-from torchtwin.results.estimate import Bands
+from torchtwin.results.estimate import Bands, Memory
 
 
 class PlannedLayout(Struct, kw_only=True):
@@ -24,6 +24,9 @@ class PlannedLayout(Struct, kw_only=True):
     """Of one step, on all devices."""
     peak_memory_bytes: int
     """Of the tensors on the fullest device."""
+    reserved_memory_bytes: int
+    """What the caching allocator holds there."""
+    memory: Memory
     headroom_bytes: int
     """What that device has left. Negative if the layout does not fit."""
     fits: bool

@@ -25,3 +25,11 @@ class JobMemory(Struct, frozen=True, omit_defaults=True):
     """What that growth comes to if it goes on to the end of the script's loops. None if they have no known end."""
     missed_evaluation: bool = False
     """The script has code for an evaluation or the like, which did not run while it was watched."""
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    """Of the tensors that the recorded step called its models with."""
+    process_bytes: int = 0
+    """The process's highest resident size before any recording. 0 on a CPU, where it holds the model too."""
+    host_tensor_bytes: int = 0
+    """The peak of the host's tensors that the fake device gave no memory."""
+    workers_bytes: int = 0
+    """What its child processes do not share with it."""

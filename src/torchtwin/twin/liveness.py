@@ -23,6 +23,7 @@ class Lifetimes:
     role: list[Role | None]
     born: Ints
     """NONE for a storage that existed before the step."""
+    first_use: Ints
     last_use: Ints
     freed: Ints
     """The last op that it lives through. From `ops` on, that is an op of the next step."""
@@ -74,6 +75,7 @@ def lifetimes(program: Program) -> Lifetimes:
         device=devices[spec_of_row[first]],
         role=[program.contents[number].role for number in content[role_row].tolist()],
         born=born,
+        first_use=owners[first],
         last_use=owners[last],
         freed=np.where(to_the_end, ops - 1, owners[last] + held),
         handed_on=held == HANDED_ON,

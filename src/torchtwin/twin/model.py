@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.ops import Tf32
+from torchtwin.twin.allocator_settings import AllocatorSettings
 from torchtwin.twin.autocast import Autocast
 from torchtwin.twin.columns import Floats
 from torchtwin.twin.job_memory import JobMemory
@@ -59,6 +60,7 @@ class Environment(Struct, frozen=True, omit_defaults=True):
     call_us: float | None = None
     """What calling an operator from Python took here, apart from the operator itself."""
     fake_gpu: FakeGpu | None = None
+    allocator: AllocatorSettings = AllocatorSettings()
 
 
 class Group(Struct, frozen=True, omit_defaults=True, cache_hash=True):

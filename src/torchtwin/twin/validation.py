@@ -84,6 +84,7 @@ def _check_rank(rank: Rank, group_counts: dict[Program, int]) -> None:
 
 def _check_environment(environment: Environment) -> None:
     _check_counts([environment.threads, environment.device_memory_bytes], "thread count or memory size")
+    require(environment.allocator.is_valid, "a setting of its allocator is out of range")
     for time_us in (environment.host_unit_us, environment.call_us):
         require(not time_us or 1e-6 < abs(time_us) < 1e6, "the host's speed is out of range")
     if seen := environment.fake_gpu:
@@ -240,6 +241,8 @@ def _check_step(step: Step) -> None:
     _check_counts([step.peak_memory_bytes, step.page_faults, *(w.count for w in step.unseen)], "step's count")
     if (job := step.job_memory) is not None:
         sizes = [job.untouched_bytes, job.host_bytes, job.peak_bytes, job.growth_bytes, job.most_bytes]
+        sizes += [job.process_bytes, job.host_tensor_bytes, job.workers_bytes]
+        sizes += [size for shape in job.input_shapes for size in shape]
         _check_counts([job.steps_watched, job.peak_length, *sizes], "job's memory")
         require(0 <= job.peak_scale < _LARGEST, "the scale of its job's peak is out of range")
     if (autocast := step.autocast) is not None:

@@ -16,15 +16,13 @@ from torchtwin.reporters.document import (
 )
 from torchtwin.reporters.reports.estimate import (
     band,
-    capacity,
-    headroom,
     loading,
-    peak_cause,
     self_check,
     step_time,
     verdict,
 )
 from torchtwin.reporters.reports.figures import power, step_sections
+from torchtwin.reporters.reports.memory import capacity, memory_facts
 from torchtwin.reporters.wording import (
     counted,
     duration,
@@ -60,7 +58,7 @@ def estimate_cluster(result: ClusterEstimateResult) -> Document:
     )
     yield PageOnly(step_sections(result))
     yield from power(result.cluster_power_over_time_w, result.step_ms or 0, "all devices together")
-    yield PageOnly(capacity(result.peak_memory_bytes, result.memory))
+    yield from capacity(result.peak_memory_bytes, result.memory)
     transfers = Table(
         result.by_collective,
         lambda each: {
@@ -107,10 +105,7 @@ def _facts(result: ClusterEstimateResult) -> Facts:
             "Power": f"{min(drawn) / 1000:,.2f} to {max(drawn) / 1000:,.2f} kW over the step"
             if drawn and max(drawn) - min(drawn) >= 10
             else None,
-            "Memory": f"{size(result.peak_memory_bytes)} of tensors at most: {headroom(result.memory)}"
-            if result.memory
-            else None,
-            "Peak set by": peak_cause(result.peak, result.step_peak_memory_bytes, result.devices),
+            **memory_facts(result),
             "80% band": band(result.bands),
             "Kernels": result.scaled_from and f"{how} on {result.scaled_from}",
             "Self-check": self_check(result),

@@ -1,6 +1,5 @@
 """`estimate`: on one GPU, or on several to choose from."""
 
-from collections.abc import Iterator
 from operator import attrgetter, itemgetter
 
 from msgspec.structs import asdict
@@ -21,10 +20,10 @@ from torchtwin.reporters.document import (
     bar,
     figure,
     known,
-    stacked_bar,
 )
 from torchtwin.reporters.reports.colours import colour_of, legend_of
 from torchtwin.reporters.reports.figures import power, step_sections
+from torchtwin.reporters.reports.memory import capacity, memory_facts
 from torchtwin.reporters.wording import (
     cost,
     counted,
@@ -41,13 +40,11 @@ from torchtwin.reporters.wording import (
 )
 from torchtwin.results import ClusterEstimateResult, EstimateResult
 from torchtwin.results.estimate import (
-    PEAK_CAUSES,
     Bands,
     ClockPoint,
     LoadingCost,
     Memory,
     OperatorCost,
-    Peak,
     Sweep,
     TargetRow,
 )
@@ -62,12 +59,6 @@ _NOTABLE_LOADING = 0.01
 _PRECISIONS = {"float32": "float32 with TF32 off", "tf32": "TF32"}
 
 _RACES = {"Fastest": "step_ms", "Least energy": "energy_j", "Cheapest": "cost_per_1000_steps"}
-_MEMORY_PARTS = [
-    ("tensors at their peak", "teal"),
-    ("allocator's slack", "yellow"),
-    ("communication buffers", "orange"),
-    ("context", "grey"),
-]
 
 
 def estimate(result: EstimateResult) -> Document:
@@ -85,23 +76,22 @@ def estimate(result: EstimateResult) -> Document:
         yield KeyFigure("Peak memory", size(result.peak_memory_bytes), "estimated")
         yield _facts(result)
     yield PageOnly([_operators(result, where)]) if where else _operators(result, where)
+    needed = capacity(result.peak_memory_bytes, result.memory, where)
+    yield from [PageOnly(needed)] if where else needed
     if result.sweep and result.sweep.points[0].step_ms:
         yield _frontier(result.sweep, result.target, where)
     yield PageOnly(step_sections(result, where))
     yield from power(result.power_over_time_w, result.step_ms or 0, f"one device{where}")
-    yield PageOnly(capacity(result.peak_memory_bytes, result.memory, where))
 
 
 def _facts(result: EstimateResult) -> Facts:
     counts = result.flops_by_precision or {}
-    total, memory, drawn = sum(counts.values()), result.memory, result.power_over_time_w
+    total, drawn = sum(counts.values()), result.power_over_time_w
     precisions = (
         f"{count / total:.0%} in {_PRECISIONS.get(name, name)}"
         for name, count in counts.items()
         if count >= 0.005 * total
     )
-    extra = memory.context_bytes + memory.allocator_slack_bytes + memory.communication_bytes if memory else 0
-    beside = f", {size(extra)} of context, slack and buffers" * bool(extra)
     return Facts(
         {
             "Time": f"{_kernel_time(result)} of kernels, {duration(result.host_ms)} on the host"
@@ -121,10 +111,7 @@ def _facts(result: EstimateResult) -> Facts:
             )
             if result.utilization
             else None,
-            "Memory": f"{size(result.peak_memory_bytes)} of tensors{beside}: {headroom(memory)}"
-            if memory
-            else None,
-            "Peak set by": peak_cause(result.peak, result.step_peak_memory_bytes, result.devices),
+            **memory_facts(result),
             "Cost": f"{cost(result.cost_per_1000_steps)} for 1,000 steps"
             * (result.cost_per_1000_steps is not None),
             "Kernels": result.scaled_from and f"scaled from their times on {result.scaled_from}",
@@ -264,22 +251,6 @@ def verdict(fits: bool | None, memory: Memory | None) -> str:
     return _FITS[fits] if memory else ""
 
 
-def peak_cause(peak: Peak | None, step_bytes: int | None, devices: int) -> str | None:
-    if peak is None:
-        return None
-    facts = [
-        PEAK_CAUSES.get(peak.cause, peak.cause) + f", on rank {peak.rank}" * (devices > 1),
-        f"the recorded step's own tensors come to {size(step_bytes)}" * (peak.cause != "step"),
-        f"it grows by {size(peak.growth_bytes_per_step)} a step" * bool(peak.growth_bytes_per_step),
-    ]
-    return "; ".join(filter(None, facts))
-
-
-def headroom(memory: Memory) -> str:
-    side = "free of" if memory.headroom_bytes >= 0 else "more than"
-    return f"{size(abs(memory.headroom_bytes))} {side} {size(memory.capacity_bytes)}"
-
-
 def _frontier(sweep: Sweep, target: str, where: str) -> Section:
     def dot(point: ClockPoint) -> Point:
         costs = f"{duration(point.step_ms)}, {watts(point.power_w)}, {joules(point.energy_j)}"
@@ -322,20 +293,3 @@ def _frontier(sweep: Sweep, target: str, where: str) -> Section:
         Paragraph("Lower clocks take more time and save no more energy."),
     ]
     return Section(f"Clock frontier{where}", ["estimated"], blocks)
-
-
-def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -> Iterator[Section]:
-    if memory is None or tensor_bytes is None:
-        return
-    parts = (tensor_bytes, memory.allocator_slack_bytes, memory.communication_bytes, memory.context_bytes)
-    rows = [
-        (name, bar(nbytes, colour))
-        for (name, colour), nbytes in zip(_MEMORY_PARTS, parts, strict=True)
-        if nbytes
-    ]
-    rows += [
-        ("all that is needed", stacked_bar(parts, _MEMORY_PARTS, size)),
-        ("the device's memory", bar(memory.capacity_bytes)),
-    ]
-    table = Table(rows, lambda each: {"Part": each[0], "": each[1], "Size": figure(each[1].value, size)})
-    yield Section(f"Memory needed{where}", ["estimated"], [table], f"{headroom(memory)}.", wide=False)

@@ -21,6 +21,7 @@ from torchtwin.reporters.document import (
 from torchtwin.reporters.reports.colours import SERIES
 from torchtwin.reporters.reports.estimate import band, banded
 from torchtwin.reporters.reports.figures import step_sections
+from torchtwin.reporters.reports.memory import capacity
 from torchtwin.reporters.wording import counted, duration, joules, share, size
 from torchtwin.results import PlanResult
 from torchtwin.results.plan import PlannedLayout
@@ -63,6 +64,7 @@ def plan(result: PlanResult) -> Document:
         Code(re.sub(" (-m|--tp) ", r" \\\n    \1 ", best.command)),
     ]
     yield Section("Layouts", ["estimated"], blocks)
+    yield from capacity(best.peak_memory_bytes, best.memory, " by the first layout")
     if len(result.layouts) > 1:
         yield _against_time(
             result.layouts,
@@ -89,6 +91,7 @@ def _row(each: PlannedLayout) -> Row:
         "MFU": figure(each.model_flop_utilization, share),
         "Energy": figure(each.energy_j, joules),
         "Memory": figure(each.peak_memory_bytes, size, "" if each.fits else "bad"),
+        "Reserved": figure(each.reserved_memory_bytes, size, "" if each.fits else "bad"),
     }
 
 

@@ -1,0 +1,1 @@
+"""Stock Hugging Face fine-tuning, against fms-acceleration's measurements."""

@@ -1,0 +1,57 @@
+"""The GPU memory that the driver and CUDA's libraries take, which no operator shows."""
+
+import numpy as np
+
+from torchtwin.estimator.allocator import MIB
+from torchtwin.estimator.priced_step import PricedStep, unfused_attention
+from torchtwin.hardware.gpus import catalog
+from torchtwin.hardware.gpus.spec import Spec
+from torchtwin.ops import Attention, Call, Convolution, Family, family, geometry
+from torchtwin.ops.attention import RaggedAttention
+from torchtwin.ops.dtypes import item_bytes
+from torchtwin.twin import Ints, Phase
+
+_CUBLAS_BYTES, _CUBLAS_BYTES_FROM_HOPPER = 8 * MIB + 128 * 1024, 32 * MIB
+
+
+def context_bytes(spec: Spec) -> int:
+    """The driver keeps some for itself, and a context holds code and a stack for each thread that can be resident."""
+    driver_mib = min(200 + 0.006 * spec.memory_mib, 750)
+    return round(driver_mib + 64 + 4 * spec.sms) * MIB
+
+
+def cublas_workspaces(priced: PricedStep) -> tuple[Ints, int]:
+    """The ops that make one, and its size. PyTorch keeps one for each thread and stream, and autograd has a thread."""
+    program = priced.step.program
+    gemms = np.flatnonzero(
+        priced.on_gpu & program.of_each_op(lambda call: any(family(c) is Family.GEMM for c in call.runs_as))
+    )
+    users = 2 * program.table.column("stream")[gemms] + (
+        program.table.column("phase")[gemms] == Phase.BACKWARD
+    )
+    chip = catalog.chips().get(priced.gpu.spec.chip)
+    is_large = chip and chip.architectures[0].startswith(("9.", "10.", "12.", "gfx"))
+    return gemms[
+        np.unique(users, return_index=True)[1]
+    ], _CUBLAS_BYTES_FROM_HOPPER if is_large else _CUBLAS_BYTES
+
+
+def scratch_bytes(call: Call) -> int:
+    """What a library asks the allocator for while one call runs."""
+    if not call.runs_as or family(made := call.runs_as[0]) not in (Family.CONVOLUTION, Family.ATTENTION):
+        return 0
+    shape = geometry(made)
+    if isinstance(shape, Convolution):
+        # cuDNN's fast kernels are for channels last, so it converts its tensors. Depthwise ones are PyTorch's own.
+        converts = not shape.channels_last and shape.groups < shape.in_channels
+        elements = shape.weight_elements + converts * (shape.input_elements + shape.output_elements)
+        return elements * item_bytes(shape.dtype)
+    if isinstance(shape, RaggedAttention):
+        shape = shape.typical._replace(batch=1, queries=shape.queries, keys=shape.queries)
+    if not isinstance(shape, Attention) or not shape.backward or unfused_attention(call):
+        return 0
+    # The query's gradient is added up in float32, and shared keys and values get a gradient for each query head.
+    repeated = shape.keys * (shape.head_size + shape.value_size) * (shape.kv_heads < shape.heads)
+    return (
+        shape.batch * shape.heads * (4 * shape.queries * shape.head_size + repeated * item_bytes(shape.dtype))
+    )
