@@ -23,7 +23,6 @@ from benchmarks.fake import neusight
 from benchmarks.recreation import gpu_traces
 from torchtwin.estimator import Settings, bands, estimate_on_gpu, for_cuda
 from torchtwin.estimator.bands import Likeness
-from torchtwin.estimator.memory import SLACK_SHARE, memory_on_gpu
 from torchtwin.hardware.gpus import catalog
 from torchtwin.twin import NONE
 

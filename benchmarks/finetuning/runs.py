@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torchtwin
 from benchmarks.cluster.runs import training_rows
+from torchtwin.estimator.workspaces import driver_bytes
+from torchtwin.hardware.gpus import catalog
 
 BOARD, CLUSTER = "a100-sxm4-80gb", "dgx-a100"
 _BESIDE = {
@@ -56,11 +59,11 @@ def name_of(row):
     return f"{row['model']}-{row['task']}-{row['gpus']}x{row['micro_batch']}"
 
 
-def twin_path(row, folder: Path, attention="flash_attention_2"):
+def twin_path(row, folder: Path):
     path = folder / f"{name_of(row)}.twin"
     if not path.exists():
         script = [str(Path(__file__).with_name("train.py")), "--config", json.dumps(_config(row))]
-        script += ["--batch", row["micro_batch"], "--seq", row["seq_len"], "--attention", attention]
+        script += ["--batch", row["micro_batch"], "--seq", row["seq_len"]]
         if rank := int(row["lora_rank"] or 0):
             lora = {"r": rank, "lora_alpha": rank, "lora_dropout": float(row["lora_dropout"])}
             script += ["--lora", json.dumps(lora | {"target_modules": row["lora_targets"].split()})]
@@ -77,6 +80,16 @@ def twin_path(row, folder: Path, attention="flash_attention_2"):
         if done.returncode:
             sys.exit(f"{name_of(row)} was not captured:\n{done.stderr[-4000:]}")
     return path
+
+
+def estimated(row, folder: Path):
+    path = twin_path(row, folder)
+    return torchtwin.estimate(path, BOARD) if row["gpus"] == "1" else torchtwin.estimate(path, cluster=CLUSTER)
+
+
+def used_bytes(result):
+    """As nvidia-smi counts them."""
+    return result.memory.capacity_bytes - result.memory.headroom_bytes - driver_bytes(catalog.boards()[BOARD])
 
 
 def _config(row):

@@ -13,14 +13,13 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--config", type=json.loads, required=True)
 parser.add_argument("--batch", type=int, required=True)
 parser.add_argument("--seq", type=int, required=True)
-parser.add_argument("--attention", default="flash_attention_2")
 parser.add_argument("--lora", type=json.loads)
 options = parser.parse_args()
 ranks, steps = int(os.environ.get("WORLD_SIZE", "1")), 5  # Those after the recorded one would only repeat it.
 
 config = AutoConfig.for_model(**options.config)
 model = AutoModelForCausalLM.from_config(
-    config, torch_dtype=torch.bfloat16, attn_implementation=options.attention
+    config, torch_dtype=torch.bfloat16, attn_implementation="flash_attention_2"
 )
 if options.lora:
     model.enable_input_require_grads()

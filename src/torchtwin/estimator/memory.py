@@ -126,7 +126,11 @@ def footprint(
     if not found.fits and not settings.expandable_segments and max(nbytes, asked + beside) <= limit:
         expanding = replace(settings, expandable_segments=True)
         memory.fits_with_expandable_segments = fits_within(step.requests, expanding, limit - beside)
-    batch = find_batch(step, storages, (nbytes - beside, peak), settings, limit - beside, fits) if sizes_batch else None
+    batch = (
+        find_batch(step, storages, (nbytes - beside, peak), settings, limit - beside, fits)
+        if sizes_batch
+        else None
+    )
     own = max(own - job.host_bytes, 0)
     return Footprint(nbytes, reserved, own or None, peak, memory, fits, batch, host_memory(job))
 

@@ -15,9 +15,13 @@ _CUBLAS_BYTES, _CUBLAS_BYTES_FROM_HOPPER = 8 * MIB + 128 * 1024, 32 * MIB
 
 
 def context_bytes(spec: Spec) -> int:
-    """The driver keeps some for itself, and a context holds code and a stack for each thread that can be resident."""
-    driver_mib = min(200 + 0.006 * spec.memory_mib, 750)
-    return round(driver_mib + 64 + 4 * spec.sms) * MIB
+    """A context holds code, and a stack for each thread that can be resident."""
+    return driver_bytes(spec) + (64 + 4 * spec.sms) * MIB
+
+
+def driver_bytes(spec: Spec) -> int:
+    """What CUDA is never offered. Public traces show 245 MiB of 11 GiB, about 690 of 80, and 730 of 179."""
+    return round(min(200 + 0.006 * spec.memory_mib, 750)) * MIB
 
 
 def cublas_workspaces(priced: PricedStep) -> tuple[Ints, int]:

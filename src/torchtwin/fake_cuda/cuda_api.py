@@ -16,19 +16,18 @@ from torchtwin.fake_cuda.graphs import graph_answers
 from torchtwin.fake_cuda.notices import Unsupported
 from torchtwin.fake_cuda.placement import Device
 from torchtwin.patches import Function, Patches, returning
+from torchtwin.torch_private.allocator import GET_SETTINGS, SET_SETTINGS
 
 _LEFT_AS_THEY_ARE = ("stream", "check_error", "make_graphed_callables")
 _DO_NOTHING = """init _lazy_init _lazy_call ipc_collect manual_seed manual_seed_all seed seed_all empty_host_cache
-    set_per_process_memory_fraction set_sync_debug_mode reset_accumulated_memory_stats _sleep
-    reset_accumulated_host_memory_stats reset_peak_host_memory_stats _record_memory_history _dump_snapshot
-    _set_allocator_settings"""
+    set_sync_debug_mode reset_accumulated_memory_stats _sleep
+    reset_accumulated_host_memory_stats reset_peak_host_memory_stats _record_memory_history _dump_snapshot"""
 _CONSTANTS = {
     "is_available can_device_access_peer": True,
     "_is_in_bad_fork": False,
     "utilization memory_usage temperature power_draw clock_rate get_sync_debug_mode initial_seed": 0,
     "memory_summary list_gpu_processes": "torchtwin fake GPU",
     "get_allocator_backend": "native",
-    "get_per_process_memory_fraction": 1.0,
     "memory_snapshot": [],
     _DO_NOTHING: None,
 }
@@ -40,6 +39,7 @@ def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
     answers |= (
         _devices(gpus)
         | _memory(gpus)
+        | _allocator(patches)
         | _random_states(gpus)
         | gpus.questions.answers()
         | graph_answers(patches, gpus)
@@ -172,6 +172,18 @@ def _memory(gpus: Gpus) -> dict[str, Any]:
     answers["mem_get_info"] = answers["get_memory_info"] = free_and_total
     answers["device_memory_used"] = answers["memory_allocated"]
     return answers
+
+
+def _allocator(patches: Patches) -> dict[str, Any]:
+    """Its settings are only kept, for the twin."""
+    settings, fractions = list[str](), [1.0]
+    patches.set(torch._C, SET_SETTINGS, settings.append)
+    patches.set(torch._C, GET_SETTINGS, lambda: ",".join(settings))
+    return {
+        "_set_allocator_settings": lambda env: settings.append(env),
+        "set_per_process_memory_fraction": lambda fraction, device=None: fractions.append(fraction),
+        "get_per_process_memory_fraction": lambda device=None: fractions[-1],
+    }
 
 
 def _random_states(gpus: Gpus) -> dict[str, Any]:

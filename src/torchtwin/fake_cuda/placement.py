@@ -91,7 +91,8 @@ class Memory:
     """Whether a fake device is installed. Otherwise "cpu:0" is just the host."""
 
     def __init__(self) -> None:
-        self.device_usage = Usage()
+        self.device_usage, self.host_usage = Usage(), Usage()
+        """The second is of the host's tensors that have no pages."""
         self._chunk: mmap.mmap | None = None
         self._next = self._end = 0
         self._lock = threading.Lock()
@@ -128,7 +129,7 @@ class Memory:
         return _with_bits_of(tensor, placed)
 
     def _block(self, index: int | None, knowledge: Knowledge, layout: Layout, owner: object) -> Block:
-        usage = Usage() if index is None else self.device_usage
+        usage = self.host_usage if index is None else self.device_usage
         return Block(knowledge, layout.storage_bytes, usage, owner)
 
 

@@ -1,5 +1,6 @@
 """Describing the machine and the settings that a step ran under."""
 
+import os
 import platform
 import sys
 from contextlib import suppress
@@ -8,7 +9,9 @@ from pathlib import Path
 import torch
 
 from torchtwin.replayer.runtime.switches import read_switches
+from torchtwin.torch_private.allocator import allocator_settings
 from torchtwin.twin import Environment
+from torchtwin.twin.allocator_settings import AllocatorSettings
 
 
 def describe_environment(
@@ -30,7 +33,20 @@ def describe_environment(
         switches=switches,
         host_unit_us=host_unit_us,
         call_us=call_us,
+        allocator=_allocator_settings(),
     )
+
+
+def _allocator_settings() -> AllocatorSettings:
+    """PyTorch reads the first of these variables that is set. The script may have changed more since."""
+    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    texts = [next((os.environ[name] for name in names if name in os.environ), "")]
+    if torch.cuda.is_initialized():
+        texts += [
+            allocator_settings(),
+            f"per_process_memory_fraction:{torch.cuda.get_per_process_memory_fraction()}",
+        ]
+    return AllocatorSettings.parse(",".join(text for text in texts if not text.endswith(":1.0")))
 
 
 def _cpu_name() -> str | None:

@@ -1,11 +1,17 @@
-"""Reading the allocator of a GPU, real or fake."""
+"""Reading the allocator of a GPU, real or fake, and the RAM of its process."""
 
+import multiprocessing
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from torchtwin.agent.torch_hooks import gpu_in_use
+from torchtwin.fake_cuda.gpus import installed_gpus
 from torchtwin.fake_cuda.placement import believed_device
 from torchtwin.patches import replace
 
@@ -35,6 +41,23 @@ class Gauge:
         statistics = torch.cuda.memory_stats(self._gpu)
         level, peak = (statistics[f"allocated_bytes.all.{key}"] for key in ("current", "peak"))
         return level, max(peak, self._peak)
+
+    def process_bytes(self) -> int:
+        """The highest resident size so far. 0 without a GPU, since the model is then part of it."""
+        with suppress(OSError):
+            if self.is_on and (found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+                return int(found[1]) * 1024
+        return psutil.Process().memory_info().rss * self.is_on
+
+    def host_tensor_bytes(self) -> int:
+        return installed_gpus().memory.host_usage.peak if self._is_fake else 0
+
+    def workers_bytes(self) -> int:
+        total = 0
+        for child in multiprocessing.active_children() if self.is_on else ():
+            with suppress(psutil.Error):
+                total += psutil.Process(child.pid).memory_full_info().uss
+        return total
 
     def reset(self) -> None:
         self._peak = 0

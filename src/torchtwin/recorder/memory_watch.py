@@ -12,7 +12,7 @@ import torch
 from msgspec import structs
 
 from torchtwin.agent.holders import Holdings, holdings
-from torchtwin.agent.kinds import Call
+from torchtwin.agent.kinds import Call, Shapes
 from torchtwin.agent.loops import Loop, StepsLeft, running_loops, steps_left
 from torchtwin.agent.steps import Boundary, StepFinder, running_code_mentions
 from torchtwin.recorder.extrapolation import GrowingStep, appended_bytes
@@ -76,6 +76,8 @@ class _Recorded:
     """The storages that it left on the device."""
     held: Holdings | None
     """In inference."""
+    input_shapes: Shapes
+    workers_bytes: int
 
 
 class MemoryWatch:
@@ -102,7 +104,7 @@ class MemoryWatch:
         self._was_probed = self._is_growing = self._may_evaluate = self._saw_other_work = False
         self._first_loops: list[Loop] = []
         self._has_looked = self._awaits_growth = False
-        self._nominal_s = 1.0
+        self._nominal_s, self._process_bytes = 1.0, 0
         finder.on_call = self._called
 
     def before(self, step: Boundary, session: Session | None) -> Boundary:
@@ -110,9 +112,11 @@ class MemoryWatch:
         began, stretch, session = perf_counter(), self._stretches[-1], self._last_look or session
         recorder, mode = (session.recorder, session.mode) if session else (None, None)
         self._end_stretch(was_recorded=recorder is not None)
+        if not (self._process_bytes and (recorder or self._recorded)):
+            self._process_bytes = self._gauge.process_bytes()
         if session and recorder and mode is StepMode.RECORD and not session.recorded:
             if not self._gauge.spans_gpus(recorder.writer.identities.owners().values()):
-                self._recorded[session] = self._after_record(recorder.writer, stretch)
+                self._recorded[session] = self._after_record(recorder.writer, stretch, step.shapes)
         elif session and recorder and session in self._recorded and not session.findings.tapes[1:]:
             self._after_next(session, recorder.writer.tapes[-1], step.completed)
         is_spoilt, self._was_probed = self._was_probed and mode in _TIMED, False
@@ -164,6 +168,10 @@ class MemoryWatch:
             recorded.untouched_bytes,
             recorded.host_bytes,
             missed_evaluation=self._misses_evaluation and not has_ended,
+            input_shapes=recorded.input_shapes,
+            process_bytes=self._process_bytes,
+            host_tensor_bytes=self._gauge.host_tensor_bytes(),
+            workers_bytes=recorded.workers_bytes,
         )
         memory = self._with_fullest_step(memory, recorded)
         for growth in self._growths:
@@ -250,7 +258,7 @@ class MemoryWatch:
         has_state = any(optimizer.state for optimizer in self._finder.optimizers)
         self._stretches.append(_Stretch(has_optimizer_state=has_state))
 
-    def _after_record(self, writer: TapeWriter, stretch: _Stretch) -> _Recorded:
+    def _after_record(self, writer: TapeWriter, stretch: _Stretch, shapes: Shapes) -> _Recorded:
         self._may_evaluate = running_code_mentions(_EVALUATION_WORDS)
         with no_modes():
             writer.assign_roles(self._finder.optimizers)
@@ -274,7 +282,8 @@ class MemoryWatch:
             if storage.made_by_op and storage.born >= tape.first
         }
         state = sum(storage.nbytes for storage in touched if storage.role == "optimizer_state")
-        return _Recorded(stretch, running_loops(), untouched, host, state, made, self._holdings())
+        held, workers = self._holdings(), self._gauge.workers_bytes()
+        return _Recorded(stretch, running_loops(), untouched, host, state, made, held, shapes, workers)
 
     def _holdings(self) -> Holdings | None:
         with no_modes():

@@ -1,4 +1,4 @@
-"""Recording CUDA events and synchronisation, which do not pass through the dispatcher."""
+"""Recording CUDA events, synchronisation and calls to the allocator, which no operator shows."""
 
 import ctypes
 import gc
@@ -12,8 +12,11 @@ import torch
 
 from torchtwin.ops import calls
 from torchtwin.patches import Undo, replace
+from torchtwin.recorder.arguments import spec_of
 from torchtwin.recorder.tape import View
 from torchtwin.recorder.writer import TapeWriter
+from torchtwin.replayer.probes.memory import dense_parts
+from torchtwin.torch_private.modes import no_modes
 from torchtwin.torch_private.tensors import Event, Stream
 
 _OUR_SCRIPTS = ("torchtwin.strategies", "torchtwin.examples")
@@ -33,13 +36,14 @@ def watch_streams(writer: TapeWriter) -> list[Undo]:
         "wait_stream": log.wait_stream,
         "synchronize": log.synchronize_stream,
     }
-    functions = {"synchronize": log.synchronize_device}
+    functions = {"synchronize": log.synchronize_device, "empty_cache": log.empty_cache}
     watched: list[tuple[object, dict[str, Any]]] = [
         (torch.cuda.Event, event_methods),
         (_ExtensionType(Event), event_methods),
         (torch.cuda.Stream, stream_methods),
         (_ExtensionType(Stream), stream_methods),
         (torch.cuda, functions),
+        (torch.Tensor, {"record_stream": log.record_stream}),
         (torch.accelerator, functions),
     ]
 
@@ -105,6 +109,17 @@ class _StreamLog:
 
     def synchronize_device(self, _: None, device: Any = None) -> None:
         self._writer.add(calls.SYNCHRONIZE_DEVICE, [], [])
+
+    def empty_cache(self, _: None) -> None:
+        if torch.cuda.is_initialized():
+            self._writer.add(calls.EMPTY_CACHE, [], [])
+
+    def record_stream(self, _: None, tensor: torch.Tensor, s: Any) -> None:
+        """The allocator will not reuse its memory until that stream has caught up."""
+        with no_modes():
+            for part in dense_parts(tensor):
+                view = self._writer.identities.view(part, spec := spec_of(part), is_output=False)
+                self._writer.add(calls.Call(calls.RECORD_STREAM, "", (spec,)), [view], [], stream=s)
 
     def _add_record(self, stream: Any) -> View:
         handle = View()

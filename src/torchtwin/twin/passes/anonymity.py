@@ -111,6 +111,7 @@ def _environment(old: Environment) -> Environment:
         switches=old.switches,
         host_unit_us=old.host_unit_us,
         call_us=old.call_us,
+        allocator=old.allocator,
         fake_gpu=seen and FakeGpu(seen.name, tuple(GpuAnswer(a.fact, a.value) for a in seen.answers)),
     )
 
