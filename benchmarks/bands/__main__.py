@@ -40,7 +40,7 @@ def collect(data, folder):
         "timm": lambda: cases.timm_runs(data, folder),
         "traces": lambda: cases.host_paces(data),
         "plans": lambda: cases.plans(data),
-        "memory": lambda: cases.memory(data),
+        "memory": lambda: cases.memory(data, folder / "finetuning"),
     }
     found = []
     for name, read in sources.items():

@@ -17,9 +17,10 @@ from msgspec import structs
 
 from benchmarks.bands import vision
 from benchmarks.cluster.__main__ import planned
-from benchmarks.cluster.runs import SETS, training_rows, write_clusters
+from benchmarks.cluster.runs import SETS, write_clusters
 from benchmarks.estimation import power_limits
 from benchmarks.fake import neusight
+from benchmarks.finetuning import runs as finetuning
 from benchmarks.recreation import gpu_traces
 from torchtwin.estimator import Settings, bands, estimate_on_gpu, for_cuda
 from torchtwin.estimator.bands import Likeness
@@ -170,7 +171,7 @@ def plans(data):
                 ratio = run.measured_ms / layout.step_ms
                 if run.reserved_gib:  # What lies outside PyTorch's allocator is taken as estimated.
                     needed = catalog.boards()[result.target].memory_bytes - layout.headroom_bytes
-                    held = needed + run.reserved_gib * _GIB - layout.peak_memory_bytes * (1 + SLACK_SHARE)
+                    held = needed + run.reserved_gib * _GIB - layout.reserved_memory_bytes
                     yield Case(source, f"{group} {layout.tp}", "memory", held / needed, bands.PLANNED_MEMORY)
                 yield Case(source, group, "time", ratio, found[0].time_kind, found[0])
                 # Hardly any step of one such GPU is public. These come nearest: one node that only shares gradients.
@@ -182,28 +183,17 @@ def plans(data):
                     yield Case(source, group, "time", ratio, alone.time_kind, alone)
 
 
-def memory(data):
-    """All that the GPU held, given the peak of its tensors."""
-    for row in training_rows(data, "fms_acceleration_a100"):
-        if row["status"] == "ok" and row["peak_allocated_gib"] and row["nvidia_smi_mib"]:
-            held, groups = float(row["nvidia_smi_mib"]) * 2**20, int(row["gpus"] != "1")
-            yield _memory_case("fms-acceleration", row, "a100-sxm4-80gb", groups, lambda _, held=held: held)
-    for row in training_rows(data, "simumax_b200"):
-        if (
-            row["memory_from"] == row["id"]
-        ):  # It gives what PyTorch reserved, so the rest is taken as estimated.
-            reserved = float(row["peak_reserved_gib"]) * _GIB
-            yield _memory_case("simumax", row, "b200", 2, lambda rest, reserved=reserved: reserved + rest)
-
-
-def _memory_case(source, row, board, groups, held):
-    found = memory_on_gpu(
-        round(float(row["peak_allocated_gib"]) * _GIB), groups, catalog.boards()[board].memory_bytes
-    )
-    ratio = held(found.context_bytes + found.communication_bytes) / (
-        found.capacity_bytes - found.headroom_bytes
-    )
-    return Case(source, f"{row['model']} {row.get('task', '')}", "memory", ratio, bands.MEMORY)
+def memory(data, folder):
+    """All that the GPU held, against the estimate from a fake capture."""
+    folder.mkdir(exist_ok=True)
+    for row in finetuning.rows(data):
+        if row["status"] == "ok":
+            result = finetuning.estimated(row, folder)
+            needed = result.memory.capacity_bytes - result.memory.headroom_bytes
+            held = needed + float(row["nvidia_smi_mib"]) * 2**20 - finetuning.used_bytes(result)
+            yield Case(
+                "fms-acceleration", f"{row['model']} {row['task']}", "memory", held / needed, bands.MEMORY
+            )
 
 
 def scaled(cases):

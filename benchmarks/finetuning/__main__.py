@@ -18,7 +18,9 @@ from benchmarks.finetuning import runs
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the twins there, and use them again")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep the twins there, and use them again"
+    )
     parser.add_argument("--match", default="", help="only the runs with this in their name")
     options, errors, verdicts = parser.parse_args(), defaultdict(list), []
     print("| Run | Time | Peak allocated | nvidia-smi | Ran | Fits |\n|---|--:|--:|--:|---|---|")
@@ -35,7 +37,9 @@ def main():
             cells = [f"{error:+.1%}" for error in found.values()] or [""] * 3
             print(f"| {runs.name_of(row)} | {' | '.join(cells)} | {ran} | {result.fits} |", flush=True)
     for name, own in errors.items():
-        print(f"{name}: {mean(own):.1%} mean absolute error and {max(own):.1%} at worst, over {len(own)} runs")
+        print(
+            f"{name}: {mean(own):.1%} mean absolute error and {max(own):.1%} at worst, over {len(own)} runs"
+        )
     print(f"fits: right for {sum(verdicts)} of {len(verdicts)}")
 
 

@@ -68,7 +68,7 @@ def twin_path(row, folder: Path):
             lora = {"r": rank, "lora_alpha": rank, "lora_dropout": float(row["lora_dropout"])}
             script += ["--lora", json.dumps(lora | {"target_modules": row["lora_targets"].split()})]
         capture = [sys.executable, "-m", "torchtwin", "capture", "--fake", "--target", BOARD, "-o", str(path)]
-        capture += ["--world-size", row["gpus"]] * (row["gpus"] != "1")
+        capture += ["--skip", "1", *["--world-size", row["gpus"]] * (row["gpus"] != "1")]
         places = [str(_releases(row, folder)), *filter(None, [os.environ.get("PYTHONPATH")])]
         done = subprocess.run(
             [*capture, "--", sys.executable, *script],
@@ -84,7 +84,9 @@ def twin_path(row, folder: Path):
 
 def estimated(row, folder: Path):
     path = twin_path(row, folder)
-    return torchtwin.estimate(path, BOARD) if row["gpus"] == "1" else torchtwin.estimate(path, cluster=CLUSTER)
+    return (
+        torchtwin.estimate(path, BOARD) if row["gpus"] == "1" else torchtwin.estimate(path, cluster=CLUSTER)
+    )
 
 
 def used_bytes(result):

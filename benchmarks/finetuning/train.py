@@ -15,7 +15,7 @@ parser.add_argument("--batch", type=int, required=True)
 parser.add_argument("--seq", type=int, required=True)
 parser.add_argument("--lora", type=json.loads)
 options = parser.parse_args()
-ranks, steps = int(os.environ.get("WORLD_SIZE", "1")), 5  # Those after the recorded one would only repeat it.
+ranks, steps = int(os.environ.get("WORLD_SIZE", "1")), 3  # Those after the recorded one would only repeat it.
 
 config = AutoConfig.for_model(**options.config)
 model = AutoModelForCausalLM.from_config(

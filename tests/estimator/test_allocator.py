@@ -57,7 +57,9 @@ def test_rounding():
     # The documentation's list: 1 division under 256 MiB, 2 up to 512, 4 up to 1,024, and 8 from there on.
     listed = AllocatorSettings.parse("roundup_power2_divisions:[256:1,512:2,1024:4,>:8]")
     assert (rounded(np.array([100, 600, 1100, 4100]) * MIB, listed) // MIB).tolist() == [100, 768, 1280, 4608]
-    assert rounded(np.array([1200 * MIB]), AllocatorSettings.parse("roundup_power2_divisions:4")) == 1280 * MIB
+    assert (
+        rounded(np.array([1200 * MIB]), AllocatorSettings.parse("roundup_power2_divisions:4")) == 1280 * MIB
+    )
 
 
 @pytest.mark.parametrize("settings", [PLAIN, EXPANDING, AllocatorSettings(max_split_size_mb=32)])
