@@ -6,7 +6,7 @@ from torch import nn
 
 import torchtwin
 from tests.support import script
-from torchtwin.ops import flops
+from torchtwin.ops import IDLE_FAMILIES, family, flops
 from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.twin import Phase, file, lifetimes
 
@@ -108,3 +108,20 @@ def test_the_step_is_a_replay_and_not_the_warm_up(tmp_path):
     program = twin.ranks[0].steps[0].program
     assert [op.call.name for op in program if not graphs_of(program, op)] == ["aten::ones", "aten::copy_"]
     assert twin.environment.fake_gpu.name == "NVIDIA L4"
+
+
+def test_a_compiled_region_that_modes_see_as_one_operator_is_recorded_as_its_kernels():
+    def build():
+        compiled = torch.compile(
+            lambda x: (x @ x).sin().cos(), options={"wrap_inductor_compiled_regions": True}
+        )
+        matrix = torch.empty(512, 512, device="cuda")
+        compiled(matrix)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            compiled(matrix)
+        return graph.replay
+
+    program = record_rank(build).ranks[0].steps[0].program
+    working = [op for op in program if family(op.call) not in IDLE_FAMILIES]
+    assert [op.call.name for op in working] == ["aten::mm", "inductor::kernel"]
+    assert all(graphs_of(program, op) for op in working)

@@ -6,6 +6,7 @@ import torch
 import torchtwin
 from torchtwin.fake_cuda.device import FakeDevice
 from torchtwin.hardware.gpus import catalog
+from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.twin import file
@@ -20,7 +21,16 @@ def seeing(name):
     [
         ("a100-sxm4-40gb", "NVIDIA A100-SXM4-40GB", (8, 0), 108, 40, 163, True),
         ("l40s", "NVIDIA L40S", (8, 9), 142, 45, 99, True),
-        ("t4", "T4", (7, 5), 40, 15, 64, False),
+        (
+            "b300",
+            "NVIDIA B300",
+            (10, 3),
+            catalog.boards()["b300"].sms,
+            catalog.boards()["b300"].memory_mib / 1024,
+            227,
+            True,
+        ),
+        ("t4", "Tesla T4", (7, 5), 40, 15, 64, False),
         ("mi300x", "AMD Instinct MI300X", (9, 4), 304, 192, 64, True),
     ],
 )
@@ -33,6 +43,18 @@ def test_the_script_sees_the_target(target, name, capability, sms, gib, shared_k
         assert torch.cuda.mem_get_info()[1] == found.total_memory == pytest.approx(gib * 2**30, rel=0.02)
         assert torch.cuda.is_bf16_supported(including_emulation=False) == bf16
         assert bool(torch.version.hip) == (torch.version.cuda is None) == name.startswith("AMD")
+
+
+def test_every_board_goes_by_a_name_that_we_know_it_by():
+    assert [
+        name for name in catalog.boards() if catalog.board_called(seeing(name).facts()["name"]) != name
+    ] == []
+
+
+def test_a_target_file_is_its_base_with_its_own_figures(tmp_path):
+    (path := tmp_path / "ours.toml").write_text('base = "l4"\nmemory = "96 GiB"')
+    facts = Identity.of(load_target(path)).facts()
+    assert (facts["name"], facts["compute capability"], facts["memory"]) == ("NVIDIA L4", "8.9", "96 GiB")
 
 
 def saved_twin(path, asks):

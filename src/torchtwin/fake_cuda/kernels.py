@@ -62,7 +62,7 @@ class Kernels(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
-        if not isinstance(func, OpOverload):
+        if not isinstance(func, OpOverload) and not opened(func, args):
             raise Unsupported(f"{func.name()} needs torch.compile, which the fake device does not run.")
         key = kernel_to_look_inside(func) or _OPENED.get(func)
         if inner := kernel_of(func, key) if key is not None and not any_nested(args) else opened(func, args):

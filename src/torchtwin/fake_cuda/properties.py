@@ -3,7 +3,8 @@
 import sys
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
+from traceback import walk_stack
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,8 +21,15 @@ _FACTS = {
     **dict.fromkeys(("shared_memory_per_block_optin", "shared_memory_per_multiprocessor"), "shared memory"),
     "L2_cache_size": "cache size",
 }
-_ONLY_TUNE = ("torchtwin.", "torch._inductor", "torch._dynamo", "torch.utils._triton", "triton.")
-"""They ask in order to tune a kernel, which the estimator does again for each target."""
+_ONLY_TUNE = (
+    "torchtwin.",
+    "torch._inductor",
+    "torch._dynamo",
+    "torch.utils._triton",
+    "triton.",
+    "torch.distributed.distributed_c10d",
+)
+"""They ask in order to tune a kernel, which the estimator does again for each target, or to relabel a dtype."""
 _MOST_ASKERS = 4
 _BUS_BITS = 5120
 
@@ -46,7 +54,7 @@ class Questions:
         asker, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
         if owner_of(file) == "user":
             asker = f"{Path(file).name}:{frame.f_lineno}"
-        if not asker.startswith(_ONLY_TUNE):
+        if not asker.startswith(_ONLY_TUNE) and not _is_imported_by_another(frame):
             self._askers.setdefault(fact, {})[asker] = None
 
     def answers(self) -> dict[str, Any]:
@@ -103,6 +111,21 @@ class Questions:
             uuid=uuid.UUID(int=index),
             questions=self,
         )
+
+
+def _is_imported_by_another(asker: FrameType) -> bool:
+    """Libraries import whichever others are installed. What those ask as they load says nothing of the script."""
+    is_loading, package = False, ""
+    for frame, _ in walk_stack(asker):
+        if (owner := owner_of(frame.f_code.co_filename)) == "user":
+            break
+        if owner == "library":
+            is_loading, package = is_loading or frame.f_code.co_name == "<module>", _package_of(frame)
+    return is_loading and package != _package_of(asker)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "").partition(".")[0])
 
 
 def _noted(attribute: str) -> property:

@@ -39,6 +39,7 @@ class _Stack(NamedTuple):
     marks: Marks | None = None
     """Of the compiled graph that is running."""
     is_graphed: bool = False
+    is_updating: bool = False
 
     def outside(self, kind: str) -> tuple[Scope, ...]:
         return self.nesting[: self.depths.get(kind)]
@@ -95,7 +96,11 @@ class Places:
             stream = torch.cuda.current_stream()
         thread = self._threads.number(threading.get_ident())
         place = Place(
-            scopes, source, self._phase(), thread, self._streams.number(stream.stream_id if stream else 0)
+            scopes,
+            source,
+            Phase.OPTIMIZER if stack.is_updating else self._phase(),
+            thread,
+            self._streams.number(stream.stream_id if stream else 0),
         )
         return self._known.setdefault(place, place)
 
@@ -161,7 +166,7 @@ class Places:
         entered: list[Module | str | None] = []
         own: FrameType | None = None
         library: FrameType | None = None
-        marks, is_graphed = None, False
+        marks, is_graphed, is_updating = None, False, False
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             code = frame.f_code
@@ -175,6 +180,7 @@ class Places:
                 is_graphed = True
             elif own is None and (owner := owner_of(code.co_filename)) != "torch":
                 own, library = (frame, library) if owner == "user" else (None, library or frame)
+            is_updating = is_updating or (code.co_name == "step" and _is_wrapped_update(frame))
             if role := autograd_role(frame):
                 entered.append(role)
             frame = frame.f_back
@@ -194,6 +200,7 @@ class Places:
             depths,
             marks,
             is_graphed,
+            is_updating,
         )
 
     def _scope_of(self, module: Module, around: list[Scope]) -> Scope:
@@ -216,3 +223,9 @@ class Places:
         for attribute, child in module.named_children():
             if id(child) not in self._modules:
                 self._name_tree(child, name if attribute == "_orig_mod" else f"{name}.{attribute}", chain)
+
+
+def _is_wrapped_update(frame: FrameType) -> bool:
+    """These libraries' optimizers clip, cast and gather round PyTorch's, under no label."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in ("deepspeed", "megatron") and "Optimizer" in frame.f_code.co_qualname

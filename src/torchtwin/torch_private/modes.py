@@ -75,6 +75,9 @@ class OperatorMode(TorchDispatchMode):
 
 
 def opened(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+    # Under wrap_inductor_compiled_regions, as in torchtitan, a mode is shown a whole compiled graph as one operator.
+    if type(operator).__name__ == "InductorCompiledCode":
+        return lambda run, inputs, **_: run(inputs)
     for opener in openers:
         if inner := opener(operator, args):
             return inner

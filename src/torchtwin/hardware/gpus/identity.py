@@ -25,7 +25,24 @@ _DRIVER_NAMES = {
     "a100-sxm4-80gb": "NVIDIA A100-SXM4-80GB",
     "h100-pcie": "NVIDIA H100 PCIe",
     "h100-sxm": "NVIDIA H100 80GB HBM3",
+    "gh200": "NVIDIA GH200 480GB",
+    "rtx-6000-ada": "NVIDIA RTX 6000 Ada Generation",
+    "rtx-pro-6000": "NVIDIA RTX PRO 6000 Blackwell Server Edition",
+    "rtx-pro-6000-workstation": "NVIDIA RTX PRO 6000 Blackwell Workstation Edition",
+    "rtx-pro-6000-max-q": "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition",
+    "rtx-2080-ti": "NVIDIA GeForce RTX 2080 Ti",
+    **{f"rtx-{model}": f"NVIDIA GeForce RTX {model}" for model in (3090, 4090, 5090)},
+    **{
+        f"v100-{kind}".lower(): f"Tesla V100-{kind}"
+        for kind in ("PCIE-16GB", "PCIE-32GB", "SXM2-16GB", "SXM2-32GB")
+    },
+    "t4": "Tesla T4",
+    "p4": "Tesla P4",
+    "p100": "Tesla P100-PCIE-16GB",
 }
+"""Where that is not the maker's name and the target's in capitals."""
+_LATER_ARCHITECTURES = {"b300": "10.3", "gb300": "10.3"}
+"""Of the boards that do not have their chip's first."""
 
 
 class Identity(Struct, frozen=True):
@@ -47,7 +64,7 @@ class Identity(Struct, frozen=True):
         board = next(
             name for name, each in catalog.boards().items() if each.device_names == spec.device_names
         )
-        architecture = catalog.chips()[spec.chip].architectures[0]
+        architecture = _LATER_ARCHITECTURES.get(board) or catalog.chips()[spec.chip].architectures[0]
         maker = "AMD Instinct" if architecture.startswith("gfx") else "NVIDIA"
         name = _DRIVER_NAMES.get(board, f"{maker} {board.upper().replace('-', ' ')}")
         cache_bytes = round(spec.cache_mib * 2**20)
