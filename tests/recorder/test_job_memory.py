@@ -429,3 +429,42 @@ def test_the_fullest_rank_decides_unless_one_is_named(capture):
         assert (result.fits, result.peak.rank) == (False, 1)
         assert result.peak_memory_bytes == alone.step_peak_memory_bytes + 30 * 2**30
     assert torchtwin.estimate(path, "l4", rank=2).peak_memory_bytes == alone.peak_memory_bytes
+
+
+def language_model(batch, *, batch_first=True):
+    def job(device):
+        layer = nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=batch_first)
+        model = nn.Sequential(nn.Embedding(32768, 512), layer, nn.Linear(512, 32768)).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        text = torch.zeros((batch, 512) if batch_first else (512, batch), dtype=torch.long, device=device)
+        for _ in range(5):
+            with torch.autocast(device, torch.bfloat16):
+                nn.functional.cross_entropy(model(text).flatten(0, 1), text.flatten()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return job
+
+
+@pytest.mark.parametrize(("recorded", "batch_first"), [(1, True), (400, False)])
+def test_the_largest_batch_fits_when_it_is_recorded_and_a_larger_one_does_not(capture, recorded, batch_first):
+    result = capture(language_model(recorded, batch_first=batch_first), "cuda").estimate
+    assert (result.batch.recorded, result.fits) == (recorded, recorded == 1)
+    for size, fits in ((result.batch.largest, True), (result.batch.largest + 2, False)):
+        assert capture(language_model(size, batch_first=batch_first), "cuda").estimate.fits is fits
+
+
+def test_the_largest_batch_is_unknown_while_memory_grows(capture):
+    job = training(extras=lambda *_: [], after=lambda step, model, held, output: held.append(output), rows=lambda _: 64)
+    batch = capture(job, "cuda").estimate.batch
+    assert (batch.recorded, batch.largest, batch.unknown_because) == (64, None, "memory still grows")
+
+
+def test_the_hosts_ram_holds_a_model_that_is_built_there(capture):
+    def built_on_the_host(model, device):
+        return nn.Linear(2**15, 2**15, bias=False).to(device)
+
+    host = capture(training(extras=built_on_the_host), "cuda").estimate.host_memory
+    assert host.tensor_bytes == 4 * 2**30
+    assert host.total_bytes - host.tensor_bytes == host.process_bytes + host.workers_bytes > 2**27
+    assert capture(training(), "cpu").estimate.host_memory is None
