@@ -47,7 +47,7 @@ class Local(Capture):
 
     def close(self):
         self.steps.close()
-        self._restore_compile()
+        self._unmark()
         self._unwatch_loading()
         self._autocast.close()
 
