@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._inductor import compile_fx, ir, output_code, scheduler
+from torch._inductor import compile_fx, config, ir, output_code, scheduler
 from torch._inductor.codegen import common
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.constant_folding import ConstantFolder
@@ -35,6 +35,8 @@ def answer_for_inductor(patches: Patches) -> None:
     patches.set(common.device_codegens["cpu"], "scheduling", _Scheduling)
     for module in (scheduler, pad_mm):
         patches.set(module, "has_triton", returning(True))
+    patches.callback(setattr, config, "compile_threads", config.compile_threads)
+    config.compile_threads = 1  # Or it would start workers, which have nothing to compile.
     patches.set(_triton, "triton_hash_with_backend", returning("fake"))
     patches.wrap(compile_fx, "compile_fx", _untimed)
     patches.wrap(GraphLowering, "__init__", _with_fused_flex_attention)
@@ -49,7 +51,7 @@ def answer_for_inductor(patches: Patches) -> None:
 def _untimed(compile_graph: Function) -> Function:
     def compiled(*args: Any, config_patches: dict[str, Any] | None = None, **kwargs: Any) -> Any:
         # It calls itself once the patches are in force.
-        if config_patches or any(getattr(torch._inductor.config, name) for name in _TIMED):
+        if config_patches or any(getattr(config, name) for name in _TIMED):
             config_patches = {**(config_patches or {}), **dict.fromkeys(_TIMED, False)}
         return compile_graph(*args, config_patches=config_patches, **kwargs)
 

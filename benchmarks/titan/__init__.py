@@ -1,0 +1,1 @@
+"""torchtitan's published runs."""
