@@ -51,7 +51,9 @@ def main():
         runs = some({run.reserved_gib: run for run in read(data)}.values())
         found = [memory_of(run.config, run.cluster, run.flags) for run in runs]
         for name, column in (("tensors", 0), ("reserved", 1)):
-            errors = [each[column] / 2**30 / run.reserved_gib - 1 for each, run in zip(found, runs, strict=True)]
+            errors = [
+                each[column] / 2**30 / run.reserved_gib - 1 for each, run in zip(found, runs, strict=True)
+            ]
             print(
                 f"{read.__name__}, {name} against reserved: {mean(map(abs, errors)):.1%} mean absolute error, "
                 f"from {min(errors):+.1%} to {max(errors):+.1%}"

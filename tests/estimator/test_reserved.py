@@ -20,7 +20,9 @@ WEIGHT, ACTIVATION = 4 * WIDTH * WIDTH, 4 * ROWS * WIDTH
 @pytest.fixture
 def estimate(tmp_path):
     def run(build, target="l4", **options):
-        file.save(passes.anonymize(record_rank(build, **options)), path := tmp_path / "anonymous.twin", force=True)
+        file.save(
+            passes.anonymize(record_rank(build, **options)), path := tmp_path / "anonymous.twin", force=True
+        )
         return torchtwin.estimate(path, target)
 
     return run
@@ -63,7 +65,11 @@ def test_fragmentation_alone_can_make_a_job_fail(estimate):
         return empty(GIB), empty(12 * GIB)
 
     result = estimate(lambda: step)
-    assert (result.fits, result.peak_memory_bytes, result.reserved_memory_bytes) == (False, 13 * GIB, 24 * GIB)
+    assert (result.fits, result.peak_memory_bytes, result.reserved_memory_bytes) == (
+        False,
+        13 * GIB,
+        24 * GIB,
+    )
     assert result.memory.headroom_bytes < 0
     assert "fragmented" in [warning.code for warning in result.warnings]
 
@@ -114,7 +120,9 @@ def parts_of(tmp_path, *, rows=ROWS, wrap=lambda block: block, run=nn.Module.__c
 
     file.save(record_rank(build, **options), path := tmp_path / "job.twin")
     result = torchtwin.estimate(path, "l4")
-    sizes = {name: size for name, size in structs.asdict(result.memory.parts).items() if name.endswith("_bytes")}
+    sizes = {
+        name: size for name, size in structs.asdict(result.memory.parts).items() if name.endswith("_bytes")
+    }
     assert sum(sizes.values()) == result.reserved_memory_bytes
     assert sum(list(sizes.values())[:-2]) == result.peak_memory_bytes
     return result.memory.parts

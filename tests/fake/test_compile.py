@@ -129,3 +129,16 @@ def test_the_loops_of_a_kernel_compute_what_its_operators_do():
         found = [each.tolist() for each in torch.compile(mixed, fullgraph=True)(x.cuda(), rows.cuda())]
     for ours, theirs in zip(found, mixed(x, rows), strict=True):
         torch.testing.assert_close(torch.tensor(ours), theirs)
+
+
+def test_a_library_that_is_called_with_out_needs_no_rule_of_its_own():
+    def scaled(x, weight):
+        one, x, weight = (
+            torch.ones((), device="cuda"),
+            x.to(torch.float8_e4m3fn),
+            weight.to(torch.float8_e4m3fn),
+        )
+        return torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16)
+
+    twin = inference(scaled, (1 << 16, WIDTH), (WIDTH, WIDTH))
+    assert sum(ops.flops(op.call) for op in working(twin)) == 2 * (1 << 16) * WIDTH**2

@@ -455,7 +455,9 @@ def test_the_largest_batch_fits_when_it_is_recorded_and_a_larger_one_does_not(ca
 
 
 def test_the_largest_batch_is_unknown_while_memory_grows(capture):
-    job = training(extras=lambda *_: [], after=lambda step, model, held, output: held.append(output), rows=lambda _: 64)
+    job = training(
+        extras=lambda *_: [], after=lambda step, model, held, output: held.append(output), rows=lambda _: 64
+    )
     batch = capture(job, "cuda").estimate.batch
     assert (batch.recorded, batch.largest, batch.unknown_because) == (64, None, "memory still grows")
 

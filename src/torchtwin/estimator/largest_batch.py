@@ -86,7 +86,9 @@ def _largest(
     most = int(((room_bytes - fixed)[growing > 0] * float(batch) / growing[growing > 0]).min())
 
     def fits(size: int) -> bool:
-        nbytes = np.where(grows, np.ceil(requests.nbytes * float(size) / batch), requests.nbytes).astype(np.int64)
+        nbytes = np.where(grows, np.ceil(requests.nbytes * float(size) / batch), requests.nbytes).astype(
+            np.int64
+        )
         return fits_within(requests._replace(nbytes=nbytes), settings, room_bytes)
 
     return _last(fits, batch, max(most, batch)) if fits_now else _last(fits, 0, min(most, batch - 1))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchtwin.fake_cuda.operations import Operation, map_tensors
 from torchtwin.fake_cuda.placement import Layout
+from torchtwin.torch_private.failures import lacks_meta_kernel
 from torchtwin.torch_private.operators import schema_of
 from torchtwin.torch_private.tensors import Generator, suggest_memory_format
 
@@ -67,7 +68,18 @@ def _work_out(operation: Operation) -> Outline:
     if rule := _RULES.get(operation.name):
         results = rule(Operation(operation.operator, map_tensors(operation.args, on_meta), operation.kwargs))
     else:
-        results = operation.run_on(on_meta, "meta", generator=None)
+        try:
+            results = operation.run_on(on_meta, "meta", generator=None)
+        except Exception as error:
+            # Inductor calls libraries with `out=`, for which the meta device often has no kernel.
+            outs = [
+                meta
+                for meta, given in zip(metas, operation.tensors, strict=True)
+                if given is operation.kwargs.get("out")
+            ]
+            if not (lacks_meta_kernel(error) and outs and outs[-1].numel()):
+                raise
+            results = outs[-1]
     positions = (
         {id(meta): position for position, meta in enumerate(metas)} if operation.traits.written else {}
     )
