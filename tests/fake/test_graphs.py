@@ -7,7 +7,9 @@ from torch import nn
 import torchtwin
 from tests.support import script
 from torchtwin.ops import IDLE_FAMILIES, family, flops
+from torchtwin.patches import Patches
 from torchtwin.recorder.fake.in_process import record_rank
+from torchtwin.recorder.fake.stalls import StallWatch
 from torchtwin.twin import Phase, file, lifetimes
 
 
@@ -112,6 +114,7 @@ def test_the_step_is_a_replay_and_not_the_warm_up(tmp_path):
 
 def test_a_compiled_region_that_modes_see_as_one_operator_is_recorded_as_its_kernels():
     def build():
+        StallWatch(patches)
         compiled = torch.compile(
             lambda x: (x @ x).sin().cos(), options={"wrap_inductor_compiled_regions": True}
         )
@@ -121,7 +124,8 @@ def test_a_compiled_region_that_modes_see_as_one_operator_is_recorded_as_its_ker
             compiled(matrix)
         return graph.replay
 
-    program = record_rank(build).ranks[0].steps[0].program
+    with Patches() as patches:
+        program = record_rank(build).ranks[0].steps[0].program
     working = [op for op in program if family(op.call) not in IDLE_FAMILIES]
     assert [op.call.name for op in working] == ["aten::mm", "inductor::kernel"]
     assert all(graphs_of(program, op) for op in working)

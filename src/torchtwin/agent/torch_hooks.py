@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchtwin.patches import Undo, replace
+from torchtwin.patches import Patches, Undo, replace
 from torchtwin.torch_private.autograd import hide_from_compiler, in_backward
 from torchtwin.torch_private.compiler.frames import is_compiling
 
@@ -162,13 +162,15 @@ class OptimizerSteps:
         self._backward, self._stepped, self._skipped = backward, stepped, skipped
         self._depth = self._finished = 0
         self._nested: list[Optimizer] = []
-        self._active, self._in_hook = True, False
+        self._active, self._in_hook, patches = True, False, Patches()
         self._undos: list[Undo] = [
             register_optimizer_step_pre_hook(self._before).remove,
             register_optimizer_step_post_hook(self._after).remove,
             replace(torch.amp.grad_scaler.GradScaler, "step", self._watch_scaler),
             replace(torch.autograd, "_engine_run_backward", self._watch_backward),
+            patches.close,
         ]
+        patches.when_imported("deepspeed.runtime.engine", partial(self._watch_deepspeed, patches))
 
     def undo(self) -> None:
         self._active = False
@@ -209,6 +211,25 @@ class OptimizerSteps:
             return result
 
         return watched
+
+    def _watch_deepspeed(self, patches: Patches, engine: Any) -> None:
+        """ZeRO steps the optimizer once for each group or slice of the weights, or not at all on an overflow."""
+
+        def wrap(update: Callable[..., Any]) -> Callable[..., Any]:
+            def watched(*args: Any, **kwargs: Any) -> Any:
+                self._depth += 1
+                try:
+                    result = update(*args, **kwargs)
+                finally:
+                    self._depth -= 1
+                if self._active and not self._depth:
+                    (self._report if self._nested else self._skipped)()
+                return result
+
+            return watched
+
+        if hasattr(engine.DeepSpeedEngine, "_take_model_step"):
+            patches.callback(replace(engine.DeepSpeedEngine, "_take_model_step", wrap))
 
     def _watch_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from torchtwin.recorder import thread_clock
 from torchtwin.recorder.loading import Intake, steady_mean, this_thread
 from torchtwin.torch_private.autograd import in_backward
 from torchtwin.torch_private.modes import OperatorMode
+from torchtwin.torch_private.operators import OpOverload
 
 _SHORTEST_S, _SHORTEST_BEFORE_UPLOAD_S = 2e-3, 3e-4
 _OVER_PARAMETERS = ("torch.optim", "torch.amp", "torch.nn.utils.clip_grad", "torch.distributed.fsdp")
@@ -123,7 +124,7 @@ def stalls_of(recorded: Intake, timed: Sequence[Intake], ops: int) -> tuple[tupl
 
 def _uploads(operator: Any, args: Any) -> bool:
     """What comes just before is the making of a batch, or of one sample of it."""
-    name = traits_of(operator).name
+    name = traits_of(operator).name if isinstance(operator, OpOverload) else ""
     return name == "lift_fresh" or (name in ("_to_copy", "copy_") and index_of(args[name == "copy_"]) is None)
 
 

@@ -1,0 +1,1 @@
+"""Fake captures of the programs that people run, held to counts by hand."""
