@@ -133,3 +133,25 @@ def skipping(x, gates, out):
     if tl.load(gates + tl.program_id(0)) > 0:
         total += tl.dot(tile, tile.T)
     tl.store(out + places, total)
+
+
+@triton.jit
+def scaled_blocks(a, b, scales, out, counter, tiles):
+    """Programs draw their tiles from a counter."""
+    tile, side = tl.atomic_add(counter, 1), tl.arange(0, 64)
+    while tile < tiles:
+        places, total = side[:, None] * 64 + side[None, :], tl.zeros((64, 64), tl.float32)
+        for block in range(4):
+            product = tl.dot(
+                tl.load(a + (tile * 4 + block) * 4096 + places), tl.load(b + block * 4096 + places)
+            )
+            total += product * tl.load(scales + block * 64 + side)[:, None]
+        tl.store(out + tile * 4096 + places, total)
+        tile = tl.atomic_add(counter, 1)
+
+
+@triton.jit
+def through_addresses(addresses, out):
+    source = tl.load(addresses + tl.program_id(0) // 2).to(tl.pointer_type(tl.bfloat16))
+    block = tl.make_block_ptr(source, (1000,), (1,), (0,), (1024,), (0,))
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(block, boundary_check=(0,))))

@@ -129,6 +129,28 @@ def test_a_product_without_dot():
     assert flops(call) == 2 * 4096 * 1024
 
 
+def test_tiles_that_are_drawn_from_a_counter_and_scaled():
+    def step():
+        counter = torch.zeros(1, dtype=torch.int32, device="cuda")
+        kernels.scaled_blocks[(132,)](
+            new(4000, 64, 64), new(4, 64, 64), new(256), new(1000, 64, 64), counter, 1000
+        )
+        assert counter.item() == 1132
+
+    assert flops(*launches(step)) == 4000 * 2 * 64**3
+
+
+@pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
+def test_memory_behind_a_table_of_addresses():
+    def step():
+        parts = [new(1000) for _ in range(3)]
+        kernels.through_addresses[(6,)](
+            torch.tensor([each.data_ptr() for each in parts], device="cuda"), new(6)
+        )
+
+    assert traffic(*launches(step)) == (3 * 8 + 3 * 2000, 12)
+
+
 def test_causal_attention_of_packed_sequences():
     lengths = (4096, 64, 1024)
     (call,) = launches(lambda: attend(lengths))
@@ -220,6 +242,33 @@ def test_inside_functions_and_custom_operators():
 
     names = [op.call.name for op in record_rank(build).ranks[0].typical_step.program]
     assert [name for name in names if "triton" in name] == [*["triton::add"] * 5, "triton_tests::native"]
+
+
+def test_ligers_llama_has_the_flops_of_the_stock_one():
+    liger, transformers = (
+        pytest.importorskip("liger_kernel.transformers"),
+        pytest.importorskip("transformers"),
+    )
+
+    def build():
+        sizes = {
+            "hidden_size": 256,
+            "intermediate_size": 512,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 1,
+        }
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=1024, use_cache=False, **sizes)
+        )
+        liger._apply_liger_kernel_to_instance(model=model.to("cuda", torch.bfloat16), rope=False)
+        tokens = torch.randint(1024, (2, 512)).cuda()
+        return lambda: model(tokens, labels=tokens).loss.backward()
+
+    calls = [op.call for op in record_rank(build).ranks[0].typical_step.program]
+    assert {family(call) for call in calls if is_launch(call)} == {Family.TRITON}
+    assert sum(map(flops, calls)) == pytest.approx(
+        1024 * (6 * 256 * (1024 + 1536 + 1024) + 14 * 256 * 512), rel=0.01
+    )
 
 
 @pytest.mark.parametrize(

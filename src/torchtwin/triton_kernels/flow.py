@@ -35,6 +35,8 @@ class Kernel:
         self.bases = {op: self._bases(op.operands[0]) for op in self.accesses}
         """For each access, the positions of the parameters that it may point into."""
         self.written = frozenset(at for op in self.accesses if op.name != "tt.load" for at in self.bases[op])
+        others = {at for op in self.accesses if not _counts(op) for at in self.bases[op]}
+        self.counters = self.written - others
         self.knowing = cache(self._knowing)
 
     def _bases(self, pointer: Value) -> list[int]:
@@ -48,11 +50,11 @@ class Kernel:
         found = reach([pointer], sources)
         return [at for at, each in enumerate(self.parameters) if each.is_pointer and each in found]
 
-    def _knowing(self, tensors: frozenset[int], atomics: bool = False) -> "Knowledge":
+    def _knowing(self, tensors: frozenset[int]) -> "Knowledge":
         """If the values of these parameters' tensors are known."""
 
         def is_computed(op: Op) -> bool:
-            if op.name == "tt.load" or (atomics and is_sum(op)):
+            if op.name == "tt.load" or is_sum(op):
                 return len(self.bases[op]) == 1 and self.bases[op][0] in tensors
             return kind(op) in COMPUTED and all(
                 kind(inner) in COMPUTED for region in op.regions for inner in list(walk(region))[:-1]
@@ -96,6 +98,11 @@ def _only_waits(loop: Op) -> bool:
     inside = [op for region in loop.regions for op in walk(region)]
     is_scalar = not any(value.shape for op in inside for value in op.operands)
     return loop.name == "scf.while" and is_scalar and all(op.name != "tt.store" for op in inside)
+
+
+def _counts(op: Op) -> bool:
+    is_fixed = all(each.op and kind(each.op) == "constant" for each in op.operands[1:])
+    return is_sum(op) and is_fixed and not op.operands[0].shape and op.operands[0].op is None
 
 
 def is_sum(op: Op) -> bool:

@@ -11,6 +11,7 @@ _OP = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"?(.*)')
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)+))?(!tt\.ptr<)?(\w+)")
 _FUNCTION = re.compile(r'@("[^"]*"|[^\s(]+)')
 _JUMP = re.compile(r"(\^\w+)(\([^)]*\))?")
+_LIBDEVICE = re.compile(r'symbol = "__nv_(?:fast_)?(floor|ceil|sqrt|exp2?|log2?)f?"')
 ACCESSES = ("tt.load", "tt.store", "tt.atomic_rmw", "tt.atomic_cas")
 DOTS = ("tt.dot", "tt.dot_scaled")
 
@@ -127,6 +128,10 @@ class _Parser:
 
     def _op(self, line: str, block: Block) -> Op:
         names, name, text = _OP.findall(line)[0]
+        if name == "tt.extern_elementwise" and (function := _LIBDEVICE.search(text)):
+            name = f"math.{function[1]}"
+        elif name == "ub.poison":  # any value will do
+            name, text = "arith.constant", f" 0{text}"
         bound = re.findall(r"(%[\w$.-]+) = ", text) if name.startswith("scf.") else []
         op = Op(name, text, self._named(re.sub(r'%[\w$.-]+ = |"[^"]*"', "", text.partition("^")[0])), block)
         op.jumps = [(label, self._named(values)) for label, values in _JUMP.findall(text) if "cf." in name]

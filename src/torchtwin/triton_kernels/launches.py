@@ -19,8 +19,6 @@ from torchtwin.triton_kernels.programs import Buffer, Launch
 from torchtwin.triton_kernels.traffic import ELSEWHERE
 from torchtwin.triton_kernels.work import Work, at_a_guess, work_of
 
-_UNFAMILIAR = (LookupError, ValueError, StopIteration)
-"""What IR from a later release of Triton would raise. Its kernel's work is then unknown."""
 _pending = threading.local()
 
 
@@ -29,7 +27,7 @@ def read_kernel(source: Any, target: Any, options: dict[str, Any]) -> Kernel | N
     text = ir_of(source, target, options)
     try:
         return Kernel(text) if text else None
-    except _UNFAMILIAR:
+    except (LookupError, ValueError, StopIteration):  # a later release prints what we cannot read
         return None
 
 
@@ -62,7 +60,7 @@ def announce(
     """`run` is called inside the operator, so that a profile finds the kernel there."""
     try:
         work = work_of(kernel, launch) if kernel else at_a_guess(None, launch)
-    except _UNFAMILIAR:
+    except Exception:  # the job goes on, and the kernel is reported as unknown work
         work = at_a_guess(kernel, launch)
     outputs = [number for number in range(len(tensors)) if number in work.written]
     inputs = [number for number in range(len(tensors)) if number not in work.written]

@@ -77,7 +77,7 @@ def as_gemms(dots: list[Dot]) -> list[int]:
     for precision in dict.fromkeys(each.precision for each in dots):
         alike = [each for each in dots if each.precision == precision]
         main, flops = max(alike, key=lambda each: each.flops), sum(each.flops for each in alike)
-        n = _count(min(main.n * main.left_reuse, main.results / main.m))
+        n = _count(min(main.n * round(main.left_reuse), main.results / main.m))
         batch = _count(main.results / n / (main.m * main.right_reuse))
         m = _count(main.results / n / batch)
         numbers += [PRECISIONS.index(precision), batch, m, n, _count(flops / (2 * batch * m * n))]
@@ -87,9 +87,7 @@ def as_gemms(dots: list[Dot]) -> list[int]:
 def as_attention(kernel: Kernel, dots: list[Dot], executions: dict[Block, float]) -> list[int]:
     """If the exponentials of one product go into another: the precision's number, tiles, queries, keys, width."""
     fed = {value for each in dots for operand in _operands(each.op) for value in _data_behind(operand)}
-    exponents = [
-        each for each in fed if each.op and re.search(r"\.exp2?$|exp2?f|ex2", each.op.name + _symbol(each.op))
-    ]
+    exponents = [each for each in fed if each.op and _is_exponential(each.op)]
     before = {value.op for each in exponents for value in _data_behind(each)}
     if not (scoring := [each for each in dots if each.op in before]):
         return []
@@ -107,37 +105,37 @@ def as_attention(kernel: Kernel, dots: list[Dot], executions: dict[Block, float]
 def summed_products(kernel: Kernel) -> list[Op]:
     """Multiplications that are a matrix product by hand: a tile times a broadcast one, only ever summed."""
 
-    def is_summed(value: Value) -> bool:
-        (user, *others) = kernel.users[value] or [value]
-        if others or user.op is None:
+    def is_summed(value: Value, spread: list[Value]) -> bool:
+        if len(users := kernel.users[value]) != 1 or (user := users[0].op) is None:
             return False
-        if user.op.name == "tt.reduce":
-            return kind(user.op.regions[0][0].ops[0]) == "addf" and _varies(value, user.op.attribute("axis"))
-        return kind(user.op) == "addf" and user in yielded(user.op.block)
+        if kind(user) == "extf":
+            return is_summed(users[0], spread)
+        if user.name == "tt.reduce":
+            is_sum = kind(user.regions[0][0].ops[0]) == "addf"
+            return is_sum and all(each.shape[user.attribute("axis")] > 1 for each in spread)
+        if kind(user) != "addf" or users[0] not in yielded(user.block):
+            return False
+        # A loop accumulates outer products, or terms that are summed after it.
+        after = [each for each in kernel.users[users[0]] if each not in user.block.arguments]
+        return len(spread) == 2 or any(is_summed(each, spread) for each in after)
 
-    return [
-        op
-        for op in kernel.ops
-        if kind(op) == "mulf"
-        and any(
-            each.op and kind(each.op) == "broadcast" and each.sources[0].numel > 1 for each in op.operands
-        )
-        and all(any(v.op and v.op.name == "tt.load" for v in _data_behind(each)) for each in op.operands)
-        and is_summed(op.results[0])
-    ]
+    def is_loaded(value: Value) -> bool:
+        return {each.op.name for each in _data_behind(value) if each.op} & {"tt.load", *DOTS} == {"tt.load"}
 
-
-def _varies(product: Value, axis: int) -> bool:
-    spread = [each.sources[0] for each in product.sources if each.op and kind(each.op) == "broadcast"]
-    return all(each.shape[axis] > 1 for each in spread)
+    found = []
+    for op in (each for each in kernel.ops if kind(each) == "mulf"):
+        spread = [each.sources[0] for each in op.operands if each.op and kind(each.op) == "broadcast"]
+        if spread and is_summed(op.results[0], spread) and all(map(is_loaded, op.operands)):
+            found.append(op)
+    return found
 
 
 def _count(number: float) -> int:
     return max(round(number), 1)
 
 
-def _symbol(op: Op) -> str:
-    return op.text if "elementwise" in op.name else ""
+def _is_exponential(op: Op) -> bool:
+    return kind(op) in ("exp", "exp2") or (kind(op) == "elementwise_inline_asm" and "ex2" in op.text)
 
 
 def _operands(dot: Op) -> tuple[Value, Value]:

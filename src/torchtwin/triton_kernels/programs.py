@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -65,13 +66,12 @@ class Programs:
         firsts: Iterable[Value] = (),
         lanes: int,
         most_trips: float = math.inf,
-        every_trip: bool = False,
+        writing: bool = False,
     ) -> None:
         """Of a grid with more `lanes` than given, or a loop with more trips, an even sample is run.
 
-        Trips that would compute the same are run once, unless `every_trip`.
+        Unless it is `writing`, the launch's tensors stay as they are.
         """
-        self._every_trip = every_trip
         self._kernel, self._unknown, self._most_trips = kernel, knowledge.unknown, most_trips
         self._needed = behind([*firsts, *knowledge.conditions])
         self._whole = behind(wholes) | needed_whole(self._needed)
@@ -80,6 +80,10 @@ class Programs:
         self._launch, total = launch, math.prod(launch.grid)
         self._count = min(total, max(lanes // widest, _FEWEST_PROGRAMS))
         self.is_sample = self._count < total
+        counts = any(op.name != "tt.load" and self.needs(op) for op in kernel.accesses)
+        self._every_trip = writing or counts  # otherwise trips that would compute the same are run once
+        if counts and not writing:
+            self._launch = deepcopy(launch)
         self.executions: dict[Block, float] = defaultdict(float)
         self.values: dict[Value, Array] = {}
         for value, given in zip(kernel.parameters, launch.arguments, strict=True):
@@ -92,10 +96,34 @@ class Programs:
 
     def run(self, observe: Observer | None = None) -> None:
         self._observe = observe
+        if self._every_trip and self.is_sample:
+            raise TooLong
         with np.errstate(all="ignore"):  # programs that are not there compute anything
             self._region(self._kernel.body, np.full(self._count, math.prod(self._launch.grid) / self._count))
 
-    def locate(self, op: Op) -> tuple[Array, Array, Array]:
+    def needs(self, op: Op) -> bool:
+        return not self._needed.isdisjoint(op.results)
+
+    def write(self, op: Op, weights: Array) -> None:
+        """Carry out a store or an atomic sum."""
+        memory, positions, inside = self._locate(op)
+        mask = whole(inside & self.values[op.mask] if op.mask else inside, op.operands[0])
+        parts = aligned([weights > 0, mask, positions, self.values[op.operands[1]]])
+        present, mask, positions, values = np.broadcast_arrays(*parts)
+        mask = mask & present
+        positions, values = positions[mask], values[mask].astype(memory.dtype)
+        if op.name == "tt.store":
+            memory[positions] = values
+            return
+        # An atomic sum returns what was there, which includes what the lanes before it have added.
+        order = np.argsort(positions, kind="stable")
+        before = np.cumsum(values[order]) - values[order]
+        starts, found = np.searchsorted(positions[order], positions[order]), np.zeros(mask.size, memory.dtype)
+        found[np.flatnonzero(mask)[order]] = memory[positions[order]] + before - before[starts]
+        self.values[op.results[0]] = found.reshape(mask.shape)
+        np.add.at(memory, positions, values)
+
+    def _locate(self, op: Op) -> tuple[Array, Array, Array]:
         """The tensor that an access reaches, the positions in it, and which of those are inside it."""
         pointer, buffer = op.operands[0], self._launch.buffer(self._kernel.bases[op][0])
         assert buffer.values is not None
@@ -154,17 +182,23 @@ class Programs:
                 self._while(op, weights)
             elif op.name in ("scf.if", "tt.call"):
                 self._branches(op, weights)
-            elif self._observe and op in self._kernel.bases:
-                if op.name == "tt.load" and op.results[0] in self._needed:
-                    self._compute(op)
-                self._observe(op, weights)
+            elif op in self._kernel.bases:
+                self._access(op, weights)
             else:
                 self._compute(op)
+
+    def _access(self, op: Op, weights: Array) -> None:
+        if op.name == "tt.load" and self.needs(op):
+            self._compute(op)
+        elif self.needs(op):
+            self.write(op, weights)
+        if self._observe:
+            self._observe(op, weights)
 
     def _takes_part(self, op: Op) -> bool:
         if op.name in ("scf.for", "scf.while", "scf.if", "tt.call"):
             return True
-        return not self._needed.isdisjoint(op.results) or (bool(self._observe) and op in self._kernel.bases)
+        return self.needs(op) or (bool(self._observe) and op in self._kernel.bases)
 
     def _branches(self, op: Op, weights: Array) -> None:
         if op.name == "tt.call":
@@ -262,7 +296,7 @@ class Programs:
         return np.asarray(turns // math.prod(grid[:axis]) % grid[axis], np.int32)
 
     def _load(self, op: Op, operands: list[Array], only_first: bool) -> Array:
-        memory, positions, _ = self.locate(op)
+        memory, positions, _ = self._locate(op)
         found = memory.take(first_element(positions) if only_first else positions, mode="clip")
         if len(operands) > 1:
             found = np.where(operands[1], found, operands[2] if len(operands) > 2 else found.dtype.type(0))

@@ -92,13 +92,19 @@ class Traffic:
         most = _MOST_TILES * (1 if all(self._kernel.bases[op] for op in placed) else 8)
         if sum(self._executions[op.block] for op in placed) > most:
             return
-        firsts = [op.operands[0] for op in placed]
+        factors = {op: self._knowledge.factors(op.mask) for op in placed}
+        firsts = [each for op in placed for each in (op.operands[0], *factors[op])]
         programs = Programs(self._kernel, self._knowledge, self._launch, firsts=firsts, lanes=4 * most)
 
         def observe(op: Op, weights: Array) -> None:
             if op in placed:
-                corners = first_element(programs.values[op.operands[0]]).reshape(-1)
-                self._corners[op].append(np.broadcast_to(corners, weights.shape)[weights > 0])
+                corners, *masks = (
+                    first_element(programs.values[each]).reshape(-1)
+                    for each in (op.operands[0], *factors[op])
+                )
+                is_live = reduce(np.logical_and, masks, weights > 0)
+                if is_live.any():
+                    self._corners[op].append(np.broadcast_to(corners, weights.shape)[is_live])
 
         if not programs.is_sample:
             programs.run(observe)
@@ -115,9 +121,7 @@ class Traffic:
             nbytes, numbers = sum(map(self.requested, ops)), self._numbers(ops[0])
             if ops[0] in self._corners:
                 corners = np.sort(np.concatenate([each for op in ops for each in self._corners[op]]))
-                nbytes *= (np.count_nonzero(np.diff(corners)) + 1) / sum(
-                    self._executions[op.block] for op in ops
-                )
+                nbytes *= (np.count_nonzero(np.diff(corners)) + 1) / len(corners)
             is_bounded = all(self._knowledge.runs[op.block] is not Runs.UNKNOWN for op in ops)
             for number in numbers:
                 found[number] += round(nbytes / len(numbers)) if is_bounded else sizes.get(number, 0)

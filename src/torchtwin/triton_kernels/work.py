@@ -1,15 +1,12 @@
 """The work of one launch, and the integers that it leaves."""
 
 import hashlib
-import math
 from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from torchtwin.ops.triton import UNBOUNDED
-from torchtwin.triton_kernels.arithmetic import Array, aligned, kind, whole
+from torchtwin.triton_kernels.arithmetic import Array, kind
 from torchtwin.triton_kernels.flow import Kernel, Knowledge, Runs, behind, is_sum
 from torchtwin.triton_kernels.ir import DOTS, Op
 from torchtwin.triton_kernels.products import as_attention, as_gemms, dots_of, summed_products
@@ -49,8 +46,9 @@ _remembered: dict[object, Work] = {}
 
 
 def work_of(kernel: Kernel, launch: Launch) -> Work:
-    # What a kernel loads from a tensor that it also writes depends on the order of its programs.
-    written = {launch.buffer(at).number for at in kernel.written}
+    # What a kernel loads from a tensor that it also writes depends on the order of its programs. The order
+    # in which they draw tiles from a counter does not change the work.
+    written = {launch.buffer(at).number for at in kernel.written - kernel.counters}
     knowledge = kernel.knowing(
         frozenset(at for at in _with_values(launch) if launch.buffer(at).number not in written)
     )
@@ -151,7 +149,7 @@ def write_integers(kernel: Kernel, launch: Launch) -> set[int]:
         at for at in _with_values(launch) if at not in kernel.written or kernel.parameters[at].dtype[0] == "i"
     }
     while True:
-        knowledge = kernel.knowing(frozenset(known), True)
+        knowledge = kernel.knowing(frozenset(known))
         stores = {op for op in kernel.accesses if op.name != "tt.load"}
         lost = {
             op for op in stores if not _can_write(kernel, knowledge, op) or kernel.bases[op][0] not in known
@@ -163,41 +161,19 @@ def write_integers(kernel: Kernel, launch: Launch) -> set[int]:
     if not (stores := stores - lost):
         return set()
     operands = [each for op in stores for each in op.operands]
-    programs = Programs(kernel, knowledge, launch, wholes=operands, lanes=_LANES * 4, every_trip=True)
+    programs = Programs(kernel, knowledge, launch, wholes=operands, lanes=_LANES * 4, writing=True)
 
     def observe(op: Op, weights: Array) -> None:
-        if op in stores:
-            _write(programs, op, weights > 0)
+        if op in stores and not programs.needs(op):
+            programs.write(op, weights)
 
     try:
-        if not programs.is_sample:
-            programs.run(observe)
-            return {launch.buffer(kernel.bases[op][0]).number for op in stores}
-    except TooLong:
-        pass
-    return set()
+        programs.run(observe)
+    except Exception:  # too long, or nothing that we can compute
+        return set()
+    return {launch.buffer(kernel.bases[op][0]).number for op in stores}
 
 
 def _can_write(kernel: Kernel, knowledge: Knowledge, op: Op) -> bool:
     is_plain = (op.name == "tt.store" or is_sum(op)) and len(kernel.bases[op]) == 1
     return is_plain and knowledge.runs[op.block] is Runs.EXACTLY and knowledge.unknown.isdisjoint(op.operands)
-
-
-def _write(programs: Programs, op: Op, present: Array) -> None:
-    memory, positions, inside = programs.locate(op)
-    mask = inside & programs.values[op.mask] if op.mask else inside
-    parts = aligned([present, whole(mask, op.operands[0]), positions, programs.values[op.operands[1]]])
-    present, mask, positions, values = np.broadcast_arrays(*parts)
-    mask = mask & present
-    positions, values = positions[mask], values[mask].astype(memory.dtype)
-    if op.name == "tt.store":
-        memory[positions] = values
-        return
-    # An atomic sum returns what was there, which includes what the lanes before it have added.
-    order = np.argsort(positions, kind="stable")
-    before = np.cumsum(values[order]) - values[order]
-    found = np.zeros(math.prod(mask.shape), memory.dtype)
-    starts = np.searchsorted(positions[order], positions[order])
-    found[np.flatnonzero(mask)[order]] = memory[positions[order]] + before - before[starts]
-    programs.values[op.results[0]] = found.reshape(mask.shape)
-    np.add.at(memory, positions, values)

@@ -31,6 +31,11 @@ def launch(
     ]
     targets = [_part(tensor, nbytes) for tensor, nbytes in zip(outputs, written, strict=False) if nbytes]
     device = [*inputs, *outputs][0].device
+    if not (attention or gemms):  # what it reaches through a table of addresses
+        sources += [torch.empty(nbytes, dtype=torch.uint8, device=device) for nbytes in read[-1:] if nbytes]
+        targets += [
+            torch.empty(nbytes, dtype=torch.uint8, device=device) for nbytes in written[-1:] if nbytes
+        ]
     with torch.no_grad():
         if attention or gemms:
             for at in range(0, len(gemms), 5):
@@ -63,7 +68,7 @@ def _stream(sources: list[Tensor], targets: list[Tensor]) -> None:
         used = ([target] * bool(own) + alike)[:2] if is_real else []
         sources = [each for each in sources if not any(each is other for other in used + own)]
         if not used:
-            target.zero_()
+            target.fill_(0.5 if is_real else 0)
         elif len(used) == 1:
             torch.neg(used[0], out=target)
         else:
@@ -98,9 +103,17 @@ def _multiply(
     dtype, k = _DTYPES[precision], max(k // _NARROWING.get(precision, 1), 1)
     left, right = _matrix(inputs, dtype, device, batch, m, k), _matrix(inputs, dtype, device, batch, k, n)
     # A result that the kernel never stores, such as logits that it reduces at once, is made in parts.
-    is_stored = any(each.dtype == dtype and each.numel() >= batch * m * n for each in targets)
-    rows = m if is_stored else min(max(_MOST_RESULTS // (batch * n), 1), m)
-    result = _matrix(targets if is_stored else [], dtype, device, batch * rows * n)
+    count = batch * m * n
+    stored = [
+        at
+        for at, each in enumerate(targets)
+        if each.dtype == dtype and each.shape >= (count,) and each.dim() == 1
+    ]
+    rows = m if stored else min(max(_MOST_RESULTS // (batch * n), 1), m)
+    if stored:
+        result, targets[stored[0]] = targets[stored[0]][:count], targets[stored[0]][count:]
+    else:
+        result = torch.empty(batch * rows * n, dtype=dtype, device=device)
     was = torch.backends.cuda.matmul.allow_tf32 if device.type == "cuda" else None
     if was is not None:
         torch.backends.cuda.matmul.allow_tf32 = precision in _TF32
