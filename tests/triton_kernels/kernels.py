@@ -153,5 +153,5 @@ def scaled_blocks(a, b, scales, out, counter, tiles):
 @triton.jit
 def through_addresses(addresses, out):
     source = tl.load(addresses + tl.program_id(0) // 2).to(tl.pointer_type(tl.bfloat16))
-    block = tl.make_block_ptr(source, (1000,), (1,), (0,), (1024,), (0,))
-    tl.store(out + tl.program_id(0), tl.sum(tl.load(block, boundary_check=(0,))))
+    at = tl.arange(0, 1024)
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(source + at, at < 1000)))

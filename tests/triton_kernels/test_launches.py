@@ -140,7 +140,6 @@ def test_tiles_that_are_drawn_from_a_counter_and_scaled():
     assert flops(*launches(step)) == 4000 * 2 * 64**3
 
 
-@pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
 def test_memory_behind_a_table_of_addresses():
     def step():
         parts = [new(1000) for _ in range(3)]
@@ -206,6 +205,11 @@ def test_faults_are_raised_as_on_a_gpu():
             kernels.add[(1,)](new(8), new(8), new(8), 8, BLOCK=7)
         with pytest.raises(ValueError, match="add is on the host"):
             kernels.add[(1,)](torch.ones(8), new(8), new(8), 8, BLOCK=8)
+
+
+def test_a_wrapped_kernel_outside_an_operator():
+    wrapped = torch.library.wrap_triton(kernels.add)
+    assert traffic(*launches(lambda: wrapped[(1,)](new(8), new(8), new(8), 8, BLOCK=8))) == (32, 16)
 
 
 def test_inside_functions_and_custom_operators():

@@ -27,7 +27,7 @@ from torchtwin.fake_cuda.placement import (
 )
 from torchtwin.patches import Function, Patches, returning
 from torchtwin.torch_private.modes import no_dispatch, no_torch_function
-from torchtwin.torch_private.triton import parameters_of
+from torchtwin.torch_private.triton import launch_wrapped_kernels_plainly, parameters_of
 from torchtwin.triton_kernels.arithmetic import Array
 from torchtwin.triton_kernels.launches import announce, bind, read_kernel
 from torchtwin.triton_kernels.programs import Launch
@@ -47,6 +47,7 @@ def answer_for_triton(patches: Patches) -> None:
     )  # the interpreter would compute on tensors with no values
     patches.when_imported("triton", partial(_answer, patches))
     CustomOps(patches)
+    launch_wrapped_kernels_plainly(patches)
 
 
 def _answer(patches: Patches, triton: Any) -> None:

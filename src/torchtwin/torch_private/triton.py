@@ -2,10 +2,15 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch._library.custom_ops import OPDEFS
+from torch._library.triton import set_wrap_triton_enabled
+
+from torchtwin.patches import Function, Patches
+from torchtwin.torch_private.modes import in_fake_tensor_mode
 
 Argument = Tensor | float
 _PASSES = """common.add_inliner ttir.add_rewrite_tensor_pointer ttir.add_rewrite_tensor_descriptor_to_pointer
@@ -62,3 +67,18 @@ def custom_op_functions(name: str) -> dict[str, Any]:
     functions = OPDEFS[name]._backend_fns if name in OPDEFS else {}
     keys = {"cuda": "CUDA", None: "CompositeExplicitAutograd"}
     return {keys[device]: function for device, function in functions.items() if device in keys}
+
+
+def launch_wrapped_kernels_plainly(patches: Patches) -> None:
+    """Outside a `triton_op`, `wrap_triton` goes through a higher-order operator, which only a tracer needs."""
+
+    def plainly(launch: Function) -> Function:
+        def launched(*args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if in_fake_tensor_mode() else set_wrap_triton_enabled(False):
+                return launch(*args, **kwargs)
+
+        return launched
+
+    module = importlib.import_module("torch._higher_order_ops.triton_kernel_wrap")
+    for name in ("run", "__call__"):
+        patches.wrap(module.TraceableTritonKernelWrapper, name, plainly)
