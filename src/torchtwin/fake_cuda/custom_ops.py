@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
@@ -65,7 +66,7 @@ class CustomOps:
 
 
 def _reaches_a_kernel(function: Any) -> bool:
-    kernel_type = sys.modules["triton"].KernelInterface
+    kernel_type = getattr(sys.modules["triton"], "KernelInterface", ())
     level, seen = [function], dict[int, Any]()
     for _ in range(_DEEPEST_CALL):
         if any(issubclass(type(each), kernel_type) for each in level):
@@ -91,7 +92,9 @@ def _named_by(item: Any) -> Iterator[Any]:
     elif issubclass(kind, type):
         yield from () if _is_plumbing(item.__module__) else vars(item).values()
     elif inspect.isfunction(item):
-        yield from inspect.getclosurevars(item).nonlocals.values()
+        for cell in item.__closure__ or ():
+            with suppress(ValueError):  # it is still empty
+                yield cell.cell_contents
         if not _is_plumbing(item.__module__):
             yield from _globals_of(item)
     elif callable(item) and (wrapped := inspect.getattr_static(item, "__wrapped__", None)):

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -51,6 +52,8 @@ def answer_for_triton(patches: Patches) -> None:
 
 
 def _answer(patches: Patches, triton: Any) -> None:
+    if not hasattr(triton, "JITFunction"):  # a folder of the user's by that name
+        return
     for name in ("_default", "_active"):
         patches.set(triton.runtime.driver, name, _driver(triton))
     for module in (triton, triton.compiler, triton.compiler.compiler):
@@ -131,7 +134,7 @@ class _CompiledKernel:
 
     def __init__(self, triton: Any, src: Any, target: Any = None, options: Any = None, **_: Any) -> None:
         target, options = target or triton.runtime.driver.active.get_current_target(), dict(options or {})
-        self.src, self.name, self.asm = src, getattr(src, "name", "kernel"), dict[str, str]()
+        self.src, self.name, self.asm = src, getattr(src, "name", "kernel"), defaultdict[str, str](str)
         self.metadata = SimpleNamespace(**options | {"name": self.name, "shared": 1024, "target": target})
         self._kernel = read_kernel(src, target, options)
 
