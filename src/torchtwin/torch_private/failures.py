@@ -5,7 +5,7 @@ import re
 
 _NEEDS_A_GPU = re.compile(
     r"torch\._C.*_cud|not (compiled|linked) with.*cuda|NVIDIA driver|active drivers|cpu tensor\?|CUDA tensor"
-    r"|'CUDA' backend|dummy base class|accelerator device|No CUDA GPUs",
+    r"|'CUDA' backend|dummy base class|accelerator device|No CUDA GPUs|libcuda",
     re.IGNORECASE,
 )
 
