@@ -142,3 +142,13 @@ def test_a_library_that_is_called_with_out_needs_no_rule_of_its_own():
 
     twin = inference(scaled, (1 << 16, WIDTH), (WIDTH, WIDTH))
     assert sum(ops.flops(op.call) for op in working(twin)) == 2 * (1 << 16) * WIDTH**2
+
+
+def test_an_optimizer_compiles_with_its_state_on_the_device():
+    def build():
+        weight = nn.Parameter(torch.empty(ROWS, WIDTH, device="cuda"))
+        weight.grad = torch.empty_like(weight)
+        return torch.compile(torch.optim.Adam([weight]).step)
+
+    moved = [ops.traffic(op.call) for op in working(record_rank(build))]
+    assert max(moved) == pytest.approx((8 * TENSOR, 6 * TENSOR), rel=1e-6) and len(moved) < 4

@@ -116,3 +116,16 @@ def test_the_cpu_computes_and_replays_what_it_would_have(tmp_path):
     for changed in passes.anonymize(twin), passes.select(twin, passes.Part(phase="backward")):
         file.save(changed, path, force=True)
         assert set(torchtwin.estimate(path, "l4").flops_by_precision) == {"bfloat16"}
+
+
+def test_one_inside_compiled_code_is_priced_too(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cuda", torch.bfloat16):
+                return super().forward(x).relu()
+
+    model, path = torch.compile(Model(256, 256), backend="eager"), tmp_path / "job.twin"
+    with torchtwin.record(path), torch.no_grad():
+        for _ in range(12):
+            model(torch.randn(64, 256))
+    assert torchtwin.estimate(path, "h100-sxm").flops_by_precision == {"bfloat16": 2 * 64 * 256 * 256}

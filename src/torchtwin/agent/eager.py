@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchtwin.patches import Undo, replace
+from torchtwin.torch_private.autograd import hide_from_compiler
 
 _forcing: list[ExitStack] = []
 
@@ -23,6 +24,8 @@ def force_eager() -> Undo:
     def switch_off() -> None:
         # The call itself sets the stance; its `__exit__` restores the one before.
         stack.push(torch.compiler.set_stance("force_eager"))
+
+    hide_from_compiler(switch_off)  # PyTorch refuses it inside a compiled region.
 
     def wrap(compile: Callable[..., Any]) -> Callable[..., Any]:
         def compile_later(*args: Any, **kwargs: Any) -> Any:

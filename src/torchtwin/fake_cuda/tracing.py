@@ -34,6 +34,8 @@ def answer_for_tracing(patches: Patches, gpus: Gpus) -> None:
     for mode in (FakeTensorMode, FunctionalTensorMode, ProxyTorchDispatchMode):
         patches.wrap(mode, "__torch_dispatch__", _on_believed_devices)
     patches.wrap(OptimizerVariable, "call_method", on_the_device)  # It makes the optimizer's state.
+    for name in {"_cuda_CUDAAllocator_AllocatorState", "_set_cached_tensors_enabled"} - vars(torch._C).keys():
+        patches.set(torch._C, name, object)  # Inductor's CUDA graphs import them, and a CPU build lacks them.
     _answer_for_fake_tensors(patches, gpus)
     _answer_for_interface(patches, gpus)
     _forget_functions()

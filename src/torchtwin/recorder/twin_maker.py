@@ -186,8 +186,8 @@ def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[Notic
         notes.append(
             Notice(
                 "recorded-eagerly",
-                "The job uses torch.compile. It was recorded and timed as its eager operators; "
-                "`replay --compile` compiles them.",
+                "The job was recorded and timed without torch.compile, so that its CUDA autocast can be priced. "
+                "`capture --fake` records it compiled, and `replay --compile` compiles its operators.",
             )
         )
     if not findings.of(StepMode.PROFILE):

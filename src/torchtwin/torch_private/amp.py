@@ -15,7 +15,7 @@ def watch_disabling(patches: Patches, disabled: Callable[[object], None]) -> Non
 
     def wrap(lacks_gpu: Callable[[], bool]) -> Callable[[], bool]:
         def watched() -> bool:
-            if not torch.compiler.is_compiling():
+            if not torch.compiler.is_dynamo_compiling():
                 disabled(sys._getframe(1).f_locals.get("self"))
             return lacks_gpu()
 

@@ -15,6 +15,13 @@ from torchtwin.twin.program import Phase
 _REACH = 24  # The ops that may lie between two parts of one pattern.
 
 
+_COMPILED_FOR_CPU = Notice(
+    "compiled-for-cpu",
+    "Its kernels are priced as torch.compile fused them for a CPU. For a GPU it fuses otherwise, and keeps attention "
+    "with dropout in one kernel. `capture --fake` records that.",
+)
+
+
 def port_to_cuda(twin: Twin) -> Twin:
     """For a twin that was recorded on a CPU."""
     changes = {
@@ -36,7 +43,9 @@ def port_to_cuda(twin: Twin) -> Twin:
         "ported-from-cpu",
         f"The twin was recorded on a CPU. As on CUDA, it is priced with {', '.join(dict.fromkeys(made))}.",
     )
-    return twin.noting(note) if made else twin
+    twin = twin.noting(note) if made else twin
+    is_compiled = any(call.loops for rank in twin.ranks for step in rank.steps for call in step.program.calls)
+    return twin.noting(_COMPILED_FOR_CPU) if is_compiled else twin
 
 
 def _merge(editor: Editor, first: int, last: int, call: Call) -> None:
@@ -190,7 +199,7 @@ def _group_optimizer(editor: Editor) -> bool:
     for op in np.flatnonzero(inside & editor.in_families([Family.ELEMENTWISE])).tolist():
         call = editor.call(op)
         tensors = call.input_tensors
-        if tensors and tensors[0].shape and not any(spec.is_sparse for spec in tensors):
+        if tensors and tensors[0].shape and not call.loops and not any(spec.is_sparse for spec in tensors):
             key = (rounds[op], call.name, call.overload, len(tensors), tensors[0].dtype)
             groups.setdefault(key, []).append(op)
     grouped = [ops for ops in groups.values() if len(ops) > 1]
