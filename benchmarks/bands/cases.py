@@ -15,10 +15,11 @@ from unittest import mock
 import numpy as np
 from msgspec import structs
 
-from benchmarks.bands import vision
+from benchmarks import vision
 from benchmarks.cluster.__main__ import planned
 from benchmarks.cluster.runs import SETS, write_clusters
 from benchmarks.estimation import power_limits
+from benchmarks.estimation.fitting.timm_runs import captured_runs
 from benchmarks.fake import neusight
 from benchmarks.finetuning import runs as finetuning
 from benchmarks.recreation import gpu_traces
@@ -27,7 +28,7 @@ from torchtwin.estimator.bands import Likeness
 from torchtwin.hardware.gpus import catalog
 from torchtwin.twin import NONE
 
-_PLANS_OF_A_SET, _KERNELS_OF_A_TABLE, _VISION_FAMILIES = 30, 60, 60
+_PLANS_OF_A_SET, _KERNELS_OF_A_TABLE = 30, 60
 _GIB = 2**30
 _FEWEST_LAUNCHES = 100
 
@@ -133,11 +134,13 @@ def neusight_runs(data):
 
 
 def timm_runs(data, folder):
-    for row in vision.rows(data, _VISION_FAMILIES):
-        if twin := vision.twin_of(row, folder):
-            ported, job = for_cuda(twin, twin.rank().typical_step), vision.job_of(row)
-            group, board = vision.family_of(row["model"]), vision.BOARDS[row["gpu"]]
-            yield from on_both("timm", group, ported, board, float(row["step_ms"]), job)
+    """With the model's family left out of the fit, and then with the whole GPU."""
+    fits = vision.LeftOut.of(data, folder)
+    for run, twin in captured_runs(data, folder):
+        job, group = str(run.job._replace(batch=0)), run.job.family
+        yield from scored("timm", group, twin, fits.without_family(run), run.step_ms, job=job)
+        gpu = structs.replace(fits.without_gpu(run), time=unmeasured(run.board).time)
+        yield from scored("timm", group, twin, gpu, run.step_ms)
 
 
 def host_paces(data):

@@ -34,7 +34,7 @@ class Corpus:
         progress.report("reading the measurements")
         curves = read_curves(data / "gpu")
         traces = trace_sets(data / "traces" / "public", Fitted(curves=curves))
-        tables = read_tables(data / "gpu" / "kernels")
+        tables = read_tables(data)
         return cls([*(table.to_fit() for table in tables), *traces], read_runs(data / "gpu"), curves, tables)
 
     def without_family(self, family: str) -> "Corpus":

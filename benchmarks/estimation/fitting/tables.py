@@ -81,9 +81,13 @@ class Timings:
         power_w[(time_us < LARGE_US) | (power_w <= 0)] = np.nan
         shapes = [self.kernels(row, boards()[self.board]) for row in rows]
         weights = np.full(len(rows), each or self.weight / len(rows))
-        special = self.kernels is attention_kernels or self.rows[0].get("dtype") == "fp8"
+        special = (
+            self.kernels in (attention_kernels, _simumax_attention) or self.rows[0].get("dtype") == "fp8"
+        )
+        method = self.regime, self.overhead_us, special
+        unset = self.kernels is gemm_kernels
         return KernelSet(
-            self.board, self.source, shapes, time_us, power_w, weights, self.regime, self.overhead_us, special
+            self.board, self.source, shapes, time_us, power_w, weights, *method, unset_weights=unset
         )
 
 
@@ -96,8 +100,9 @@ def read_rows(path: Path) -> Iterator[Row]:
         yield from csv.DictReader(stream)
 
 
-def read_tables(folder: Path) -> list[Timings]:
-    return [*_aiconfigurator(folder), *_neusight(folder), *_vidur(folder)]
+def read_tables(data: Path) -> list[Timings]:
+    folder = data / "gpu" / "kernels"
+    return [*_aiconfigurator(folder), *_neusight(folder), *_vidur(folder), *_simumax(data / "training")]
 
 
 def gemm_kernels(row: Row, spec: Spec) -> list[KernelShape]:
@@ -124,7 +129,10 @@ def attention_kernels(row: Row, spec: Spec) -> list[KernelShape]:
 
 
 def _aiconfigurator(folder: Path) -> Iterator[Timings]:
-    """Replays of CUDA graphs. Where power was measured, each ran for long enough to throttle."""
+    """Replays of CUDA graphs. Where power was measured, each ran for long enough to throttle.
+
+    Its collector leaves a GEMM's weights as `torch.empty` made them, so those draw less power than a model's.
+    """
     tables = {"gemm": gemm_kernels, "attention": attention_kernels}
     for name, kernels in tables.items():
         rows = read_rows(folder / f"aiconfigurator_{name}.csv.gz")
@@ -202,6 +210,32 @@ def _vidur_kernels(row: Row, spec: Spec) -> list[KernelShape]:
         "mlp_down_proj": (width, inner // split),
     }[row["part"]]
     return [gemm_kernel(Gemm(1, tokens, n, k, "float16"), spec.flops_per_cycle)]
+
+
+def _simumax(folder: Path) -> Iterator[Timings]:
+    """Transformer Engine's kernels, forward and backward. Short ones show only its Python.
+
+    Its grouped GEMMs are a loop over streams, which PyTorch's are not.
+    """
+    rows = (row | {"latency_ms": row["ms_derived"]} for row in read_rows(folder / "simumax_b200_kernels.csv"))
+    long = [row for row in rows if float(row["latency_ms"]) > 0.25]
+    for op, kernels, weight in (("matmul", _simumax_gemm, 2.0), ("sdp", _simumax_attention, 0.5)):
+        group = [row for row in long if row["op"].startswith(op)]
+        yield _table("b200", "SimuMax", group, kernels, weight, "sustained", 0.0)
+
+
+def _simumax_gemm(row: Row, spec: Spec) -> list[KernelShape]:
+    batch, m, n, k = (int(row[key]) for key in "bmnk")
+    return [gemm_kernel(Gemm(batch, m, n, k, "bfloat16"), spec.flops_per_cycle)]
+
+
+def _simumax_attention(row: Row, spec: Spec) -> list[KernelShape]:
+    keys = ("b", "attn_seq_len", "attn_heads", "attn_kv_heads", "qk_head_dim", "attn_v_head_dim")
+    batch, length, heads, kv_heads, size, value_size = (int(row[key]) for key in keys)
+    shape = Attention(batch, heads, kv_heads, length, length, size, value_size, "bfloat16", causal=True)
+    shape = shape._replace(backward=row["op"] == "sdp_bwd")
+    moved = 2 * batch * length * (heads + kv_heads) * (size + value_size) * (1 + shape.backward)
+    return [attention_kernel(shape, "cudnn", moved, spec.flops_per_cycle)]
 
 
 def _grouped(rows: Iterator[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:

@@ -115,7 +115,7 @@ class Validation:
         tables = [
             table
             for table in self.corpus.tables
-            if table.board == board and table.rows[0].get("dtype") != "fp8"
+            if table.board == board and table.rows[0].get("dtype") != "fp8" and table.source != "SimuMax"
         ]
         sets = (table.left_out() for table in tables)
         return [

@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 from torchtwin.estimator.kernels.prices import KernelTable
 from torchtwin.hardware.gpus.target import Gpu
-from torchtwin.hardware.gpus.tuning import AT_LEAST_ONE, AT_MOST_ONE, Tuning
+from torchtwin.hardware.gpus.tuning import AT_LEAST_ONE, AT_MOST_ONE, OF_LIBRARIES, Tuning
 from torchtwin.ops.kernels import KernelShape
 from torchtwin.twin import Floats
 
@@ -62,6 +62,7 @@ class KernelSet:
     special: bool = False
     paths: tuple[Path, ...] = ()
     """The trace that it came from, if it did."""
+    unset_weights: bool = False
 
     @cached_property
     def _table(self) -> KernelTable:
@@ -69,6 +70,8 @@ class KernelSet:
 
     def predict(self, gpu: Gpu) -> tuple[Floats, Floats]:
         demand, tuning, totals = self._table.demand(gpu), gpu.tuning, self._table.totals
+        if self.unset_weights:
+            demand = demand._replace(activity=demand.activity * tuning.unset_weights_activity)
         share = tuning.sustained_share if self.regime == "sustained" else tuning.peak_share
         clocks = demand.clock_within(gpu, gpu.spec.power_limit_w * share)
         time = demand.time_us(gpu, clocks)
@@ -97,6 +100,7 @@ _STIFFER = {
     "overlap": 2,
     "stream_overlap": 2,
     "op_list_gap_us": 0.5,
+    "unset_weights_activity": 0.5,
     **dict.fromkeys(("attention_activity", "attention_tile_floor", "native_score_cycles"), 0.4),
     "memory_pj": 3,
     "cycle_pj": 2,
@@ -107,7 +111,8 @@ _STIFFER = {
 _SPECIAL = [
     name for name in Tuning.__struct_fields__ if any(word in name for word in ("attention", "score", "fp8"))
 ]
-_ENERGIES = ("_pj", "voltage_exponent")
+_ENERGIES = ("_pj", "voltage_exponent", "weights_activity")
+_THROTTLING = ("_pj", "_share", "weights_activity")
 _UNMETERED = 5
 _NUDGE = 0.01
 _EVALUATIONS = 25
@@ -115,12 +120,16 @@ _EVALUATIONS = 25
 
 def fit_tuning(start: Tuning, sets: Sequence[Measurements], gpu_of: GpuMaker) -> Tuning:
     """`gpu_of` gives a board with some constants. A constant that no measurement shows keeps its value."""
-    general = [name for name in Tuning.__struct_fields__ if name not in _SPECIAL]
-    tuning = _fit(start, general, [measured for measured in sets if not measured.special], gpu_of)
-    return _fit(tuning, _SPECIAL, sets, gpu_of)
+    general = [
+        name for name in Tuning.__struct_fields__ if name not in (*_SPECIAL, *OF_LIBRARIES, "write_cost")
+    ]
+    tuning = fit_constants(start, general, [measured for measured in sets if not measured.special], gpu_of)
+    return fit_constants(tuning, _SPECIAL, sets, gpu_of)
 
 
-def _fit(start: Tuning, names: list[str], sets: Sequence[Measurements], gpu_of: GpuMaker) -> Tuning:
+def fit_constants(
+    start: Tuning, names: Sequence[str], sets: Sequence[Measurements], gpu_of: GpuMaker
+) -> Tuning:
     origin = np.log([getattr(start, name) for name in names])
     stiffness = _STIFFNESS * np.array([_STIFFER.get(name, 1) for name in names])
     if all(np.isnan(measured.power_w).all() for measured in sets):
@@ -153,7 +162,7 @@ def _fit(start: Tuning, names: list[str], sets: Sequence[Measurements], gpu_of: 
                 block[:, column] = (
                     base - errors_of(measured, logs - _NUDGE * np.eye(len(logs))[column])
                 ) / _NUDGE
-                touched[column] = bool(block[:, column].any()) or names[column].endswith(("_pj", "_share"))
+                touched[column] = bool(block[:, column].any()) or names[column].endswith(_THROTTLING)
             blocks.append(block)
         return np.vstack([*blocks, np.diag(stiffness)])
 

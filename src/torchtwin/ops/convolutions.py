@@ -1,14 +1,18 @@
 """Convolutions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from itertools import compress
 from typing import NamedTuple
 
 from torchtwin.ops.calls import Call, TensorSpec
 from torchtwin.ops.dtypes import item_bytes
 from torchtwin.ops.entries import Equivalent, Family, Operator
-from torchtwin.ops.kernels import Access, Cuda, GemmKernel, KernelShape, StreamingKernel, unit_for
+from torchtwin.ops.kernels import Access, Cuda, Filtering, GemmKernel, KernelShape, StreamingKernel, unit_for
+
+_TUNED_FILTERS = ((1, 1), (3, 3), (5, 5), (7, 7))
+_TAPS_FOR_ADDRESSES = 20
+_MOST_TUNED_TAPS = 49
 
 
 class Convolution(NamedTuple):
@@ -50,46 +54,65 @@ class Convolution(NamedTuple):
 
     def kernels(self, call: Call, cuda: Cuda) -> list[KernelShape]:
         biased = any(len(tensor.shape) == 1 for tensor in call.input_tensors + call.output_tensors)
-        return convolution_kernels(self, biased, cuda.rates, cuda.tf32.convolutions) if self.flops else []
+        if not self.flops:
+            return []
+        kernels = [*(_depthwise(self) if 1 < self.groups == self.in_channels else _as_gemms(self, cuda))]
+        count, nbytes = self.output_elements, self.output_elements * item_bytes(self.dtype)
+        if biased and "weight" in self.passes:
+            kernels.append(StreamingKernel(Access.REDUCTION, count, nbytes, 0))
+        elif biased:  # PyTorch adds it in a kernel of its own.
+            kernels.append(StreamingKernel(Access.STRIDED, count, nbytes, nbytes, walks=0.6))
+        return kernels
 
 
-def convolution_kernels(
-    shape: Convolution, biased: bool, rates: Mapping[str, float], tf32: bool
-) -> list[KernelShape]:
+def _depthwise(shape: Convolution) -> Iterator[KernelShape]:
+    """Such a filter has no GEMM to speak of."""
+    item, taps, count = item_bytes(shape.dtype), math.prod(shape.kernel), shape.output_elements
+    access, walks = Access.DIRECT, taps
+    if shape.channels_last and shape.kernel not in _TUNED_FILTERS:
+        access = Access.FALLBACK
+    elif shape.channels_last and not shape.in_channels * item % 16:
+        access, walks = Access.DEPTHWISE, taps + _TAPS_FOR_ADDRESSES
+    source, result = shape.input_elements * item, count * item
+    for name in shape.passes:
+        if name == "output":
+            yield StreamingKernel(access, count, source, result, 0, walks)
+        elif name == "input":
+            yield StreamingKernel(access, shape.input_elements, result, source, 0, walks)
+        else:
+            yield StreamingKernel(Access.FILTER_GRADIENT, count, source + result, 0, 0, taps)
+
+
+def _as_gemms(shape: Convolution, cuda: Cuda) -> Iterator[KernelShape]:
     item, taps = item_bytes(shape.dtype), math.prod(shape.kernel)
-    rate, tensor_cores = unit_for(shape.dtype, rates, tf32)
-    elements = shape.input_elements + shape.output_elements + shape.weight_elements
+    rate, tensor_cores = unit_for(shape.dtype, cuda.rates, cuda.tf32.convolutions)
     inputs, outputs = shape.in_channels // shape.groups, max(shape.out_channels // shape.groups, 1)
-    pixels, result = shape.batch * math.prod(shape.out_size), shape.output_elements
+    plane, is_strided = math.prod(shape.out_size), shape.in_size != shape.out_size
+    pixels, is_odd = shape.batch * plane, inputs > 4 and (inputs % 8 or outputs % 8)
+    is_lopsided = shape.groups > 1 and inputs != outputs
     if tensor_cores:
         inputs = -(-inputs // 8) * 8 if inputs > 1 else inputs
     sizes = {
         "output": (pixels, outputs, inputs * taps),
-        "input": (pixels, inputs * taps, outputs)
-        if shape.in_size != shape.out_size
-        else (pixels, inputs, outputs * taps),
+        "input": (pixels, inputs * taps, outputs) if is_strided else (pixels, inputs, outputs * taps),
         "weight": (outputs, inputs * taps, pixels),
     }
+    counts = (shape.input_elements, shape.output_elements, shape.weight_elements)
+    # Tensor cores want the channels innermost. Without that, only a plain 1 × 1 filter is a GEMM as it lies.
+    is_planar = tensor_cores and not shape.channels_last and plane > 1
+    transposes = is_planar and (taps > 1 or is_strided or plane % 4)
+    aligned = not is_planar or bool(transposes) or not plane * item % 16
     winograd = 0.0 if tensor_cores else _winograd_share(shape)
-    kernels: list[KernelShape] = []
     for name in shape.passes:
-        if inputs == 1 and shape.groups > 1:  # A depthwise filter has no GEMM to speak of.
-            read = (elements - result) * item
-            kernels.append(StreamingKernel(Access.STRIDED, result, read, result * item, 4 * taps))
-            continue
-        m, n, k = sizes[name]
-        kernels.append(
-            GemmKernel(shape.groups, m, n, k, item, rate, tensor_cores, elements * item, True, True, winograd)
+        kind = Filtering.FORWARD if name == "output" or not tensor_cores else Filtering.GRADIENT
+        is_untuned = is_odd and shape.groups > 1 if name == "output" else is_odd or is_lopsided
+        if tensor_cores and ((shape.channels_last and is_untuned) or taps > _MOST_TUNED_TAPS):
+            kind = Filtering.GENERIC
+        yield GemmKernel(
+            shape.groups, *sizes[name], item, rate, tensor_cores, sum(counts) * item, aligned, kind, winograd
         )
-        if tensor_cores and not shape.channels_last and taps > 1:
-            # Tensor cores want the channels innermost, so cuDNN transposes all three tensors.
-            for count in (shape.input_elements, shape.output_elements, shape.weight_elements):
-                kernels.append(StreamingKernel(Access.STRIDED, count, count * item, count * item, walks=0.5))
-    if biased and "weight" in shape.passes:
-        kernels.append(StreamingKernel(Access.REDUCTION, result, result * item, 0))
-    elif biased:
-        kernels.append(StreamingKernel(Access.STRIDED, result, result * item, result * item))
-    return kernels
+        for count in counts if transposes else ():
+            yield StreamingKernel(Access.TRANSPOSE, count, count * item, count * item)
 
 
 def _winograd_share(shape: Convolution) -> float:

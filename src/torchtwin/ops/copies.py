@@ -62,6 +62,8 @@ def _rearranging(call: Call, moved: Traffic, joins: bool = False) -> list[Stream
     )
     is_wide = joins and all(has_wide_rows(spec, spec.shape[-1:]) for spec in tensors)
     access = Access.CONTIGUOUS if is_wide else Access.STRIDED
+    if joins and not is_wide and call.integer("dim") == 1 and len(tensors[0].shape) > 3:
+        access, walks = Access.JOIN, 1
     return [StreamingKernel(access, elements, *moved, walks=walks, launches=-(-len(tensors) // 64))]
 
 

@@ -19,7 +19,14 @@ from torchtwin.ops.entries import (
     written_bytes,
 )
 from torchtwin.ops.kernels import Access, StreamingKernel
-from torchtwin.ops.strides import contiguous_copy, largest, merged_dimensions, walk_alike
+from torchtwin.ops.strides import (
+    UNCOALESCED,
+    contiguous_copy,
+    largest,
+    merged_dimensions,
+    transposes,
+    walk_alike,
+)
 
 _FOREACH_CHUNK = 65536
 _FOREACH_CHUNKS_PER_LAUNCH = 320
@@ -54,6 +61,8 @@ def pointwise_kernels(call: Call, moved: Traffic, needs_indices: bool = False) -
     if needs_indices or not walk_alike(operands):
         # Each element takes a division for each dimension, and an address and a load for each tensor.
         walks = 0.1 + 0.1 * merged_dimensions(operands, main) + 0.2 * (len(tensors) + 1)
+        if call.stem in ("clone", "copy") and transposes(tensors[-1], (call.output_tensors or tensors)[0]):
+            walks *= UNCOALESCED
         return [StreamingKernel(Access.STRIDED, elements, *moved, instructions, walks)]
     dtypes = {spec.dtype for spec in operands} | {call.symbol("dtype") or main.dtype}
     # Converting on the fly rules out wide loads too. Only float32 to 16 bits has a kernel of its own.

@@ -7,6 +7,15 @@ from typing import NamedTuple
 from torchtwin.errors import TorchtwinError
 
 
+class Filtering(IntEnum):
+    """Which of cuDNN's kernels a GEMM is."""
+
+    NONE = 0
+    FORWARD = 1
+    GRADIENT = 2
+    GENERIC = 3
+
+
 class GemmKernel(NamedTuple):
     """A GEMM, or a convolution run as one."""
 
@@ -21,7 +30,7 @@ class GemmKernel(NamedTuple):
     moved_bytes: float
     aligned: bool = True
     """Every row starts on a multiple of 16 bytes."""
-    convolution: bool = False
+    convolution: Filtering = Filtering.NONE
     winograd: float = 0.0
     """How much of the gain of Winograd's method it can have, from 0 to 1."""
     launches: int = 1
@@ -60,8 +69,18 @@ class Access(IntEnum):
     NORM = 4
     SOFTMAX = 5
     BATCH_NORM = 6
-    HOST_LINK = 7
-    PAGEABLE = 8
+    STATISTICS = 7
+    JOIN = 8
+    TRANSPOSE = 9
+    DEPTHWISE = 10
+    """cuDNN's tuned kernels, which keep a patch of channels-last pixels on the SM."""
+    DIRECT = 11
+    """A thread for each result, which loads every tap of its filter."""
+    FALLBACK = 12
+    """cuDNN's kernel for any filter at all."""
+    FILTER_GRADIENT = 13
+    HOST_LINK = 14
+    PAGEABLE = 15
     """Over the link, from or to memory that is not pinned."""
 
 
@@ -79,6 +98,8 @@ class StreamingKernel(NamedTuple):
     blocks: float = 1e9
     """The pieces that can run side by side. For a row-wise kernel, its rows."""
     launches: float = 1.0
+    runs: float = 0.0
+    """Stretches of elements that each take a block or a warp of their own, however short they are."""
 
 
 KernelShape = GemmKernel | AttentionKernel | StreamingKernel

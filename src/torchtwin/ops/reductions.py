@@ -1,6 +1,7 @@
 """Operators that combine elements: reductions, softmax, norms, scans, sorts and pooling."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -20,6 +21,9 @@ from torchtwin.ops.kernels import Access, StreamingKernel
 from torchtwin.ops.steering import Control, counts_result, extent, holds, operand, whole
 from torchtwin.ops.strides import contiguous_copy, is_contiguous, largest
 
+_INTERPOLATES = re.compile(r"upsample_(bi|tri)?(linear|cubic)\dd$")
+_BLOCK_THREADS = 1024
+
 
 def _reduced_result(call: Call) -> int:
     source, axes = call.tensor("self"), call.integers("dim")
@@ -31,7 +35,12 @@ def _reduced_result(call: Call) -> int:
 
 
 def _reduction(call: Call, moved: Traffic) -> list[StreamingKernel]:
-    return [StreamingKernel(Access.REDUCTION, largest(call.input_tensors).stored_elements, *moved, 2)]
+    source = largest(call.input_tensors)
+    # Along the innermost dimension, each result takes a warp.
+    axes = call.integers("dim") if source.shape and source.layout == "strided" else None
+    is_inner = any(source.actual_strides[axis % len(source.shape)] == 1 for axis in axes or ())
+    runs = _reduced_result(call) // item_bytes(source.dtype) * is_inner
+    return [StreamingKernel(Access.REDUCTION, source.stored_elements, *moved, 2, runs=runs)]
 
 
 _REDUCTION = Operator(Family.REDUCTION, result_bytes=_reduced_result, kernels=_reduction)
@@ -59,6 +68,10 @@ def _softmax(call: Call, moved: Traffic) -> list[StreamingKernel]:
     width = shape[call.integer("dim", default=-1) % len(shape)] if shape else 1
     count = max(rows.numel // max(width, 1), 1)
     kernel = StreamingKernel(Access.SOFTMAX, rows.numel, *moved, walks=0.7 if backward else 1, blocks=count)
+    if backward and "log" not in call.name and len(tensors) > 1:
+        # It first multiplies the gradient by the output, in a kernel of its own.
+        product = StreamingKernel(Access.CONTIGUOUS, rows.numel, moved.read, rows.nbytes)
+        return [product, kernel]
     return [*_gathered_first(tensors[:2]), kernel]
 
 
@@ -88,13 +101,16 @@ def _batch_norm(call: Call, moved: Traffic) -> list[StreamingKernel]:
     flag = next((argument for argument in call.args if isinstance(argument, bool)), True)
     trains = "backward" in call.name or "group" in call.name or (flag and "_no_" not in call.name)
     source = tensors[0]
+    by_channel = source.strides is None and len(source.shape) > 2 and "batch" in call.name
     if not trains:
-        return [StreamingKernel(Access.BATCH_NORM, source.numel, *moved)]
+        planes = math.prod(source.shape[:2]) * by_channel
+        return [StreamingKernel(Access.BATCH_NORM, source.numel, *moved, walks=0.7, runs=planes)]
     kernel = StreamingKernel(
         Access.BATCH_NORM, source.numel, 2 * moved.read, moved.written, walks=2, launches=2
     )
-    by_channel = source.strides is None and len(source.shape) > 2 and "batch" in call.name
-    return [kernel._replace(blocks=max(source.shape[1], 1)) if by_channel else kernel]
+    return [
+        kernel._replace(access=Access.STATISTICS, blocks=max(source.shape[1], 1)) if by_channel else kernel
+    ]
 
 
 _NORM = Operator(Family.NORMALIZATION, kernels=_normalization)
@@ -177,8 +193,14 @@ def _pooled_result(call: Call) -> int:
 def _pooling(call: Call, moved: Traffic) -> list[StreamingKernel]:
     tensors = call.input_tensors
     elements = largest(tensors + call.output_tensors).numel
+    if _INTERPOLATES.match(call.base_name) and call.output_tensors and call.output_tensors[0].strides is None:
+        # It has a thread for each pixel, which loops over the batch and the channels.
+        shape = call.output_tensors[0].shape
+        blocks = max(-(-math.prod(shape[2:]) // _BLOCK_THREADS), 1)
+        elements = math.prod(shape[:2]) * blocks * _BLOCK_THREADS
+        return [StreamingKernel(Access.STRIDED, elements, *moved, 10, 0.7, blocks)]
     if "backward" not in call.name:
-        return [StreamingKernel(Access.STRIDED, elements, *moved, 10)]
+        return [StreamingKernel(Access.STRIDED, elements, *moved, 10, 2 if "avg" in call.name else 0.8)]
     filling = StreamingKernel(Access.CONTIGUOUS, elements, 0, moved.written, 1)
     return [filling, StreamingKernel(Access.GATHER, elements, *moved, 10)]
 

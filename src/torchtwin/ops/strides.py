@@ -2,9 +2,12 @@
 
 import math
 
-from torchtwin.ops.calls import TensorSpec, contiguous_strides
+from torchtwin.ops.calls import TensorSpec, contiguous_strides, tensor_spec
 from torchtwin.ops.dtypes import item_bytes
 from torchtwin.ops.kernels import Access, StreamingKernel
+
+UNCOALESCED = 2.0
+"""The walks that such an element takes, as a multiple of those of any other strided one."""
 
 
 def is_contiguous(spec: TensorSpec) -> bool:
@@ -64,4 +67,13 @@ def largest(tensors: list[TensorSpec]) -> TensorSpec:
 def contiguous_copy(spec: TensorSpec) -> StreamingKernel:
     """What `contiguous()` launches inside an operator."""
     access = Access.CONTIGUOUS if spec.strides is None else Access.STRIDED
-    return StreamingKernel(access, spec.numel, spec.nbytes, float(spec.numel) * item_bytes(spec.dtype))
+    walks = UNCOALESCED if transposes(spec, tensor_spec(spec.dtype, spec.shape)) else 1
+    return StreamingKernel(
+        access, spec.numel, spec.nbytes, float(spec.numel) * item_bytes(spec.dtype), walks=walks
+    )
+
+
+def transposes(source: TensorSpec, result: TensorSpec) -> bool:
+    """Whether neighbours in the result lie apart in the source, so that a warp's loads are not coalesced."""
+    axes = zip(result.shape, result.actual_strides, source.actual_strides, strict=False)
+    return source.shape == result.shape and any(size > 1 and to == 1 and of > 1 for size, to, of in axes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchtwin.estimator.kernels.demand import Demand, bytes_per_us, tensor_cost
+from torchtwin.estimator.kernels.demand import Demand, bytes_per_us, reached_bytes_per_us, tensor_cost
 from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.twin import Floats
 
@@ -22,6 +22,7 @@ def attention_demand(columns: Floats, gpu: Gpu) -> Demand:
     spec, tuning = gpu.spec, gpu.tuning
     is_native = (native > 0) & (peak > _PORTABLE_RATE)
     efficiency = np.where(is_native, tuning.native_attention_efficiency, tuning.attention_efficiency)
+    efficiency = np.minimum(efficiency / np.where(tensor > 0, spec.tensor_share, 1), 1)
     rate = np.where(is_native, peak, np.minimum(peak, _PORTABLE_RATE)) * efficiency
     softmax = np.where(is_native, tuning.native_score_cycles, tuning.score_cycles) * score_work
     start = np.where(is_native, tuning.native_attention_tile_cycles, tuning.attention_tile_cycles)
@@ -46,7 +47,7 @@ def attention_demand(columns: Floats, gpu: Gpu) -> Demand:
         launches=launches,
         serial_cycles=np.full_like(cycles, tuning.attention_cycles),
         cycles=cycles,
-        memory_us=moved / (bytes_per_us(gpu) * tuning.memory_efficiency),
+        memory_us=moved / reached_bytes_per_us(gpu),
         overlap=np.full_like(moved, tuning.overlap),
         floor_us=moved / bytes_per_us(gpu),
         sm_share=np.minimum(tiles * np.where(queries <= _DECODING_QUERIES, 8, 1) / spec.sms, 1),

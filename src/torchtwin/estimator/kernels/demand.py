@@ -82,6 +82,13 @@ def bytes_per_us(gpu: Gpu) -> float:
     return gpu.spec.memory_gb_per_s * 1e3
 
 
+def reached_bytes_per_us(gpu: Gpu) -> float:
+    """What a kernel that only streams gets of it."""
+    spec, tuning = gpu.spec, gpu.tuning
+    share = spec.memory_clock_share * (tuning.ecc_efficiency if spec.inline_ecc else 1)
+    return bytes_per_us(gpu) * share * tuning.memory_efficiency
+
+
 def tensor_cost(gpu: Gpu, flops_per_cycle: Floats) -> Floats:
     """What a FLOP at some precision costs the tensor cores, as a multiple of one at 16 bits."""
     return gpu.spec.flops_per_cycle.get("fp16", 256) / flops_per_cycle

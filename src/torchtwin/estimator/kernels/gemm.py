@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from torchtwin.estimator.kernels.demand import Demand, bytes_per_us, soft_maximum, tensor_cost
+from torchtwin.estimator.kernels.demand import (
+    Demand,
+    bytes_per_us,
+    reached_bytes_per_us,
+    soft_maximum,
+    tensor_cost,
+)
 from torchtwin.hardware.gpus.target import Gpu
+from torchtwin.ops.kernels import Filtering
 from torchtwin.twin import Floats
 
 # The sides of each tile, and how many such tiles one SM holds at a time.
@@ -21,7 +28,7 @@ _SHORT, _LONG, _RESIDENT = np.array(_TILES, np.float64).T[:, :, None]
 _SHORTEST_SPLIT = 256
 _WORST_CHOICE = 1.4
 # Rows that do not start on 16 bytes are loaded an element at a time, by older kernels. This is their
-# assumed rate, in 16-bit FLOPs a cycle.
+# assumed highest rate, in 16-bit FLOPs a cycle.
 _MISALIGNED_RATE = 1000
 
 
@@ -32,20 +39,25 @@ def gemm_demand(columns: Floats, gpu: Gpu) -> Demand:
     short, long = np.minimum(m, n), np.maximum(m, n)
     batched = (batch > 1) & (convolution == 0)
 
-    rate = np.where(on_tensor_cores & (aligned == 0), np.minimum(peak, _MISALIGNED_RATE * 2 / item), peak)
+    misaligned = np.minimum(peak * tuning.misaligned_efficiency, _MISALIGNED_RATE * 2 / item)
+    rate = np.where(on_tensor_cores & (aligned == 0), misaligned, peak)
     # Makers widen the paths into and out of an SM as they add tensor cores, but by less.
-    widening = np.where(on_tensor_cores, peak * item / 4096, 1)
+    widening = np.where(on_tensor_cores, peak / spec.tensor_share * item / 4096, 1)
     feed = np.where(on_tensor_cores, tuning.tensor_feed * widening**0.75, tuning.vector_feed)
+    # The rest of an SM's work hides better behind tensor cores that are held to a part of their rate.
+    share = np.where(on_tensor_cores, spec.tensor_share, 1)
     efficiency = np.where(item < 2, tuning.fp8_efficiency, 1) * tuning.tensor_efficiency
-    efficiency = np.where(on_tensor_cores, efficiency, tuning.vector_efficiency)
+    efficiency = np.where(on_tensor_cores, 1 - (1 - efficiency) * share, tuning.vector_efficiency)
     efficiency *= np.where(batched, tuning.batched_efficiency, 1)
-    efficiency *= np.where(convolution > 0, tuning.convolution_efficiency, 1)
+    efficiency *= np.where(convolution > 0, np.minimum(tuning.convolution_efficiency / share, 1), 1)
+    efficiency *= np.where(convolution == Filtering.GRADIENT, tuning.gradient_efficiency, 1)
+    efficiency *= np.where(convolution == Filtering.GENERIC, tuning.generic_convolution_efficiency, 1)
     gain = 1 + winograd * (tuning.winograd_gain - 1)
 
     step = soft_maximum(2 * _SHORT * _LONG / rate, (_SHORT + _LONG) * item / feed, 3) / (efficiency * gain)
     store = _SHORT * _LONG * np.maximum(item, 2) / tuning.store_bytes_per_cycle
     start = np.where(on_tensor_cores, tuning.tile_cycles, tuning.vector_tile_cycles)
-    ends = (store + start * np.sqrt(_SHORT * _LONG) / 128) / np.sqrt(np.maximum(widening, 1))
+    ends = (store + start * np.sqrt(_SHORT * _LONG) / 128) * share / np.sqrt(np.maximum(widening, 1))
     tiles = batch * np.ceil(short / _SHORT) * np.ceil(long / _LONG)
     filled = tiles / spec.sms
     # After the first wave, an SM that falls free takes as many tiles as it holds, though others stand empty.
@@ -70,8 +82,8 @@ def gemm_demand(columns: Floats, gpu: Gpu) -> Demand:
         launches=launches,
         serial_cycles=launches * tuning.product_cycles,
         cycles=launches * cycles,
-        memory_us=launches * traffic / (bytes_per_us(gpu) * tuning.memory_efficiency),
-        overlap=np.full_like(moved, tuning.overlap),
+        memory_us=launches * traffic / reached_bytes_per_us(gpu),
+        overlap=tuning.overlap / share,
         floor_us=launches * moved / bytes_per_us(gpu),
         sm_share=np.where((options < whole)[best, kernels], 1, np.minimum(filled[best, kernels], 1)),
         tensor_flops=launches * flops * tensor * tensor_cost(gpu, peak),

@@ -107,7 +107,7 @@ def inherited(chip: str, fitted: Fitted) -> Tuning:
 
 def borrowed_curve(spec: Spec, fitted: Fitted) -> ClockCurve:
     """The curve of the measured board that is most alike, stretched to this one."""
-    top = chips()[spec.chip].top_clock_mhz
+    top = max(chips()[spec.chip].top_clock_mhz, spec.clock_mhz)
 
     def distance(name: str) -> tuple[bool, float, float]:
         other = boards()[name]
@@ -122,7 +122,9 @@ def borrowed_curve(spec: Spec, fitted: Fitted) -> ClockCurve:
 
 
 def _with_chip(spec: Spec, chip: Chip) -> Spec:
-    return replace(spec, flops_per_cycle=chip.flops_per_cycle | spec.flops_per_cycle, lanes=chip.lanes)
+    rates = chip.flops_per_cycle | spec.flops_per_cycle
+    share = rates.get("fp16", 1) / chip.flops_per_cycle.get("fp16", 1)
+    return replace(spec, flops_per_cycle=rates, lanes=chip.lanes, tensor_share=share)
 
 
 def _lineage(chip: str) -> list[str]:

@@ -97,7 +97,8 @@ def _read_gpu(table: Table, name: str) -> Gpu:
     rates = _read_rates(table, spec, base)
     if base is None:
         base = catalog.gpu(nearest_board(replace(spec, flops_per_cycle=rates)))
-        spec = replace(base.spec, **figures, flops_per_cycle=rates, lanes=base.spec.lanes)
+        plain = {"tensor_share": 1.0, "memory_clock_share": 1.0, "inline_ecc": False}
+        spec = replace(base.spec, **figures, **plain, flops_per_cycle=rates, lanes=base.spec.lanes)
         gpu = _new_design(base, spec)
     else:
         gpu = replace(base, spec=replace(spec, flops_per_cycle=rates))

@@ -57,6 +57,12 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True):
     rated_tflops: dict[str, float] = {}
     """The dense rates on the maker's data sheet, where they are not those at `clock_mhz`."""
     lanes: int = 0
+    tensor_share: float = 1.0
+    """Its tensor cores' rate over that of its chip. The rest of an SM is as fast as on any other board."""
+    memory_clock_share: float = 1.0
+    """Graphics cards hold their memory below its rated clock while CUDA runs."""
+    inline_ecc: bool = False
+    """Its error codes lie among the data, and take a part of the bandwidth."""
     device_names: tuple[str, ...] = ()
     """Patterns that match what the driver calls it."""
     checked_against: tuple[str, ...] = ()

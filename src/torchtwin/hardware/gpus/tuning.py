@@ -15,6 +15,10 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     stream_overlap: float = 4.0
     """The same, for kernels that only stream their data."""
     memory_efficiency: float = 0.9
+    ecc_efficiency: float = 0.88
+    """What is left of that where error codes lie among the data."""
+    write_cost: float = 1.0
+    """Of a byte that a streaming kernel writes, over that of one that it reads. The bus has to turn round."""
     cache_reach: float = 0.4
     """The share of the cache at which half of a kernel's data is still there from the kernels before."""
     cache_bytes_per_cycle: float = 30.0
@@ -47,6 +51,11 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     convolution_efficiency: float = 0.8
     """As a share of that of the same GEMM."""
     winograd_gain: float = 1.4
+    generic_convolution_efficiency: float = 0.25
+    """Of cuDNN's kernels for shapes that it has no tuned one for, as a share of that of those."""
+    gradient_efficiency: float = 0.8
+    """Of a convolution's gradients, as a share of that of its forward pass."""
+    misaligned_efficiency: float = 0.6
 
     attention_efficiency: float = 0.8
     score_cycles: float = 0.06
@@ -77,6 +86,18 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     softmax_cycles: float = 0.35
     softmax_rereads: float = 0.9
     batch_norm_cycles: float = 0.5
+    statistics_cycles: float = 1.0
+    """For each pass of a batch norm that takes its statistics with a block for each channel."""
+    run_cycles: float = 70.0
+    """To start and finish one short run of elements, such as a channel of one image."""
+    join_cycles: float = 1.5
+    """For an element that `cat` puts into the middle of a tensor."""
+    transpose_cycles: float = 0.4
+    depthwise_cycles: float = 0.025
+    """This and the next three are for one tap of a depthwise filter. This is in cuDNN's tuned kernels."""
+    direct_cycles: float = 0.16
+    fallback_cycles: float = 0.6
+    filter_gradient_cycles: float = 0.6
 
     tensor_pj: float = 0.45
     """For a 16-bit FLOP."""
@@ -96,6 +117,8 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     peak_share: float = 1.15
     """The multiple of its board's limit at which a single kernel is slowed at once."""
 
+    unset_weights_activity: float = 0.7
+    """Scales the energy of GEMMs in tables whose weights were never filled in, and so switch fewer gates."""
     op_list_gap_us: float = 2.5
     """Between the kernels of an op list. It takes up what such lists leave out, so that nothing else does."""
 
@@ -105,4 +128,18 @@ AT_MOST_ONE = frozenset(
     for name in Tuning.__struct_fields__
     if name.endswith(("_efficiency", "_rigidity", "_floor", "sustained_share"))
 )
-AT_LEAST_ONE = frozenset({"overlap", "stream_overlap", "peak_share", "winograd_gain"})
+OF_LIBRARIES = (
+    "generic_convolution_efficiency",
+    "gradient_efficiency",
+    "misaligned_efficiency",
+    "statistics_cycles",
+    "run_cycles",
+    "join_cycles",
+    "transpose_cycles",
+    "depthwise_cycles",
+    "direct_cycles",
+    "fallback_cycles",
+    "filter_gradient_cycles",
+)
+"""Those of kernels that no table times alone. They are fitted to whole networks, and all chips share them."""
+AT_LEAST_ONE = frozenset({"overlap", "stream_overlap", "peak_share", "winograd_gain", "write_cost"})
