@@ -63,8 +63,8 @@ def print_table(scores):
     )
     for kind, errors in sorted(kinds.items(), key=lambda item: item[0][1] == "all"):
         family, gpu = 100 * np.array(errors).T
-        figures = f"{abs(family).mean():.1f}% | {np.median(abs(family)):.1f}% | {family.mean():+.1f}% | {abs(gpu).mean():.1f}%"
-        print(f"| {' | '.join(kind)} | {len(errors)} | {figures} |")
+        figures = f"{abs(family).mean():.1f}% | {np.median(abs(family)):.1f}% | {family.mean():+.1f}%"
+        print(f"| {' | '.join(kind)} | {len(errors)} | {figures} | {abs(gpu).mean():.1f}% |")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""timm's published runs, and fake captures of its models as its `benchmark.py` ran them. It needs `pip install timm`."""
+"""timm's published runs, and fake captures of its models as its `benchmark.py` ran them. It needs timm."""
 
 import csv
 import gzip
@@ -15,12 +15,13 @@ from msgspec import structs
 
 from torchtwin.estimator import for_cuda
 from torchtwin.ops import TensorSpec
-from torchtwin.ops.calls import Atom, map_atoms, tensor_spec
+from torchtwin.ops.calls import Atom, Call, Loop, map_atoms, tensor_spec
 from torchtwin.twin import Twin, file
 
 BOARDS = {"RTX 3090": "rtx-3090", "RTX 4090": "rtx-4090", "RTX PRO 6000 Max-Q": "rtx-pro-6000-max-q"}
+_COMPILED_SHARE, _MOST_COMPILED_OPS = 1.0, 1500
 _PRIME_BATCH = 251
-"""An eager model is captured once, at this batch. Every size that it divides is then known to hold the batch."""
+"""A model is captured once, at this batch. Every size that it divides is then known to hold the batch."""
 
 
 class Job(NamedTuple):
@@ -37,6 +38,11 @@ class Job(NamedTuple):
         return re.findall(
             "[a-z]+", re.sub("^(tf|tv|gluon|ssl|swsl|ig|legacy|jx|dm|adv|ens_adv)_", "", self.model)
         )[0]
+
+    @property
+    def lot(self) -> float:
+        """Of its family, drawn between 0 and 1."""
+        return random.Random(f"lot {self.family}").random()
 
 
 class TimmRun(NamedTuple):
@@ -55,8 +61,16 @@ def captured_runs(data: Path, keep: Path | None, models: int = 1) -> Iterator[tu
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(exist_ok=True)
         for run in read_runs(data, models):
-            if not run.job.compiled and (twin := twin_of(run.job, folder)):
+            if is_sampled(run.job, folder) and (twin := twin_of(run.job, folder)):
                 yield run, for_cuda(twin, twin.rank().typical_step)
+
+
+def is_sampled(job: Job, folder: Path) -> bool:
+    """Compiling takes long, so it is done for a share of the families, and not for the deepest models."""
+    if not job.compiled:
+        return True
+    eager = job.lot < _COMPILED_SHARE and twin_of(job._replace(compiled=False), folder)
+    return bool(eager) and len(eager.rank().typical_step.program) <= _MOST_COMPILED_OPS
 
 
 def read_runs(data: Path, models_of_a_family: int) -> Iterator[TimmRun]:
@@ -81,16 +95,14 @@ def read_runs(data: Path, models_of_a_family: int) -> Iterator[TimmRun]:
 
 def twin_of(job: Job, folder: Path) -> Twin | None:
     """None if today's timm lacks the model, or has another of that name. Captures are kept in the folder."""
-    captured = job if job.compiled else job._replace(batch=_PRIME_BATCH)
+    captured = job._replace(batch=_PRIME_BATCH)
     path = folder / f"{'-'.join(map(str, captured))}.twin"
     if not path.exists():
         if (twin := _capture(captured)) is None:
             path.touch()
         else:
             file.save(twin, path)
-    if not path.stat().st_size:
-        return None
-    return file.load(path) if job.compiled else _at_batch(file.load(path), job.batch)
+    return _at_batch(file.load(path), job.batch) if path.stat().st_size else None
 
 
 def _at_batch(twin: Twin, batch: int) -> Twin:
@@ -103,10 +115,15 @@ def _at_batch(twin: Twin, batch: int) -> Twin:
             return tensor_spec(atom.dtype, map(size, atom.shape), strides, atom.device)
         return size(atom) if type(atom) is int else atom
 
-    calls = tuple(
-        structs.replace(call, args=map_atoms(call.args, resized), outputs=map_atoms(call.outputs, resized))
-        for call in twin.rank().typical_step.program.calls
-    )
+    def of_loop(loop: Loop) -> Loop:
+        body = (structs.replace(each, constants=map_atoms(each.constants, resized)) for each in loop.body)
+        return structs.replace(loop, sizes=tuple(map(size, loop.sizes)), body=tuple(body))
+
+    def of_call(call: Call) -> Call:
+        args, outputs = map_atoms(call.args, resized), map_atoms(call.outputs, resized)
+        return structs.replace(call, args=args, outputs=outputs, loops=tuple(map(of_loop, call.loops)))
+
+    calls = tuple(map(of_call, twin.rank().typical_step.program.calls))
     return twin.map_steps(lambda step: replace(step, program=replace(step.program, calls=calls)))
 
 
@@ -119,6 +136,7 @@ def _capture(job: Job) -> Twin | None:
 
     if not timm.is_model(job.model):
         return None
+    torch.compiler.reset()
     trains = job.task == "train"
     layout = torch.channels_last if job.layout == "nhwc" else torch.contiguous_format
     timm.layers.set_fused_attn(not trains)  # The training runs are older than fused attention.

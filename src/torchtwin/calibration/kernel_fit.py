@@ -158,7 +158,7 @@ def fit_constants(
         for measured, touched in zip(sets, touches, strict=True):
             base = errors_of(measured, logs)
             block = np.zeros((len(base), len(logs)))
-            for column in np.flatnonzero(touched):
+            for column in np.flatnonzero(touched).tolist():
                 block[:, column] = (
                     base - errors_of(measured, logs - _NUDGE * np.eye(len(logs))[column])
                 ) / _NUDGE

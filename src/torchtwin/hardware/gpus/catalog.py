@@ -98,7 +98,7 @@ def inherited(chip: str, fitted: Fitted) -> Tuning:
         cache_pj=tuning.cache_pj * gates,
         cycle_pj=tuning.cycle_pj * gates,
         idle_scale=1.0,
-        attention_activity=1.0,
+        attention_activity=Tuning().attention_activity,
         op_list_gap_us=Tuning().op_list_gap_us,
     )
     unassumed = {name: getattr(Tuning(), name) for name in other.assumed if chip in other.relatives}

@@ -51,11 +51,11 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     convolution_efficiency: float = 0.8
     """As a share of that of the same GEMM."""
     winograd_gain: float = 1.4
-    generic_convolution_efficiency: float = 0.25
+    generic_convolution_efficiency: float = 0.22
     """Of cuDNN's kernels for shapes that it has no tuned one for, as a share of that of those."""
-    gradient_efficiency: float = 0.8
+    gradient_efficiency: float = 0.85
     """Of a convolution's gradients, as a share of that of its forward pass."""
-    misaligned_efficiency: float = 0.6
+    misaligned_efficiency: float = 0.8
 
     attention_efficiency: float = 0.8
     score_cycles: float = 0.06
@@ -68,7 +68,7 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     attention_cycles: float = 5000.0
     attention_tile_floor: float = 0.3
     """The share of a tile's fixed cost that even a single row pays."""
-    attention_activity: float = 1.0
+    attention_activity: float = 0.6
     """Scales the energy of a native kernel's work. It depends on the library, so no other chip inherits it."""
 
     latency_cycles: float = 800.0
@@ -88,11 +88,11 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
     batch_norm_cycles: float = 0.5
     statistics_cycles: float = 1.0
     """For each pass of a batch norm that takes its statistics with a block for each channel."""
-    run_cycles: float = 70.0
+    run_cycles: float = 55.0
     """To start and finish one short run of elements, such as a channel of one image."""
-    join_cycles: float = 1.5
+    join_cycles: float = 1.2
     """For an element that `cat` puts into the middle of a tensor."""
-    transpose_cycles: float = 0.4
+    transpose_cycles: float = 0.35
     depthwise_cycles: float = 0.025
     """This and the next three are for one tap of a depthwise filter. This is in cuDNN's tuned kernels."""
     direct_cycles: float = 0.16
@@ -119,7 +119,7 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
 
     unset_weights_activity: float = 0.7
     """Scales the energy of GEMMs in tables whose weights were never filled in, and so switch fewer gates."""
-    op_list_gap_us: float = 2.5
+    op_list_gap_us: float = 5.0
     """Between the kernels of an op list. It takes up what such lists leave out, so that nothing else does."""
 
 
