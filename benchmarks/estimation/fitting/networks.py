@@ -22,7 +22,7 @@ from torchtwin.hardware.gpus.tuning import OF_LIBRARIES, Tuning
 from torchtwin.ops.kernels import KernelShape
 from torchtwin.twin import Floats, Ints, Twin
 
-_OF_A_CHIP = ("write_cost", "convolution_efficiency")
+OF_A_CHIP = ("write_cost", "convolution_efficiency")
 _SMALL_SHARE = 0.002
 _SET_WEIGHT = 3.0
 
@@ -93,10 +93,8 @@ def fit_networks(networks: Sequence[Network], fitted: Fitted) -> Fitted:
     def fit_chips() -> None:
         for chip in sorted({catalog.boards()[each.board].chip for each in sets}):
             own = [each for each in sets if catalog.boards()[each.board].chip == chip]
-            found = fit_constants(
-                fitted.tunings[chip], _OF_A_CHIP, own, lambda *at: gpu_with(*at, _OF_A_CHIP)
-            )
-            tunings[chip] = structs.replace(tunings[chip], **_values(found, _OF_A_CHIP))
+            found = fit_constants(fitted.tunings[chip], OF_A_CHIP, own, lambda *at: gpu_with(*at, OF_A_CHIP))
+            tunings[chip] = structs.replace(tunings[chip], **_values(found, OF_A_CHIP))
 
     fit_chips()
     shared = fit_constants(Tuning(), OF_LIBRARIES, sets, lambda *at: gpu_with(*at, OF_LIBRARIES))

@@ -19,7 +19,10 @@ from torchtwin.ops.calls import Atom, Call, Loop, map_atoms, tensor_spec
 from torchtwin.twin import Twin, file
 
 BOARDS = {"RTX 3090": "rtx-3090", "RTX 4090": "rtx-4090", "RTX PRO 6000 Max-Q": "rtx-pro-6000-max-q"}
-_COMPILED_SHARE, _MOST_COMPILED_OPS = 1.0, 1500
+# Compiling takes long, so it is done for shallow families of many kinds.
+_COMPILED = """vit lcnet mixer coatnext resnext poolformer starnet pit rexnet convformer gernet botnet sam selecsls
+    mobilevitv fasternet edgenext dla tiny resnetv dpn hgnet visformer ghostnet inception vgg test spnasnet
+    mobilenetv""".split()  # noqa: SIM905
 _PRIME_BATCH = 251
 """A model is captured once, at this batch. Every size that it divides is then known to hold the batch."""
 
@@ -39,11 +42,6 @@ class Job(NamedTuple):
             "[a-z]+", re.sub("^(tf|tv|gluon|ssl|swsl|ig|legacy|jx|dm|adv|ens_adv)_", "", self.model)
         )[0]
 
-    @property
-    def lot(self) -> float:
-        """Of its family, drawn between 0 and 1."""
-        return random.Random(f"lot {self.family}").random()
-
 
 class TimmRun(NamedTuple):
     job: Job
@@ -61,16 +59,8 @@ def captured_runs(data: Path, keep: Path | None, models: int = 1) -> Iterator[tu
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(exist_ok=True)
         for run in read_runs(data, models):
-            if is_sampled(run.job, folder) and (twin := twin_of(run.job, folder)):
+            if (not run.job.compiled or run.job.family in _COMPILED) and (twin := twin_of(run.job, folder)):
                 yield run, for_cuda(twin, twin.rank().typical_step)
-
-
-def is_sampled(job: Job, folder: Path) -> bool:
-    """Compiling takes long, so it is done for a share of the families, and not for the deepest models."""
-    if not job.compiled:
-        return True
-    eager = job.lot < _COMPILED_SHARE and twin_of(job._replace(compiled=False), folder)
-    return bool(eager) and len(eager.rank().typical_step.program) <= _MOST_COMPILED_OPS
 
 
 def read_runs(data: Path, models_of_a_family: int) -> Iterator[TimmRun]:
