@@ -6,7 +6,7 @@ from torchtwin.estimator.allocator import MIB
 from torchtwin.estimator.priced_step import PricedStep, unfused_attention
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.spec import Spec
-from torchtwin.ops import Attention, Call, Convolution, Family, family, geometry
+from torchtwin.ops import Attention, Call, Convolution, Family, family, geometry, operator_of
 from torchtwin.ops.attention import RaggedAttention
 from torchtwin.ops.dtypes import item_bytes
 from torchtwin.twin import Ints, Phase
@@ -42,6 +42,8 @@ def cublas_workspaces(priced: PricedStep) -> tuple[Ints, int]:
 
 def scratch_bytes(call: Call) -> int:
     """What a library asks the allocator for while one call runs."""
+    if call.runs_as and (rule := operator_of(call.runs_as[0]).scratch_bytes):
+        return rule(call.runs_as[0])
     if not call.runs_as or family(made := call.runs_as[0]) not in (Family.CONVOLUTION, Family.ATTENTION):
         return 0
     shape = geometry(made)

@@ -23,7 +23,15 @@ from torchtwin.fake_cuda.operations import map_tensors
 from torchtwin.fake_cuda.placement import Knowledge, index_of, own_block, plain
 from torchtwin.ops import operator_named
 from torchtwin.patches import Function, Patches
-from torchtwin.torch_private.flex import BACKWARD, FORWARD, TO_BLOCKS, UNFUSED, joint_tracer, unwatched_engine
+from torchtwin.torch_private.flex import (
+    BACKWARD,
+    FORWARD,
+    TO_BLOCKS,
+    UNFUSED,
+    joint_tracer,
+    needs_one_graph,
+    unwatched_engine,
+)
 from torchtwin.torch_private.modes import OperatorMode, no_modes, pop_mode, push_mode
 from torchtwin.torch_private.operators import DispatchKey
 
@@ -103,11 +111,13 @@ def fused_backward(
 ) -> Any:
     """The same for `flex_attention_backward`."""
     mask = _mask(score_mod, block_mask, grad_lse, *score_buffers, *mask_buffers)
-    grad = torch.zeros_like(out) if grad is None else grad
+    grad = out if grad is None else grad
     # The joint graph gives the gradients of the score and its four positions, and then those of the buffers.
     made: Any = joint_graph.graph.output_node().args[0] if score_buffers else ()
-    pairs = zip(score_buffers, made[5:], strict=False)
-    learned = [None if node is None else torch.zeros_like(buffer) for buffer, node in pairs]
+    learned = [
+        None if node is None else torch.full(buffer.shape, 0, dtype=buffer.dtype, device=buffer.device)
+        for buffer, node in zip(score_buffers, made[5:], strict=False)
+    ]
     return *_ops.flex_attention_backward(grad, query, key, value, out, lse, *mask), tuple(learned)
 
 
@@ -208,6 +218,8 @@ def _make_block_masks(patches: Patches) -> None:
     unseen = torch.compiler.disable(_block_mask)
 
     def create_block_mask(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and needs_one_graph():
+            return original(*args, **kwargs)  # Its values are then kept only if it is small.
         return unseen(original, torch.compiler.is_compiling(), args, kwargs)
 
     @wraps(original)

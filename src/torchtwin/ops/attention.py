@@ -407,6 +407,10 @@ for _like, _name, _inputs in ((_FORWARD, "", "query key value"), (_BACKWARD, "_b
     )
 
 
+# The gradient of a tensor that an uncompiled score_mod indexes.
+UNPRICED.define("flex_lib::zeros_and_scatter")
+
+
 def _pairs_tried(call: Call, moved: Traffic) -> list[StreamingKernel]:
     pairs = math.prod(call.integers("shape") or ()) * call.integer("block")
     instructions = min(max(call.integer("mask_ops"), 0), 1000) + 1

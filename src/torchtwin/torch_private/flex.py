@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.flex_attention import (
     flex_attention,
     flex_attention_backward,
@@ -24,3 +25,12 @@ indexing_by_tensors = TransformGetItemToIndex
 """Inside it, `table[position]` does not read the position back as a number."""
 TO_BLOCKS = "_convert_mask_to_block_mask"
 """The step of `create_block_mask` that gives the partial and the full blocks of a dense mask."""
+
+
+def _needs_one_graph() -> bool:
+    tracer = InstructionTranslator.current_tx()
+    return tracer.one_graph or bool(getattr(tracer, "error_on_graph_break", False))
+
+
+needs_one_graph: Callable[[], bool] = torch.compiler.assume_constant_result(_needs_one_graph)
+"""For code that Dynamo is tracing: whether a graph break would be an error."""

@@ -90,6 +90,10 @@ def fill(tensor: torch.Tensor, recipe: Recipe, seed: int) -> None:
     if not tensor.numel():
         return
     values = recipe(tensor.shape, torch.Generator().manual_seed(seed))
+    if str(tensor.dtype).endswith(
+        "_x2"
+    ):  # PyTorch can only store these, and any bits are two finite numbers.
+        tensor, values = tensor.view(torch.uint8), values.float().view(torch.int32).remainder(256)
     if tensor.is_floating_point() and values.is_floating_point():
         limits = torch.finfo(tensor.dtype)
         values = values.clamp(max(limits.min, torch.finfo(values.dtype).min), min(limits.max, 1e38))
