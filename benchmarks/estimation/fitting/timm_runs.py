@@ -23,8 +23,8 @@ BOARDS = {"RTX 3090": "rtx-3090", "RTX 4090": "rtx-4090", "RTX PRO 6000 Max-Q": 
 _COMPILED = """vit lcnet mixer coatnext resnext poolformer starnet pit rexnet convformer gernet botnet sam selecsls
     mobilevitv fasternet edgenext dla tiny resnetv dpn hgnet visformer ghostnet inception vgg test spnasnet
     mobilenetv""".split()  # noqa: SIM905
-_PRIME_BATCH = 251
-"""A model is captured once, at this batch. Every size that it divides is then known to hold the batch."""
+_PRIME = 251
+"""A model is captured once, with this in its batch. Every size that it divides is then known to hold the batch."""
 
 
 class Job(NamedTuple):
@@ -85,19 +85,19 @@ def read_runs(data: Path, models_of_a_family: int) -> Iterator[TimmRun]:
 
 def twin_of(job: Job, folder: Path) -> Twin | None:
     """None if today's timm lacks the model, or has another of that name. Captures are kept in the folder."""
-    captured = job._replace(batch=_PRIME_BATCH)
+    captured = job._replace(batch=_PRIME * (8 if job.compiled else 1))  # Inductor would pad an odd one.
     path = folder / f"{'-'.join(map(str, captured))}.twin"
     if not path.exists():
         if (twin := _capture(captured)) is None:
             path.touch()
         else:
             file.save(twin, path)
-    return _at_batch(file.load(path), job.batch) if path.stat().st_size else None
+    return _at_batch(file.load(path), captured.batch, job.batch) if path.stat().st_size else None
 
 
-def _at_batch(twin: Twin, batch: int) -> Twin:
+def _at_batch(twin: Twin, old: int, new: int) -> Twin:
     def size(value: int) -> int:
-        return value if value % _PRIME_BATCH else value // _PRIME_BATCH * batch
+        return value if value % _PRIME else value * new // old
 
     def resized(atom: Atom) -> Atom:
         if isinstance(atom, TensorSpec):
