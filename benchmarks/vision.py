@@ -10,6 +10,7 @@ import argparse
 import os
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ import numpy as np
 from benchmarks.estimation.fitting.corpus import Corpus
 from benchmarks.estimation.fitting.networks import fit_networks, read_networks
 from benchmarks.estimation.fitting.timm_runs import BOARDS, captured_runs
-from torchtwin.estimator import Settings, estimate_on_gpu
+from torchtwin.estimator import price
+from torchtwin.estimator.power import settle
 from torchtwin.hardware.gpus import catalog
 
 _FOLDS = 5
@@ -33,10 +35,12 @@ class LeftOut(NamedTuple):
     by_board: dict
 
     @classmethod
-    def of(cls, data, keep, models=1):
+    def read(cls, data, keep, models=1):
         base = Corpus.read(data).fit()
-        networks = read_networks(captured_runs(data, keep, models), base)
+        return cls.of(read_networks(captured_runs(data, keep, models), base), base)
 
+    @classmethod
+    def of(cls, networks, base):
         def fit(keeps):
             return fit_networks([each for each in networks if keeps(each.run)], base)
 
@@ -74,11 +78,12 @@ def main():
     parser.add_argument("--rows", action="store_true", help="print every run")
     options = parser.parse_args()
     source = Path(os.environ["TORCHTWIN_DATA"]), options.keep, options.models
-    fits, scores = LeftOut.of(*source), []
+    fits, scores = LeftOut.read(*source), []
     for run, twin in captured_runs(*source):
         gpus = fits.without_family(run), fits.without_gpu(run)
+        priced = price(twin, gpus[0])
         scores.append(
-            (run, *(estimate_on_gpu(twin, gpu, Settings()).step_ms / run.step_ms - 1 for gpu in gpus))
+            (run, *(settle(replace(priced, gpu=gpu)).step_us / 1000 / run.step_ms - 1 for gpu in gpus))
         )
         if options.rows:
             print(run.job.model, *run.kind, f"{run.step_ms} ms {scores[-1][1]:+.1%}")

@@ -135,7 +135,7 @@ def neusight_runs(data):
 
 def timm_runs(data, folder):
     """With the model's family left out of the fit, and then with the whole GPU."""
-    fits = vision.LeftOut.of(data, folder)
+    fits = vision.LeftOut.read(data, folder)
     for run, twin in captured_runs(data, folder):
         job, group = str(run.job._replace(batch=0)), run.job.family
         yield from scored("timm", group, twin, fits.without_family(run), run.step_ms, job=job)

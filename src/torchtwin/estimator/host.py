@@ -12,6 +12,7 @@ from torchtwin.twin import NONE, Floats, HostTimes, Mask, Phase, Program, Step, 
 # time, and where autograd calls it with no Python.
 LAUNCH_SHARE = 0.35
 _BACKWARD_SHARE = 0.6
+_GENERATED_SHARE = 0.6  # Inductor's wrapper passes no module and no dispatcher. This is assumed.
 _LISTED_SHARE = 0.05  # For each tensor of a foreach operator, which is gathered in Python and checked.
 _HOST_BYTES_PER_US = 8000.0
 _COLD_CACHES_US = 200.0
@@ -48,7 +49,7 @@ def _launches(call: Call) -> float:
     if shape := unfused_attention(call):
         return len(math_calls(shape))
     if call.loops:
-        return kernel_count(call)
+        return kernel_count(call) * _GENERATED_SHARE
     return call.integer("kernels", default=1) if call.name == FUSED else len(calls)
 
 

@@ -68,7 +68,7 @@ def _softmax(call: Call, moved: Traffic) -> list[StreamingKernel]:
     width = shape[call.integer("dim", default=-1) % len(shape)] if shape else 1
     count = max(rows.numel // max(width, 1), 1)
     kernel = StreamingKernel(Access.SOFTMAX, rows.numel, *moved, walks=0.7 if backward else 1, blocks=count)
-    if backward and "log" not in call.name and len(tensors) > 1:
+    if call.stem == "_softmax_backward_data" and len(tensors) > 1:
         # It first multiplies the gradient by the output, in a kernel of its own.
         product = StreamingKernel(Access.CONTIGUOUS, rows.numel, moved.read, rows.nbytes)
         return [product, kernel]
@@ -122,6 +122,7 @@ _NORM.define(
 for _way in ("", "Backward"):
     _NORM.define(f"FusedLayerNormAffineFunction{_way} FusedRMSNormAffineFunction{_way}")
     _SOFTMAX.define(f"ScaledSoftmax{_way} ScaledMaskedSoftmax{_way} ScaledUpperTriangMaskedSoftmax{_way}")
+_SOFTMAX.define("scaled_masked_softmax_backward")
 _NORM.define("native_group_norm native_group_norm_backward group_norm", kernels=_batch_norm)
 _NORM.define(
     "_fused_rms_norm_backward",

@@ -76,6 +76,9 @@ def _fused(program: Program, traced: "_Traced") -> Program:
         if each.op.call.base_name == "masked_fill_" and family(following.op.call) is Family.SOFTMAX
     ]
     editor.absorb(masks)
+    for at, op, *_ in layer:
+        if op.call.base_name == "_softmax_backward_data":
+            editor.replace(at, replace(op.call, name="megatron::scaled_masked_softmax_backward"))
 
     def run_of(each: _Kept) -> tuple[Pass, bool] | None:
         on_gpu = all(spec.device != "cpu" for spec in each.op.call.output_tensors)
