@@ -12,8 +12,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.cluster.runs import llama_of, nanotron, simumax, training_rows
-from torchtwin.api.estimate_cluster import gpu_of
-from torchtwin.estimator import Machine
+from torchtwin.estimator import Machine, gpu_of
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.planning.pricing import Pricer
 from torchtwin.strategies.config import read_config

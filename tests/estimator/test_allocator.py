@@ -105,6 +105,15 @@ def test_state_from_the_first_step_strands_the_rest_of_its_segment():
     assert reserve(requests, EXPANDING, 150 * MIB).fits
 
 
+def test_like_micro_batches_are_left_out_with_the_same_result():
+    passes = [
+        ((30, 0, at, at + 1), (50, 0, at + 1, at + 2), (70, 0, at + 2, at + 2)) for at in range(0, 60, 3)
+    ]
+    requests = step(*(row for rows in passes for row in rows), (90, 0, 30, 59))._replace(ops=60)
+    whole = reserve(requests, PLAIN, 1 << 40)
+    assert reserve(requests._replace(passes=tuple(range(3, 60, 3))), PLAIN, 1 << 40) == whole
+
+
 def test_it_hands_out_the_addresses_that_an_h100s_allocator_did(data):
     """The trace begins with a warm cache, which is taken to be the pages that its large blocks cover."""
     with gzip.open(data / "traces/public/tracelens/h100/Qwen_Qwen1.5-0.5B-Chat__1016005.json.gz") as file:

@@ -118,7 +118,7 @@ def parts_of(tmp_path, *, rows=ROWS, wrap=lambda block: block, run=nn.Module.__c
 
         return step
 
-    file.save(record_rank(build, **options), path := tmp_path / "job.twin")
+    file.save(record_rank(build, **options), path := tmp_path / "job.twin", force=True)
     result = torchtwin.estimate(path, "l4")
     sizes = {
         name: size for name, size in structs.asdict(result.memory.parts).items() if name.endswith("_bytes")

@@ -35,13 +35,15 @@ class _Pool:
 
     def add(self, address: int, size: int) -> None:
         """Joined to the free blocks on either side."""
-        if address + size in self.size_at:
-            size += self.take(address + size)
-        if address in self.start_before:
-            address = self.start_before[address]
-            size += self.take(address)
-        self.size_at[address], self.start_before[address + size] = size, address
-        insort(self.by_size, size << _ADDRESS_BITS | address)
+        size_at, start_before, by_size, end = self.size_at, self.start_before, self.by_size, address + size
+        if after := size_at.pop(end, 0):
+            del start_before[end + after], by_size[bisect_left(by_size, after << _ADDRESS_BITS | end)]
+            end += after
+        if (start := start_before.pop(address, None)) is not None:
+            del by_size[bisect_left(by_size, address - start << _ADDRESS_BITS | start)]
+            address = start
+        size_at[address], start_before[end] = end - address, address
+        insort(by_size, end - address << _ADDRESS_BITS | address)
 
     def take(self, address: int) -> int:
         size = self.size_at.pop(address)

@@ -20,7 +20,7 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
     copies = ((lives.born <= op) & (op <= lives.freed)).astype(np.int64)
     copies += (lives.born != NONE) & (lives.freed - lives.ops >= op)  # Left by the step before.
     nbytes = lives.nbytes * copies * step.on_gpu
-    parts = {use: int(nbytes[storages.uses == use].sum()) for use in Use}
+    parts = {use: int(nbytes[storages.uses == use.value].sum()) for use in Use}
     parts[Use.TEMPORARY] += int(step.live_bytes[op] - nbytes.sum())
     parts[Use.OTHER] = max(parts[Use.OTHER] - job.host_bytes, 0) + job.untouched_bytes
 

@@ -13,7 +13,7 @@ from torchtwin.estimator.simulator import Timeline
 from torchtwin.estimator.workspaces import cublas_workspaces, scratch_bytes
 from torchtwin.ops import WAIT, Attention, Call, Replaced, calls
 from torchtwin.ops.math_attention import math_bytes
-from torchtwin.twin import NONE, Ints, Mask, Program, lifetimes
+from torchtwin.twin import NONE, Ints, Mask, Phase, Program, lifetimes
 from torchtwin.twin.limits import MAX_TENSOR_BYTES
 
 _GRAPHS_POOL = -1
@@ -39,7 +39,9 @@ class StepRequests:
         emptying = np.flatnonzero(self.program.of_each_op(lambda call: call == calls.EMPTY_CACHE))
         parts = (self._storages(), self._unrecorded, self.workspaces, self._made_by(emptying, EMPTY_CACHE))
         columns = (np.concatenate(column) for column in zip(*(part[:5] for part in parts), strict=True))
-        return Requests._make((*columns, self.lives.ops))
+        phases = self.program.table.column("phase")
+        passes = np.flatnonzero((phases[:-1] == Phase.BACKWARD) & (phases[1:] != Phase.BACKWARD)) + 1
+        return Requests._make((*columns, self.lives.ops, tuple(passes.tolist())))
 
     @cached_property
     def workspaces(self) -> Requests:

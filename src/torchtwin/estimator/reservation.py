@@ -1,6 +1,7 @@
 """Running a job's requests through the allocator, from its first step until it reserves no more."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -18,7 +19,7 @@ EMPTY_CACHE = 0
 
 _MOST_STEPS, _MOST_EVENTS = 8, 400_000
 """Two steps are always run. More are, while they add to the cache and stay within these."""
-_MOST_SMALL = 20_000
+_MOST_SMALL, _LIKE_PASSES = 20_000, 3
 _MALLOC, _ONCE, _RETIRE, _FREE = range(4)
 
 
@@ -35,10 +36,12 @@ class Requests(NamedTuple):
     reusable: Ints
     """The op after which it can be handed out again: later than `freed` if another stream still uses it."""
     ops: int
+    passes: tuple[int, ...] = ()
+    """The ops at which a micro-batch begins, after the first."""
 
     def only(self, chosen: Mask) -> "Requests":
         nbytes, pool, born, freed, reusable = (column[chosen] for column in self[:5])
-        return Requests(nbytes, pool, born, freed, reusable, self.ops)
+        return Requests(nbytes, pool, born, freed, reusable, self.ops, self.passes)
 
     def live_bytes(self) -> Ints:
         """During each op of a step that follows one like it."""
@@ -97,7 +100,7 @@ def _events_of(requests: Requests, settings: AllocatorSettings) -> _Events:
         apart = int(requests.only(small).live_bytes().max())
         apart += -apart % (2 * SMALL_BYTES)
         requests = requests.only(~small)
-    sizes, pool, born, freed, reusable, _ = requests
+    sizes, pool, born, freed, reusable = requests.only(~_in_repeated_passes(requests))[:5]
     slots, goes = np.arange(len(sizes)), (freed != NEVER) & (sizes != EMPTY_CACHE)
     parts = [(2 * born, np.where(freed == NEVER, _ONCE, _MALLOC), slots)]
     for kind, after, chosen in ((_RETIRE, freed, goes & (reusable > freed)), (_FREE, reusable, goes)):
@@ -107,6 +110,20 @@ def _events_of(requests: Requests, settings: AllocatorSettings) -> _Events:
     table = np.stack([kinds, slot, np.tile(sizes, 2)[slot], np.tile(pool, 2)[slot]])
     packed = table[:, np.argsort(moment, kind="stable")].astype(np.int64).tobytes()
     return _Events(packed, len(sizes), apart, settings)
+
+
+def _in_repeated_passes(requests: Requests) -> Mask:
+    """What comes and goes within a micro-batch adds nothing to the cache once a few like it have run."""
+    found, seen = np.zeros(len(requests.born), bool), Counter[bytes]()
+    if len(requests.passes) > _LIKE_PASSES:
+        first, last = np.searchsorted(requests.passes, (requests.born, requests.reusable), "right")
+        within = np.flatnonzero((first == last) & (requests.freed < requests.ops))
+        within = within[np.argsort(first[within], kind="stable")]
+        # The last ones stay, as what has piled up by then may set the peak.
+        for own in np.split(within, np.flatnonzero(np.diff(first[within])) + 1)[:-2]:
+            seen[sizes := requests.nbytes[own].tobytes()] += 1
+            found[own] = seen[sizes] > _LIKE_PASSES
+    return found
 
 
 @lru_cache(maxsize=4)
