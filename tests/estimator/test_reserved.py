@@ -140,7 +140,12 @@ def test_the_peak_of_a_large_batch_is_its_activations(tmp_path):
 
 def test_recomputed_tensors_are_activations_of_their_own_module(tmp_path):
     parts = parts_of(tmp_path, run=lambda model, x: checkpoint(model, x, use_reentrant=False))
-    assert structs.astuple(parts.activations_by_module[0]) == ("Sequential.*.activation", 3, 3 * ACTIVATION)
+    assert structs.astuple(parts.activations_by_module[0]) == (
+        "Sequential.*.activation",
+        "Tanh",
+        3,
+        3 * ACTIVATION,
+    )
 
 
 def test_cast_and_gathered_weights_are_no_activations(tmp_path):

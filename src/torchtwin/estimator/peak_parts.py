@@ -8,9 +8,10 @@ import numpy as np
 from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.storages import Storages, Use
 from torchtwin.results.estimate import ModuleMemory, PeakParts
-from torchtwin.twin import NONE, JobMemory, Phase, Program
+from torchtwin.twin import NONE, JobMemory, Phase, Program, Scope
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_WRAPPER = re.compile(r"\._(fsdp|checkpoint)_wrapped_module")
 
 
 def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_bytes: int) -> PeakParts:
@@ -24,13 +25,8 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
     parts[Use.TEMPORARY] += int(step.live_bytes[op] - nbytes.sum())
     parts[Use.OTHER] = max(parts[Use.OTHER] - job.host_bytes, 0) + job.untouched_bytes
 
-    held = np.flatnonzero((storages.uses == Use.ACTIVATIONS) & (nbytes > 0))
-    modules, totals, members = _modules(program), Counter[str](), defaultdict[str, set[str]](set)
-    for scope, size in zip(
-        table.column("scope")[lives.born[held]].tolist(), nbytes[held].tolist(), strict=True
-    ):
-        totals[name := _INDEX.sub("*", modules[scope])] += size
-        members[name].add(modules[scope])
+    held, modules = np.flatnonzero((storages.uses == Use.ACTIVATIONS) & (nbytes > 0)), _modules(program)
+    makers = [modules[scope] for scope in table.column("scope")[lives.born[held]].tolist()]
     beyond = max(job_bytes - sum(parts.values()), 0)
     rest = max(reserved_bytes - sum(parts.values()) - beyond, 0)
     workspaces = min(int(step.workspaces.live_bytes()[op]), rest)
@@ -39,18 +35,33 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
         beyond_step_bytes=beyond,
         workspace_bytes=workspaces,
         fragmentation_bytes=rest - workspaces,
-        activations_by_module=[
-            ModuleMemory(name or None, len(members[name]), size) for name, size in totals.most_common()
-        ],
+        activations_by_module=_by_module(makers, nbytes[held].tolist()),
         phase=Phase(table.column("phase")[op]).name.lower(),
         op=program.calls[table.column("call")[op]].name,
-        module=modules[table.column("scope")[op]] or None,
+        module=_name(modules[table.column("scope")[op]]) or None,
     )
 
 
-def _modules(program: Program) -> list[str]:
+def _modules(program: Program) -> list[Scope]:
     """The innermost around each scope, and last for none."""
-    names = [""] * (len(program.scopes) + 1)
+    found = [Scope("module", "")] * (len(program.scopes) + 1)
     for number, scope in enumerate(program.scopes):
-        names[number] = scope.name if scope.kind == "module" else names[scope.parent]
-    return names
+        found[number] = scope if scope.kind == "module" else found[scope.parent]
+    return found
+
+
+def _by_module(makers: list[Scope], sizes: list[int]) -> list[ModuleMemory]:
+    """Modules of one class count together if their paths differ only in numbers."""
+    alike = defaultdict[tuple[str, str], Counter[str]](Counter)
+    for module, size in zip(makers, sizes, strict=True):
+        alike[_INDEX.sub("*", name := _name(module)), module.type][name] += size
+    rows = []
+    for (_, kind), own in alike.items():
+        parts = zip(*(name.split(".") for name in own), strict=False)
+        path = ".".join(each[0] if len(set(each)) == 1 else "*" for each in parts)
+        rows.append(ModuleMemory(path or None, kind or None, len(own), own.total()))
+    return sorted(rows, key=lambda row: -row.bytes)
+
+
+def _name(module: Scope) -> str:
+    return _WRAPPER.sub("", module.name)

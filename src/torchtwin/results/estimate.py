@@ -12,6 +12,7 @@ Bound = Literal["host", "device"]
 class ModuleMemory(Struct):
     module: str | None
     """Like layers count together, as in "GPT.h.*.attn". None for what ran in no module."""
+    type: str | None
     modules: int
     bytes: int
     """Made by its own operators, and not by the modules inside it."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchtwin.reporters.document import Block, Row, Section, Table, bar, figure
+from torchtwin.reporters.document import Block, Paragraph, Row, Section, Table, bar, figure
 from torchtwin.reporters.wording import joined, share, size
 from torchtwin.results import ClusterEstimateResult, EstimateResult
 from torchtwin.results.estimate import PEAK_CAUSES, Batch, HostMemory, Memory, ModuleMemory, Peak
@@ -64,7 +64,7 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
     if memory is None or tensor_bytes is None:
         return
     rows = [("tensors", "teal", tensor_bytes), ("allocator's slack", "yellow", memory.allocator_slack_bytes)]
-    note, blocks = f"{headroom(memory)}.", list[Block]()
+    blocks: list[Block] = []
     if parts := memory.parts:
         rows = [
             ("weights", "blue", parts.weights_bytes),
@@ -79,7 +79,7 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
             ("fragmentation", "yellow", parts.fragmentation_bytes),
         ]
         place = f" of {parts.module}" * bool(parts.module)
-        note = f"The step is fullest in {parts.op}{place} ({parts.phase}). {note}"
+        blocks.append(Paragraph(f"The step is fullest in {parts.op}{place} ({parts.phase})."))
         if any(each.module for each in parts.activations_by_module):
             blocks.append(Table(parts.activations_by_module, _module_row, shown=5))
     rows += [
@@ -99,12 +99,13 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
 
     rows = [each for each in rows if each[2]] + [("all that is needed", "grey", total)]
     blocks.insert(0, Table(rows, row, shown=len(rows)))
-    yield Section(f"Memory needed{where}", ["estimated"], blocks, note, wide=False)
+    yield Section(f"Memory needed{where}", ["estimated"], blocks, f"{headroom(memory)}.", wide=False)
 
 
 def _module_row(each: ModuleMemory) -> Row:
     return {
         "Activations of": each.module or "no module",
+        "Class": each.type,
         "": bar(each.bytes, "teal"),
         "Modules": figure(each.modules),
         "Size": figure(each.bytes, size),
