@@ -9,7 +9,7 @@ SIZES = {"vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 4096, "n
 
 
 def folder(kind=transformers.LlamaConfig, **changes):
-    path = tempfile.mkdtemp()
+    path, changes["architectures"] = tempfile.mkdtemp(), [kind.__name__.replace("Config", "ForCausalLM")]
     kind(**SIZES | changes, num_attention_heads=16, use_cache=False, dtype="bfloat16").save_pretrained(path)
     return path
 
