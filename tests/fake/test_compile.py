@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchtwin
 from torchtwin import ops
@@ -152,3 +153,19 @@ def test_an_optimizer_compiles_with_its_state_on_the_device():
 
     moved = [ops.traffic(op.call) for op in working(record_rank(build))]
     assert max(moved) == pytest.approx((8 * TENSOR, 6 * TENSOR), rel=1e-6) and len(moved) < 4
+
+
+def test_a_backend_that_compiled_code_asks_for_is_kept_on_a_gpu_that_has_a_faster_one(tmp_path):
+    def attend(query):
+        return functional.scaled_dot_product_attention(query, query, query)
+
+    def with_flash(query):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return attend(query)
+
+    def kernel_ms(function, **options):
+        file.save(inference(function, (4, 32, 4096, 128), **options), tmp_path / "a.twin", force=True)
+        return torchtwin.estimate(tmp_path / "a.twin", "h100-sxm").kernel_ms
+
+    eager = kernel_ms(with_flash, disable=True)
+    assert kernel_ms(with_flash) == pytest.approx(eager, rel=0.01) and kernel_ms(attend) < 0.75 * eager

@@ -454,6 +454,22 @@ def test_the_largest_batch_fits_when_it_is_recorded_and_a_larger_one_does_not(ca
         assert capture(language_model(size, batch_first=batch_first), "cuda").estimate.fits is fits
 
 
+def test_a_table_that_is_larger_than_the_batch_is_not_taken_for_it(capture):
+    class Positioned(nn.Embedding):
+        def forward(self, text, table):
+            x = (super().forward(text) + table)[:, None]
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    def job(device):
+        model, table = Positioned(100, 64).to(device), torch.ones(512, 64, device=device)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(5):
+            model(torch.zeros(2, 512, dtype=torch.long, device=device), table).sum().backward()
+            optimizer.step()
+
+    assert capture(job, "cuda").estimate.batch.recorded == 2
+
+
 def test_the_largest_batch_is_unknown_while_memory_grows(capture):
     job = training(
         extras=lambda *_: [], after=lambda step, model, held, output: held.append(output), rows=lambda _: 64

@@ -44,12 +44,15 @@ def _batch_of(program: Program, job: JobMemory) -> int:
     shapes = [shape for shape in job.input_shapes if shape]
     if not shapes:
         raise _UnknownError("the twin does not say what the model was called with")
-    shape = max(shapes, key=math.prod)
-    if len(shape) > 1 and any(len(each) > 1 and shape[0] not in each[:2] and each[0] > 1 for each in shapes):
+    found = (geometry(call) for call, _ in program.counted_calls())
+    attended = {(each.batch, each.queries) for each in found if isinstance(each, Attention)}
+    for batch, length in attended if len(attended) == 1 else ():
+        if any(shape[:2] in ((batch, length), (length, batch)) for shape in shapes):
+            return batch
+    # The data comes first as a rule. A table or a mask after it may well be larger.
+    shape = next((each for each in shapes if len(each) > 1), shapes[0])
+    if any(len(each) > 1 and shape[0] not in each[:2] and each[0] > 1 for each in shapes):
         raise _UnknownError("the model's inputs do not share a first dimension")
-    found = [each for call, _ in program.counted_calls() if isinstance(each := geometry(call), Attention)]
-    if found and all((each.queries, each.batch) == shape[:2] for each in found):
-        return shape[1]
     if not shape[0]:
         raise _UnknownError("the recorded batch is empty")
     return shape[0]

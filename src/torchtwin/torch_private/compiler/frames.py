@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from torchtwin.patches import Function, Patches
 from torchtwin.torch_private.modes import dispatch_is_off, no_modes
+from torchtwin.torch_private.sdpa import keep_settings_of_graphs
 
 _OURS, _STANDARD = f"{Path(__file__).parents[2]}/", f"{Path(threading.__file__).parent}/"
 
@@ -71,6 +72,7 @@ def _stay_out(patches: Patches, calling: Callable[[Module, Function], Function])
     patches.wrap(convert_frame, "_compile", _with_own_call)
     patches.wrap(UnspecializedNNModuleVariable, "call_function", _noting_module)
     patches.wrap(OutputGraph, "call_user_compiler", partial(_telling_of_module, calling))
+    keep_settings_of_graphs(patches)
 
 
 def _skipping_ours(check: Function) -> Function:
