@@ -27,4 +27,5 @@ with torch.profiler.profile(
         train_on(tokens)
         profiler.step()
 if dist.is_initialized():
+    dist.barrier()
     dist.destroy_process_group()

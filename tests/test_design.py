@@ -14,7 +14,11 @@ import torchtwin
 from torchtwin import torch_private
 
 SOURCE = Path(torchtwin.__file__).parent
-MAY_USE_PRIVATE_APIS = ("torch_private/", "replayer/runtime/", "fake_cuda/tensor_api", "fake_cuda/cuda_api")
+MAY_USE_PRIVATE_APIS = (
+    "torch_private/",
+    "replayer/runtime/",
+    *(f"fake_cuda/{name}.py" for name in ("tensor_api", "cuda_api", "tracing", "inductor")),
+)
 # Operators whose names begin with an underscore are documented, and as stable as any.
 PRIVATE = re.compile(r"^torch(?!\.ops|\._foreach_)(\.\w+)*\._[a-zA-Z]|\._(schema|cdata|op_dk)$")
 

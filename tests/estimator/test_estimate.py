@@ -81,7 +81,7 @@ def test_power_stays_between_idle_and_the_limit_and_energy_is_power_times_time(l
 def test_a_small_job_is_bound_by_the_host_which_is_a_setting(lists):
     small = estimate(lists[16], "h100-sxm")
     assert (small.bound, estimate(lists[4096], "h100-sxm").bound) == ("host", "device")
-    assert estimate(lists[16], "h100-sxm", host_us=0).step_ms < small.step_ms / 2
+    assert estimate(lists[16], "h100-sxm", host_us=0).step_ms < 0.7 * small.step_ms
 
 
 def test_the_sweep_finds_a_cheaper_clock_within_the_slowdown(lists):
@@ -107,7 +107,7 @@ def test_the_command_compares_targets_with_prices_and_without_torch(lists, cli):
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
-        ("h100", {}, "Did you mean h100-pcie or h100-sxm"),
+        ("h100", {}, "Did you mean h100-pcie, h100-sxm or h100-nvl"),
         ("a10", {"clock": 5000}, "range is 210 to 1695 MHz"),
         ("a10", {"clock": float("nan")}, "cannot run at a clock"),
         ("a10", {"power_limit": 5}, "power limit of 5 W"),

@@ -18,7 +18,7 @@ _SCRIPTS = ("strategies", "examples", "calibration/doctor")
 _STAND_INS = ("fake_cuda", "emulation", "agent/view")
 """They take the script's arguments unchecked, so most of their errors are those that the real thing would raise."""
 _SLIPS = (AttributeError, NameError, LookupError, AssertionError, ZeroDivisionError)
-_NEVER_OURS = (TorchtwinError, OSError, MemoryError, RecursionError, Warning)
+_NEVER_OURS = (TorchtwinError, OSError, MemoryError, RecursionError, SyntaxError, Warning)
 
 
 def is_our_fault(error: BaseException) -> bool:

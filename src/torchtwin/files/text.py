@@ -15,6 +15,7 @@ from torchtwin.files.ledger import note_input
 
 # What word processors and web pages put in place of the plain characters.
 _PASTED = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\u202f", "\"\"''  ", "\ufeff\u200b")
+_MOST_OFFERED = 40
 _LONGEST_SHOWN = 60
 
 
@@ -64,7 +65,8 @@ def shown(value: object) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest name, or else all of them."""
+    """A sentence that offers the nearest name, or else the first of them."""
     names = list(known)
     near = difflib.get_close_matches(word[:_LONGEST_SHOWN].lower(), names, n=1)
-    return f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(names)}."
+    more = f" and {len(names) - _MOST_OFFERED} more" * (len(names) > _MOST_OFFERED)
+    return f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(names[:_MOST_OFFERED])}{more}."
