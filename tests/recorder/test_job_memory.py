@@ -470,6 +470,20 @@ def test_a_table_that_is_larger_than_the_batch_is_not_taken_for_it(capture):
     assert capture(job, "cuda").estimate.batch.recorded == 2
 
 
+def test_the_largest_batch_counts_a_full_cache_though_loading_was_fuller(capture):
+    def job(batch):
+        def run(device):
+            torch.empty(2**33, dtype=torch.uint8, device=device)
+            generation("for", device, length=2000, batch=batch)
+
+        return run
+
+    result = capture(job(2), "cuda").estimate
+    assert result.peak.cause == "setup"
+    for size, fits in ((result.batch.largest * 0.9, True), (result.batch.largest * 1.1, False)):
+        assert capture(job(int(size)), "cuda").estimate.fits is fits
+
+
 def test_the_largest_batch_is_unknown_while_memory_grows(capture):
     job = training(
         extras=lambda *_: [], after=lambda step, model, held, output: held.append(output), rows=lambda _: 64

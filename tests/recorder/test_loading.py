@@ -157,3 +157,22 @@ def test_cold_caches_and_freed_pages_are_not_the_scripts_work_but_a_long_pause_i
     gaps[0] = 30_000
     paused = estimate_with(twin, path, gaps, durations_us=50_000, loading=Loading())
     assert paused.loading.own_ms == pytest.approx(30, rel=0.01)
+
+
+def test_compiling_again_for_a_new_shape_is_no_loading(tmp_path):
+    (tmp_path / "job.py").write_text(
+        """
+import time, torch
+def slowly(graph, inputs):
+    time.sleep(0.2)
+    return graph
+model = torch.nn.Linear(8, 1).cuda()
+optimizer, compiled = torch.optim.SGD(model.parameters()), torch.compile(model, backend=slowly, dynamic=False)
+for step in range(8):
+    compiled(torch.ones(step + 2, 8).cuda()).sum().backward()
+    optimizer.step()
+"""
+    )
+    torchtwin.capture([sys.executable, str(tmp_path / "job.py")], tmp_path / "a.twin", fake=True)
+    loading = file.load(tmp_path / "a.twin").rank().typical_step.loading
+    assert sum(stall_us for _, stall_us in loading.stalls) < 100_000

@@ -12,8 +12,8 @@ from torchtwin.ops import Attention, geometry
 from torchtwin.results.estimate import PEAK_CAUSES, Batch, Peak
 from torchtwin.twin import JobMemory, Program
 from torchtwin.twin.allocator_settings import AllocatorSettings
+from torchtwin.twin.job_memory import FOLLOW_THE_BATCH
 
-_FOLLOW_THE_BATCH = ("evaluation", "prefill", "larger_batch", "full_length")
 _PRECISION = 0.01
 
 
@@ -68,7 +68,7 @@ def _largest(
     fits_now: bool,
 ) -> int:
     (job_bytes, peak), requests = job, step.requests
-    if peak.growth_bytes_per_step or peak.cause not in ("step", "untouched", "setup", *_FOLLOW_THE_BATCH):
+    if peak.growth_bytes_per_step or peak.cause not in ("step", "untouched", "setup", *FOLLOW_THE_BATCH):
         cause = (
             "memory still grows"
             if peak.growth_bytes_per_step
@@ -82,8 +82,10 @@ def _largest(
         raise _UnknownError("nothing on the GPU grows with the batch")
     if peak.cause == "setup" and job_bytes > room_bytes:
         return 0
-    if peak.cause in _FOLLOW_THE_BATCH:
-        fixed, growing = np.append(fixed, fixed.min()), np.append(growing, job_bytes - fixed.min())
+    seen = step.priced.step.job_memory or JobMemory()
+    fullest = max(job_bytes * (peak.cause in FOLLOW_THE_BATCH), seen.batch_peak_bytes - seen.untouched_bytes)
+    if fullest > (resident := fixed.min() - step.workspaces.live_bytes().min()):
+        fixed, growing = np.append(fixed, fixed.min()), np.append(growing, fullest - resident)
     if fixed.max() > room_bytes:
         return 0
     most = int(((room_bytes - fixed)[growing > 0] * float(batch) / growing[growing > 0]).min())

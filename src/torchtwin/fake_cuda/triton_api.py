@@ -57,7 +57,7 @@ def _answer(patches: Patches, triton: Any) -> None:
     for name in ("_default", "_active"):
         patches.set(triton.runtime.driver, name, _driver(triton))
     for module in (triton, triton.compiler, triton.compiler.compiler):
-        patches.set(module, "compile", partial(_CompiledKernel, triton))
+        patches.set(module, "compile", partial(CompiledKernel, triton))
 
     def forgetting(create: Function) -> Function:
         def created(function: Any) -> Any:
@@ -126,7 +126,7 @@ def _choosing(triton: Any, prune: Function) -> Function:
     return chosen
 
 
-class _CompiledKernel:
+class CompiledKernel:
     """What `triton.compile` returns. Scripts size persistent grids by its registers and shared memory."""
 
     n_regs, n_spills, n_max_threads = 64, 0, 1024

@@ -34,6 +34,7 @@ from torchtwin.recorder.tape import Storage, Tape
 from torchtwin.recorder.writer import TapeWriter
 from torchtwin.torch_private.modes import no_modes
 from torchtwin.twin import JobMemory, Phase, Twin
+from torchtwin.twin.job_memory import FOLLOW_THE_BATCH
 
 _EVALUATION_WORDS = re.compile(rb"\.eval\(|no_grad|inference_mode|eval_(strategy|steps)|def validation_step")
 _FAKE_WATCH_S, _MOST_FAKE_STEPS = 45, 520
@@ -163,32 +164,44 @@ class MemoryWatch:
         """Call it after `close`. `has_ended` says that the job has run to its end."""
         if (recorded := self._recorded.get(session)) is None:
             return twin
+        # One call without gradients may be a trial of the model.
+        evaluated_first = sum(each.is_early_evaluation for each in self._stretches) > 1
         memory = JobMemory(
             self._finder.last.completed,
             recorded.untouched_bytes,
             recorded.host_bytes,
-            missed_evaluation=self._misses_evaluation and not has_ended,
+            missed_evaluation=self._misses_evaluation and not (has_ended or evaluated_first),
             input_shapes=recorded.input_shapes,
             process_bytes=self._process_bytes,
             host_tensor_bytes=self._gauge.host_tensor_bytes(),
             workers_bytes=recorded.workers_bytes,
         )
-        memory = self._with_fullest_step(memory, recorded)
-        for growth in self._growths:
-            memory = growth.added_to(
-                memory, has_ended=has_ended, goes_on=self._is_growing and growth is self._growths[-1]
-            )
-        return twin.map_steps(lambda step: replace(step, job_memory=memory))
 
-    def _with_fullest_step(self, memory: JobMemory, known: _Recorded) -> JobMemory:
+        def with_fullest(stretches: list[_Stretch], margin: float) -> JobMemory:
+            found = self._with_fullest_step(memory, recorded, stretches, margin)
+            for growth in self._growths:
+                goes_on = self._is_growing and growth is self._growths[-1]
+                found = growth.added_to(found, has_ended=has_ended, goes_on=goes_on)
+            return found
+
+        running = with_fullest(self._stretches[1:], 1)
+        job = structs.replace(
+            with_fullest(self._stretches, _NOTABLY_MORE),
+            batch_peak_bytes=running.peak_bytes * (running.peak_cause in FOLLOW_THE_BATCH),
+        )
+        return twin.map_steps(lambda step: replace(step, job_memory=job))
+
+    def _with_fullest_step(
+        self, memory: JobMemory, known: _Recorded, stretches: list[_Stretch], margin: float
+    ) -> JobMemory:
         def peak_of(stretch: _Stretch) -> int:
             """An evaluation before training comes again, and then beside the optimizers' state."""
             return stretch.peak_bytes + known.state_bytes * stretch.is_early_evaluation
 
-        fullest, recorded = max(self._stretches, key=peak_of), known.stretch
+        fullest, recorded = max(stretches, key=peak_of), known.stretch
         # A probe of the usual step knows less of it than the recording does.
         is_usual = fullest.calls == recorded.calls and not (self._gauge.is_on or fullest.does_other_work)
-        if is_usual or peak_of(fullest) <= recorded.peak_bytes * _NOTABLY_MORE:
+        if is_usual or peak_of(fullest) <= recorded.peak_bytes * margin:
             return memory
         size, usual = (max(each.calls.values(), default=0) for each in (fullest, recorded))
         cause, scale = self._cause(fullest, recorded), size / max(usual, 1)

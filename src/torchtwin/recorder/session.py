@@ -20,6 +20,7 @@ from torchtwin.recorder.tape import Tape
 from torchtwin.recorder.triton import watch_launches
 from torchtwin.recorder.twin_maker import Findings, make_twin
 from torchtwin.torch_private import profiler
+from torchtwin.torch_private.compiler.frames import compilations
 from torchtwin.twin import Twin
 
 Optimizers = Callable[[], Iterable[torch.optim.Optimizer]]
@@ -60,7 +61,7 @@ class Session:
         self._recorder: OperatorRecorder | None = None
         self._profiler: profiler.Profiler | None = None
         self._unusual: tuple[Observation, Tape] | None = None
-        self._measured = 0
+        self._measured = self._compilations = 0
         self._launches = Patches()
         self._unwatch_profilers = profiler.watch_other_profilers(self._give_way)
 
@@ -97,7 +98,7 @@ class Session:
         self._launches.close()
         if mode in (StepMode.RECORD, StepMode.FOLLOW, StepMode.PROFILE):
             watch_launches(self._launches, with_work=mode is not StepMode.PROFILE)
-        self._current = Observation(mode, self.findings.gpu)
+        self._current, self._compilations = Observation(mode, self.findings.gpu), compilations()
 
     def resume(self) -> None:
         """Begin the present step again."""
@@ -154,6 +155,8 @@ class Session:
             self._unusual = current, self._recorder.writer.tapes[-1]
             return False
         if not step.typical and current.mode is not StepMode.FOLLOW:
+            return False
+        if self._compilations != compilations() and current.mode in (StepMode.TIME, StepMode.PROFILE):
             return False
         self.findings.observations.append(current)
         self.start = (

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+FOLLOW_THE_BATCH = ("evaluation", "prefill", "larger_batch", "full_length")
+"""The causes of a peak that grows with the batch."""
+
 
 class JobMemory(Struct, frozen=True, omit_defaults=True):
     """Of one rank's tensors on its GPU; or, in a capture on a CPU, of those that would be there."""
@@ -19,6 +22,8 @@ class JobMemory(Struct, frozen=True, omit_defaults=True):
     """How many times as large the model's input is then."""
     peak_length: int = 0
     """Of the sequence then, in a generation. A target's attention may hold more than the recorded one did."""
+    batch_peak_bytes: int = 0
+    """Of the fullest moment that grows with the batch, though the setup be fuller, or the step nearly as full."""
     growth_bytes: int = 0
     """For each step, where memory was still growing and it is not certain where that ends."""
     most_bytes: int | None = None

@@ -241,7 +241,7 @@ def _check_step(step: Step) -> None:
     _check_counts([step.peak_memory_bytes, step.page_faults, *(w.count for w in step.unseen)], "step's count")
     if (job := step.job_memory) is not None:
         sizes = [job.untouched_bytes, job.host_bytes, job.peak_bytes, job.growth_bytes, job.most_bytes]
-        sizes += [job.process_bytes, job.host_tensor_bytes, job.workers_bytes]
+        sizes += [job.batch_peak_bytes, job.process_bytes, job.host_tensor_bytes, job.workers_bytes]
         sizes += [size for shape in job.input_shapes for size in shape]
         _check_counts([job.steps_watched, job.peak_length, *sizes], "job's memory")
         require(0 <= job.peak_scale < _LARGEST, "the scale of its job's peak is out of range")

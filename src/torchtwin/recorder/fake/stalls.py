@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
+from torchtwin.fake_cuda import flex
 from torchtwin.fake_cuda.kernels import Kernels
 from torchtwin.fake_cuda.operations import tensors_in, traits_of
 from torchtwin.fake_cuda.placement import index_of
+from torchtwin.fake_cuda.triton_api import CompiledKernel
 from torchtwin.patches import Function, Patches
 from torchtwin.recorder import thread_clock
 from torchtwin.recorder.loading import Intake, steady_mean, this_thread
 from torchtwin.torch_private.autograd import in_backward
+from torchtwin.torch_private.compiler.frames import compilations
 from torchtwin.torch_private.modes import OperatorMode
 from torchtwin.torch_private.operators import OpOverload
 
@@ -30,7 +33,7 @@ _AMONG_REAL_WORK = 2.0
 
 
 class _Thread(threading.local):
-    depth = ops = 0
+    depth = ops = compilations = 0
     handled_s = 0.0
     entered: thread_clock.Moment
     stretch: thread_clock.Moment | None = None
@@ -46,6 +49,8 @@ class StallWatch:
         patches.wrap(Kernels, "__torch_dispatch__", self._watch_kernels)
         patches.wrap(OperatorMode, "__torch_dispatch__", self._excluded)
         patches.wrap(torch.optim.Optimizer, "zero_grad", self._excluded)
+        for owner, name in ((CompiledKernel, "__init__"), (CompiledKernel, "run"), (flex, "blocks_left")):
+            patches.wrap(owner, name, self._excluded)
         gc.callbacks.append(self._collecting)
         patches.callback(gc.callbacks.remove, self._collecting)
         self._calibrate()
@@ -110,6 +115,8 @@ class StallWatch:
         own, loading = self._thread, this_thread
         seconds, has_loaded = own.entered.own_s(own.stretch) if own.stretch else 0.0, loading.has_loaded
         own.stretch, loading.has_loaded = own.entered, False
+        if own.compilations != compilations():
+            own.compilations, seconds = compilations(), 0.0
         if loading.intake and seconds and (has_loaded or (seconds > shortest_s and not _in_pytorchs_loops())):
             loading.intake.stalls.append((self.ops_so_far(), seconds))
 

@@ -18,7 +18,7 @@ _OURS, _STANDARD = f"{Path(__file__).parents[2]}/", f"{Path(threading.__file__).
 
 
 class _State(threading.local):
-    depth = 0
+    depth = compilations = 0
 
 
 _state = _State()
@@ -29,9 +29,15 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or _state.depth > 0
 
 
+def compilations() -> int:
+    """It rises whenever this thread compiles, as it does again for a new shape."""
+    return _state.compilations
+
+
 @contextmanager
 def _at_work() -> Iterator[None]:
     _state.depth += 1
+    _state.compilations += 1
     try:
         with no_modes():
             yield
