@@ -165,7 +165,7 @@ def test_experts_get_tokens_that_match_the_counts_they_were_told(world):
     incoming = into(torch.empty_like(counts), lambda out: dist.all_to_all_single(out, counts))
     experts = torch.repeat_interleave(torch.arange(N), counts)
     received = torch.empty(int(incoming.sum()), dtype=torch.long)
-    dist.all_to_all_single(received, experts, incoming.tolist(), counts.tolist())
+    dist.all_to_all_single(received, experts, incoming.numpy(), counts.numpy())  # as Megatron does
     assert received.tolist() == [2] * 2 * N
 
 

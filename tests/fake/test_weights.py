@@ -128,6 +128,15 @@ def test_70_billion_weights_from_a_config(tmp_path):
         assert [note.code for note in device.notes] == ["no-weights"]
 
 
+def test_a_multimodal_config_has_the_dtype_of_its_language_model(tmp_path):
+    text = SMALL | {"model_type": "llama", "dtype": "bfloat16"}
+    tf.LlavaConfig(vision_config=tf.CLIPVisionConfig(num_hidden_layers=1), text_config=text).save_pretrained(
+        tmp_path
+    )
+    with no_weights(tmp_path):
+        assert tf.LlavaForConditionalGeneration.from_pretrained(tmp_path).dtype is torch.bfloat16
+
+
 @pytest.mark.parametrize("shard", [None, b"version https://git-lfs.github.com/spec/v1\n"])
 def test_what_a_fake_run_saved_loads_again_and_so_does_a_clone_with_pointers(shard, tmp_path):
     with no_weights(tmp_path) as device:

@@ -64,6 +64,8 @@ class EmulatedGroup(dist.ProcessGroup):
         input_splits: list[int],
         opts: Any = None,
     ) -> dist.Work:
+        # PyTorch's own groups take any sequence of integers, such as NumPy's or a tensor.
+        input_splits, output_splits = (list(map(int, each)) for each in (input_splits, output_splits))
         for tensor, splits in ((input, input_splits), (output, output_splits)):
             rows = len(tensor)
             if (len(splits), sum(splits)) != (self.size(), rows) if splits else rows % self.size():

@@ -90,8 +90,20 @@ class _Loaders:
                     settings, weight_mapping=[], hf_quantizer=quantizer
                 )
 
+        def with_dtype(choose: Function) -> Function:
+            def chosen(*args: Any, **kwargs: Any) -> Any:
+                """A multimodal config may name its dtype only for its language model."""
+                given = inspect.signature(choose).bind(*args, **kwargs).arguments
+                config, files = given.get("config"), given.get("checkpoint_files") or ()
+                if config is not None and str(self._marker) in files and getattr(config, "dtype", "") is None:
+                    config.dtype = config.get_text_config().dtype
+                return choose(*args, **kwargs)
+
+            return chosen
+
         self._wrap_loading(module.PreTrainedModel, "checkpoint_files", change)
         self._patches.wrap(module, "_get_resolved_checkpoint_files", finding)
+        self._patches.wrap(module, "_get_dtype", with_dtype)
 
     def for_diffusers(self, module: Any) -> None:
         def finding(find: Function) -> Function:
