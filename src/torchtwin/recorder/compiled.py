@@ -16,7 +16,7 @@ from torchtwin.twin import Scope, Source
 COMPILED = Scope("compiled", "torch.compile")
 _VARIABLE = re.compile(r"[LG]\['(\w+)'\]")
 _STEP = re.compile(r"\w+")
-_NO_NAME = ("_modules", "_orig_mod", "_checkpoint_wrapped_module", "getattr")
+_NO_NAME = ("__dict__", "_modules", "_orig_mod", "_checkpoint_wrapped_module", "getattr")
 
 
 def generated_call(marker: Call) -> Call:
