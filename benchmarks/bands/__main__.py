@@ -4,7 +4,7 @@ TORCHTWIN_DATA=... python -m benchmarks.bands [--keep FOLDER] [--write]
 
 A band is the narrowest range around the estimate that holds 80% of a new family's cases. Each source counts
 alike. To score a case, every band is taken again without that case's family of models. The last column leaves
-out its whole source instead, which is nearer to a job from a new lab. It needs timm, and takes half an hour.
+out its whole source instead, which is nearer to a job from a new lab. It needs timm and torchao, and takes an hour.
 """
 
 import argparse
@@ -40,7 +40,8 @@ def collect(data, folder):
         "timm": lambda: cases.timm_runs(data, folder),
         "traces": lambda: cases.host_paces(data),
         "plans": lambda: cases.plans(data),
-        "memory": lambda: cases.memory(data, folder / "finetuning"),
+        "finetuning": lambda: cases.finetuning_runs(data, folder / "finetuning"),
+        "titan": lambda: cases.titan_runs(data, folder / "titan"),
     }
     found = []
     for name, read in sources.items():

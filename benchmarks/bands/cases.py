@@ -23,6 +23,7 @@ from benchmarks.estimation.fitting.timm_runs import captured_runs
 from benchmarks.fake import neusight
 from benchmarks.finetuning import runs as finetuning
 from benchmarks.recreation import gpu_traces
+from benchmarks.titan import __main__ as titan
 from torchtwin.estimator import Settings, bands, estimate_on_gpu, for_cuda
 from torchtwin.estimator.bands import Likeness
 from torchtwin.hardware.gpus import catalog
@@ -186,17 +187,38 @@ def plans(data):
                     yield Case(source, group, "time", ratio, alone.time_kind, alone)
 
 
-def memory(data, folder):
-    """All that the GPU held, against the estimate from a fake capture."""
+def finetuning_runs(data, folder):
+    """From fake captures. Memory is all that the GPU held."""
     folder.mkdir(exist_ok=True)
     for row in finetuning.rows(data):
         if row["status"] == "ok":
-            result = finetuning.estimated(row, folder)
+            with likenesses() as found:
+                result = finetuning.estimated(row, folder)
+            source, group = "fms-acceleration", f"{row['model']} {row['task']}"
+            ratio = 1000 * float(row["step_s_derived"]) / result.step_ms
+            yield Case(source, group, "time", ratio, found[0].time_kind, found[0])
             needed = result.memory.capacity_bytes - result.memory.headroom_bytes
             held = needed + float(row["nvidia_smi_mib"]) * 2**20 - finetuning.used_bytes(result)
-            yield Case(
-                "fms-acceleration", f"{row['model']} {row['task']}", "memory", held / needed, bands.MEMORY
-            )
+            yield Case(source, group, "memory", held / needed, bands.MEMORY)
+
+
+def titan_runs(data, folder):
+    """From fake captures. One node that only shards its weights also stands for one GPU."""
+    folder.mkdir(exist_ok=True)
+    write_clusters(folder)
+    for row in (row for row in titan.rows(data) if row["status"] == "ok"):
+        with likenesses() as found:
+            result = titan.estimated(row, folder)
+        source, group = "torchtitan", f"{row['model']} {row['gpu']} {row['precision']}"
+        ratio = 1000 * float(row["step_s_derived"]) / result.step_ms
+        yield Case(source, group, "time", ratio, found[0].time_kind, found[0])
+        if row["gpus"] == row["dp"] == "8" and row["compile"] == "True":
+            alone = replace(found[0], device_kinds=("dense, compiled",), network=bands.Factors())
+            yield Case(source, group, "time", ratio, alone.time_kind, alone)
+        if row["peak_reserved_gib"]:
+            needed = result.memory.capacity_bytes - result.memory.headroom_bytes
+            held = needed + float(row["peak_reserved_gib"]) * _GIB - result.reserved_memory_bytes
+            yield Case(source, group, "memory", held / needed, bands.MEMORY)
 
 
 def scaled(cases):

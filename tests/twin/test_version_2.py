@@ -22,7 +22,9 @@ def test_it_keeps_its_kernels_its_graphs_and_what_the_script_saw():
     assert any(loop.reduced for loop in calls["inductor::kernel"].loops)
     assert {"compiled", "cuda_graph"} <= {scope.kind for scope in program.scopes}
     assert twin.environment.allocator.expandable_segments
-    assert ("compute capability", "8.0") in [(each.fact, each.value) for each in twin.environment.fake_gpu.answers]
+    assert ("compute capability", "8.0") in [
+        (each.fact, each.value) for each in twin.environment.fake_gpu.answers
+    ]
     assert torchtwin.show(MODERN).flops == TOKENS * WIDTH * (4 * WIDTH + 14 * 128)
     assert torchtwin.estimate(MODERN, "l4").batch.recorded == 4
 

@@ -19,10 +19,6 @@ from torchtwin.ops.calls import Atom, Call, Loop, map_atoms, tensor_spec
 from torchtwin.twin import Twin, file
 
 BOARDS = {"RTX 3090": "rtx-3090", "RTX 4090": "rtx-4090", "RTX PRO 6000 Max-Q": "rtx-pro-6000-max-q"}
-# Compiling takes long, so it is done for shallow families of many kinds.
-_COMPILED = """vit lcnet mixer coatnext resnext poolformer starnet pit rexnet convformer gernet botnet sam selecsls
-    mobilevitv fasternet edgenext dla tiny resnetv dpn hgnet visformer ghostnet inception vgg test spnasnet
-    mobilenetv""".split()  # noqa: SIM905
 _PRIME = 251
 """A model is captured once, with this in its batch. Every size that it divides is then known to hold the batch."""
 
@@ -59,7 +55,7 @@ def captured_runs(data: Path, keep: Path | None, models: int = 1) -> Iterator[tu
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(exist_ok=True)
         for run in read_runs(data, models):
-            if (not run.job.compiled or run.job.family in _COMPILED) and (twin := twin_of(run.job, folder)):
+            if twin := twin_of(run.job, folder):
                 yield run, for_cuda(twin, twin.rank().typical_step)
 
 

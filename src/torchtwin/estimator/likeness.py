@@ -41,6 +41,8 @@ def likeness_alone(priced: PricedStep, point: OperatingPoint, settings: Settings
         kinds = [f"{work}, compiled"]
     else:
         kinds = [f"dense, {_generation(gpu)}" if work == "dense" else work]
+    if work == "convolutional" and not priced.scaled_from and not _ran_convolutions(gpu):
+        kinds.insert(0, f"dense, {_generation(gpu)}")
     kinds += ["a spec sheet"] * (gpu.time.basis == "spec sheet" and not is_own)
     is_known_host = _host_was_timed(priced) or settings.host_us is not None or gpu.time.basis == "calibrated"
     limit_w, power_w = settings.power_limit_w or gpu.spec.power_limit_w, point.power_w or 1
@@ -94,6 +96,11 @@ def with_doubt(likeness: Likeness, step_ms: Bounded, self_check_percent: float |
     least, _, most, _ = step_ms.applied_to(1) if step_ms.figure else (1.0, 1.0, 1.0, 1.0)
     truth = 1 / max(1 + (self_check_percent or 0) / 100, 1e-3)
     return replace(likeness, doubt=Factors(least, most).times(Factors() | Factors(truth, truth)))
+
+
+def _ran_convolutions(gpu: Gpu) -> bool:
+    """On other GPUs, their narrow band says nothing of how far whole steps of that generation are off."""
+    return any(source.startswith(("timm", "EnergAIzer")) for source in gpu.time.sources)
 
 
 def _host_was_timed(priced: PricedStep) -> bool:
