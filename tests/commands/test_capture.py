@@ -139,6 +139,7 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
 def test_a_compiled_job_keeps_its_kernels_and_they_are_compiled_again(cli, tmp_path):
     loop = """
     model, x = torch.nn.Linear(256, 256), torch.randn(512, 256)
+    model.register_forward_pre_hook(lambda *_: None)  # Dynamo then traces all of its call.
 
     @torch.compile(fullgraph=True)
     def predict(x):

@@ -1,5 +1,6 @@
 """Small steps that each use one feature of PyTorch, with operators that a CPU must run for them."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -189,6 +190,8 @@ def attention_with_positions_and_a_mask():
 
 @case("aten::_softmax")
 def scripted_module():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)))
     return torch.no_grad()(lambda: model(torch.randn(2, 8)))
 

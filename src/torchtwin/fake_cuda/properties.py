@@ -105,6 +105,7 @@ class Questions:
             pci_domain_id=0,
             L2_cache_size=gpu.cache_bytes,
             warp_size=64 if gpu.is_amd else 32,
+            xcc_count=None,
             is_integrated=0,
             is_multi_gpu_board=0,
             gcnArchName=f"{gpu.architecture}:sramecc+:xnack-" if gpu.is_amd else gpu.name,

@@ -356,6 +356,9 @@ _VARLEN = "cum_seq_q cum_seq_k max_q max_k is_causal"
 _VARLEN_FORWARD = f"query key value {_VARLEN} scale window_size enable_gqa seqused_k"
 _FORWARD.define("torch_attn::_varlen_attn", _VARLEN_FORWARD)
 _FORWARD.define("torch_attn::_varlen_attn_out", f"out {_VARLEN_FORWARD}")
+_FORWARD.define(
+    "aten::_cudnn_attention_forward_no_dropout_inplace", f"out query key value {_VARLEN} scale seqused_k"
+)
 _BACKWARD.define(
     "torch_attn::_varlen_attn_backward", f"grad query key value out lse {_VARLEN} rng_state scale window_size"
 )

@@ -162,7 +162,9 @@ _FILL.define("""fill zero zeros zeros_like new_zeros ones ones_like new_ones ful
     arange linspace eye randint randint_like random range logspace tril_indices triu_indices fft_fftfreq
     fft_rfftfreq bartlett_window blackman_window hamming_window hann_window kaiser_window
     _new_zeros_with_same_feature_meta _cudnn_init_dropout_state""")
-_FILL.define("bernoulli uniform rand _philox_uniform _fill_mem_eff_dropout_mask", instructions=28)
+_FILL.define(
+    "bernoulli uniform rand _philox_uniform _philox_randint _fill_mem_eff_dropout_mask", instructions=28
+)
 _FILL.define(
     "normal randn rand_like randn_like exponential cauchy geometric log_normal normal_functional _philox_normal",
     instructions=36,

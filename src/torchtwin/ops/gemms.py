@@ -202,6 +202,7 @@ GEMM.define("vdot matmul _sparse_sparse_matmul _sparse_mm_reduce_impl", geometry
 GEMM.define("matmul_backward", geometry=_both_gradients)
 GEMM.define("_sparse_mm", geometry=_pair("sparse", "dense"))
 GEMM.define("addmm", geometry=_pair("mat1", "mat2", _Accumulated))
+GEMM.define("_scaled_addmm", "self mat1 mat2", geometry=_pair("mat1", "mat2", _Accumulated))
 GEMM.define("baddbmm", geometry=_pair("batch1", "batch2", _Accumulated))
 GEMM.define("addbmm", geometry=_pair("batch1", "batch2"))
 GEMM.define("addmv", geometry=_pair("mat", "vec"))

@@ -143,6 +143,7 @@ _LINALG.define(
     geometry=_solver(lambda m, n, _: 10 * n**3 / 3, most=lambda m, n, _: 50 * n**3),
 )
 _LINALG.define("_linalg_svd linalg_pinv", geometry=_solver(_qr, most=_svd))
+_LINALG.define("linalg_polar linalg_matrix_sqrth", "self", geometry=_solver(_qr, most=_svd))
 _LINALG.define("linalg_lstsq", geometry=_solver(_qr, "self", "b", most=_svd))
 # The degree of its polynomial, and the squarings that follow, depend on the norm.
 _LINALG.define(

@@ -176,6 +176,7 @@ _INT8.define("bitsandbytes::int8_mixed_scaled_mm", "wide rows weight row_scales 
 _CONVERSION = Operator(Family.COPY, instructions=8, equivalent=_SAME_BYTES)
 _CONVERSION.define("""bitsandbytes::dequantize_4bit bitsandbytes::dequantize_blockwise bitsandbytes::int8_mm_dequant
     bitsandbytes::int8_vectorwise_dequant mslk::quantize_fp8_per_tensor mslk::preshuffle_i4""")
+_CONVERSION.define("aten::_quantize_tensor aten::_quantize_tensor_dual", "self")
 _CONVERSION.define("bitsandbytes::quantize_4bit bitsandbytes::quantize_blockwise", instructions=40)
 _CONVERSION.define(
     "bitsandbytes::int8_vectorwise_quant bitsandbytes::int8_double_quant",

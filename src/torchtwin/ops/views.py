@@ -18,7 +18,8 @@ Operator(Family.VIEW).define("""view _unsafe_view view_as reshape reshape_as _re
 
 _BOOKKEEPING = Operator(Family.BOOKKEEPING)
 _BOOKKEEPING.define("""empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as
-    resize_storage_bytes set set_data record_stream size stride numel dim sym_size sym_stride sym_numel
+    resize_storage_bytes set set_data shallow_copy_data record_stream size stride numel dim sym_size sym_stride
+    sym_numel
     sym_storage_offset is_contiguous is_same_size is_pinned is_coalesced _coalesced _nnz sparse_dim dense_dim
     result_type _has_compatible_shallow_copy_type _fused_sdp_choice _use_cudnn_ctc_loss
     _sparse_coo_tensor_unsafe _efficientzerotensor requires_grad _assert_tensor_metadata _record_function_enter

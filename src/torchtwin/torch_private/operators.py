@@ -19,6 +19,7 @@ NOT_WORK = frozenset(
         "aten::detach_",
         "aten::lift_fresh",
         "aten::set_",
+        "aten::shallow_copy_data_",
         "aten::record_stream",
         "aten::is_pinned",
         "_c10d_functional::_wrap_tensor_autograd",
@@ -28,6 +29,11 @@ WAIT_TENSOR = "_c10d_functional::wait_tensor"
 COALESCING = ("_start_coalescing", "_end_coalescing")
 """The methods of a process group that open and close a batch."""
 _BACKENDS = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
+_OF_FSDP = (
+    DispatchKey.CPU,
+    DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeExplicitAutogradNonFunctional,
+)
 _WRAPPERS_OF_COLLECTIVES = ("_c10d_functional", "_dtensor")
 
 
@@ -56,8 +62,10 @@ def _inner_kernel(name: str) -> DispatchKey | None:
         return None
     if name.startswith(_WRAPPERS_OF_COLLECTIVES) and "wait" not in name and "wrap" not in name:
         return DispatchKey.CompositeExplicitAutograd if has_kernel(name, _BACKENDS[-1]) else None
-    if name.startswith("fsdp::") and has_kernel(name, DispatchKey.CPU):
-        return DispatchKey.CPU  # Python functions that are the same for every device
+    if name.startswith(
+        "fsdp::"
+    ):  # Each has a kernel that calls ATen's operators, and is the same for every device.
+        return next((key for key in _OF_FSDP if has_kernel(name, key)), None)
     key = DispatchKey.CompositeImplicitAutograd
     return key if has_kernel(name, key) and not any(has_kernel(name, other) for other in _BACKENDS) else None
 

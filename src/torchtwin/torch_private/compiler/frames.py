@@ -15,6 +15,7 @@ from torchtwin.torch_private.modes import dispatch_is_off, no_modes
 from torchtwin.torch_private.sdpa import keep_settings_of_graphs
 
 _OURS, _STANDARD = f"{Path(__file__).parents[2]}/", f"{Path(threading.__file__).parent}/"
+_OF_CALL = "['__call__']"
 
 
 class _State(threading.local):
@@ -96,6 +97,13 @@ def _skipping_ours(check: Function) -> Function:
 
 def _with_own_call(compile_frame: Function) -> Function:
     """A graph that had traced our wrapper would be compiled again each time that we put it on or take it off."""
+    from torch._dynamo.variables import nn_module
+    from torch._guards import GuardsSet
+
+    def unless_on_call(add: Function) -> Function:
+        return lambda guards, guard, **how: (
+            None if guard.name.endswith(_OF_CALL) else add(guards, guard, **how)
+        )
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
         with Patches() as patches, _at_work():
@@ -103,6 +111,10 @@ def _with_own_call(compile_frame: Function) -> Function:
             while call.__code__.co_filename.startswith(_OURS):
                 call = call.__wrapped__
             patches.set(Module, "__call__", call)
+            patches.set(
+                nn_module, "unpatched_nn_module_call", call
+            )  # It may have been imported under our wrapper.
+            patches.wrap(GuardsSet, "add", unless_on_call)
             return compile_frame(*args, **kwargs)
 
     return compiled
