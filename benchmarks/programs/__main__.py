@@ -25,7 +25,8 @@ def installed(folder):
     python, stamp = folder / "bin/python", folder / REQUIREMENTS.name
     if not stamp.exists() or stamp.read_text() != REQUIREMENTS.read_text():
         venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "-r", REQUIREMENTS, "-e", ROOT], check=True)
+        for what in (["-r", REQUIREMENTS, "-e", ROOT], ["--no-deps", "torchtitan==0.3.0"]):
+            subprocess.run([python, "-m", "pip", "install", "-q", *what], check=True)
         stamp.write_text(REQUIREMENTS.read_text())
     return python
 
