@@ -30,11 +30,7 @@ def launch_counts(program: Program, on_gpu: Mask) -> Floats:
 
 def graph_runs(program: Program) -> tuple[Mask, Mask]:
     """The ops that CUDA graphs replay, and the first of each replay: the host launches them all at once."""
-    graphs = [NONE] * (len(program.scopes) + 1)
-    for number, scope in enumerate(program.scopes):
-        is_outermost = scope.kind == "cuda_graph" and graphs[scope.parent] == NONE
-        graphs[number] = number if is_outermost else graphs[scope.parent]
-    graph = np.array(graphs)[program.table.column("scope")]
+    graph = program.enclosing("cuda_graph", outermost=True)
     return graph != NONE, (graph != NONE) & (graph != np.append(NONE, graph[:-1]))
 
 
@@ -115,12 +111,9 @@ def _cost_of_computing(step: Step, host: HostTimes, work_us: Floats) -> Floats:
 
 def _outside_the_model(program: Program) -> Mask:
     """For each op, whether the script's own loop ran since the op before."""
-    inside = [False] * (len(program.scopes) + 1)
-    for number, scope in enumerate(program.scopes):
-        inside[number] = scope.kind in ("module", "autograd") or inside[scope.parent]
     phase = program.table.column("phase")
     within = (
-        np.array(inside)[program.table.column("scope")]
+        (program.enclosing("module", "autograd") != NONE)
         | (phase == Phase.BACKWARD)
         | (phase == Phase.OPTIMIZER)
     )

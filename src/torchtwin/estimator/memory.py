@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from torchtwin.errors import Notice
@@ -14,8 +13,7 @@ from torchtwin.estimator.priced_step import unfused_attention
 from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.reservation import fits_within, reserve
 from torchtwin.estimator.storages import Storages
-from torchtwin.estimator.workspaces import context_bytes
-from torchtwin.ops import Replaced
+from torchtwin.estimator.workspaces import context_bytes, replaced_workspaces
 from torchtwin.ops.math_attention import math_bytes
 from torchtwin.results.estimate import PEAK_CAUSES, Batch, HostMemory, Memory, Peak
 from torchtwin.twin import NONE, Ints, JobMemory, Phase, Program, Rank, Step, lifetimes, main_device
@@ -38,8 +36,7 @@ class Footprint(NamedTuple):
 
 
 def with_workspaces(program: Program, live: Ints) -> Ints:
-    workspaces = program.of_each_op(lambda call: call.workspace_bytes if type(call) is Replaced else 0)
-    return live + workspaces.astype(np.int64)
+    return live + replaced_workspaces(program)
 
 
 def _scores_at_peak(program: Program, job: JobMemory) -> int:

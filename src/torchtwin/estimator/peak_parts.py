@@ -8,7 +8,7 @@ import numpy as np
 from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.storages import Storages, Use
 from torchtwin.results.estimate import ModuleMemory, PeakParts
-from torchtwin.twin import NONE, JobMemory, Phase, Program, Scope
+from torchtwin.twin import NONE, JobMemory, Phase, Scope
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _WRAPPER = re.compile(r"\._(fsdp|checkpoint)_wrapped_module")
@@ -25,8 +25,9 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
     parts[Use.TEMPORARY] += int(step.live_bytes[op] - nbytes.sum())
     parts[Use.OTHER] = max(parts[Use.OTHER] - job.host_bytes, 0) + job.untouched_bytes
 
-    held, modules = np.flatnonzero((storages.uses == Use.ACTIVATIONS) & (nbytes > 0)), _modules(program)
-    makers = [modules[scope] for scope in table.column("scope")[lives.born[held]].tolist()]
+    held = np.flatnonzero((storages.uses == Use.ACTIVATIONS) & (nbytes > 0))
+    scopes, modules = [*program.scopes, Scope("module", "")], program.enclosing("module")
+    makers = [scopes[number] for number in modules[lives.born[held]].tolist()]
     beyond = max(job_bytes - sum(parts.values()), 0)
     rest = max(reserved_bytes - sum(parts.values()) - beyond, 0)
     workspaces = min(int(step.workspaces.live_bytes()[op]), rest)
@@ -38,16 +39,8 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
         activations_by_module=_by_module(makers, nbytes[held].tolist()),
         phase=Phase(table.column("phase")[op]).name.lower(),
         op=program.calls[table.column("call")[op]].name,
-        module=_name(modules[table.column("scope")[op]]) or None,
+        module=_name(scopes[modules[op]]) or None,
     )
-
-
-def _modules(program: Program) -> list[Scope]:
-    """The innermost around each scope, and last for none."""
-    found = [Scope("module", "")] * (len(program.scopes) + 1)
-    for number, scope in enumerate(program.scopes):
-        found[number] = scope if scope.kind == "module" else found[scope.parent]
-    return found
 
 
 def _by_module(makers: list[Scope], sizes: list[int]) -> list[ModuleMemory]:

@@ -10,8 +10,8 @@ from torchtwin.errors import TorchtwinError
 from torchtwin.estimator.priced_step import PricedStep, unfused_attention
 from torchtwin.estimator.reservation import EMPTY_CACHE, NEVER, Requests
 from torchtwin.estimator.simulator import Timeline
-from torchtwin.estimator.workspaces import cublas_workspaces, scratch_bytes
-from torchtwin.ops import WAIT, Attention, Call, Replaced, calls
+from torchtwin.estimator.workspaces import cublas_workspaces, replaced_workspaces, scratch_bytes
+from torchtwin.ops import WAIT, Attention, Call, calls
 from torchtwin.ops.math_attention import math_bytes
 from torchtwin.twin import NONE, Ints, Mask, Phase, Program, lifetimes
 from torchtwin.twin.limits import MAX_TENSOR_BYTES
@@ -53,7 +53,7 @@ class StepRequests:
     @cached_property
     def _unrecorded(self) -> Requests:
         """Tensors that the target would make, and the recording did not."""
-        own = self.program.of_each_op(lambda call: call.workspace_bytes if type(call) is Replaced else 0)
+        own = replaced_workspaces(self.program)
         spans = [(op, op, int(own[op])) for op in np.flatnonzero(own).tolist()]
         born, freed, nbytes = np.array([*spans, *self._scores()], np.int64).reshape(-1, 3).T
         return self._made_by(born, nbytes, freed).only(nbytes > 0)
@@ -87,12 +87,8 @@ class StepRequests:
     @cached_property
     def _pools(self) -> Ints:
         """For each op, and last for what was made before the step."""
-        table, in_graph = self.program.table, [False] * (len(self.program.scopes) + 1)
-        for number, scope in enumerate(self.program.scopes):
-            in_graph[number] = scope.kind == "cuda_graph" or in_graph[scope.parent]
-        return np.append(
-            np.where(np.array(in_graph)[table.column("scope")], _GRAPHS_POOL, table.column("stream")), 0
-        )
+        in_graph = self.program.enclosing("cuda_graph") != NONE
+        return np.append(np.where(in_graph, _GRAPHS_POOL, self.program.table.column("stream")), 0)
 
     def _storages(self) -> Requests:
         lives, ops = self.lives, self.lives.ops

@@ -6,10 +6,10 @@ from torchtwin.estimator.allocator import MIB
 from torchtwin.estimator.priced_step import PricedStep, unfused_attention
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.spec import Spec
-from torchtwin.ops import Attention, Call, Convolution, Family, family, geometry, operator_of
+from torchtwin.ops import Attention, Call, Convolution, Family, Replaced, family, geometry, operator_of
 from torchtwin.ops.attention import RaggedAttention
 from torchtwin.ops.dtypes import item_bytes
-from torchtwin.twin import Ints, Phase
+from torchtwin.twin import Ints, Phase, Program
 
 _CUBLAS_BYTES, _CUBLAS_BYTES_FROM_HOPPER = 8 * MIB + 128 * 1024, 32 * MIB
 
@@ -38,6 +38,12 @@ def cublas_workspaces(priced: PricedStep) -> tuple[Ints, int]:
     return gemms[
         np.unique(users, return_index=True)[1]
     ], _CUBLAS_BYTES_FROM_HOPPER if is_large else _CUBLAS_BYTES
+
+
+def replaced_workspaces(program: Program) -> Ints:
+    """For each op, what the calls that run in its place hold among themselves."""
+    nbytes = program.of_each_op(lambda call: call.workspace_bytes if type(call) is Replaced else 0)
+    return nbytes.astype(np.int64)
 
 
 def scratch_bytes(call: Call) -> int:

@@ -35,7 +35,7 @@ def dots_of(kernel: Kernel, executions: dict[Block, float], traffic: Traffic) ->
         for axis in range(len(store.operands[0].shape) if store.name != "tt.load" else 0):
             for origin in origins(store.operands[1], axis) if executions[store.block] else ():
                 stored[origin].append((store, axis))
-    entered = {op.regions[0][0]: executions[op.block] for op in kernel.ops if op.name == "scf.for"}
+    entered = _loops_entered(kernel, executions)
 
     def live(*sides: list[tuple[Op, int]]) -> float:
         return min(max((traffic.live_share(*each) for each in side), default=1) for side in sides)
@@ -91,7 +91,7 @@ def as_attention(kernel: Kernel, dots: list[Dot], executions: dict[Block, float]
     before = {value.op for each in exponents for value in _data_behind(each)}
     if not (scoring := [each for each in dots if each.op in before]):
         return []
-    entered = {op.regions[0][0]: executions[op.block] for op in kernel.ops if op.name == "scf.for"}
+    entered = _loops_entered(kernel, executions)
     main = max(scoring, key=lambda each: each.flops)
     # Several products may be summed into one score.
     scores = sum({each.op.block: each.results for each in scoring}.values())
@@ -128,6 +128,11 @@ def summed_products(kernel: Kernel) -> list[Op]:
         if spread and is_summed(op.results[0], spread) and all(map(is_loaded, op.operands)):
             found.append(op)
     return found
+
+
+def _loops_entered(kernel: Kernel, executions: dict[Block, float]) -> dict[Block, float]:
+    """For each loop's body, how often the loop was begun."""
+    return {op.regions[0][0]: executions[op.block] for op in kernel.ops if op.name == "scf.for"}
 
 
 def _count(number: float) -> int:

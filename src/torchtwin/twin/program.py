@@ -189,6 +189,14 @@ class Program:
             scope = chain[-1].parent
         return chain[::-1]
 
+    def enclosing(self, *kinds: ScopeKind, outermost: bool = False) -> Ints:
+        """For each op, the innermost scope of these kinds around it, or NONE."""
+        found = [NONE] * (len(self.scopes) + 1)
+        for number, scope in enumerate(self.scopes):
+            is_taken = scope.kind in kinds and not (outermost and found[scope.parent] != NONE)
+            found[number] = number if is_taken else found[scope.parent]
+        return np.array(found, np.int64)[self.table.column("scope")]
+
     def operand_specs(self) -> tuple[list[TensorSpec | Handle], Ints]:
         """The operands of all calls, and which of them each row of `table.operands` is."""
         table, by_call = self.table, list(map(add, *self._operands))

@@ -11,7 +11,7 @@ import numpy as np
 from torchtwin.errors import Notice
 from torchtwin.ops import FUSED, IDLE_FAMILIES, Call, Family, Replaced, TensorSpec, family
 from torchtwin.twin.builder import Interned
-from torchtwin.twin.columns import OPERAND_COLUMNS, Ints, OpTable, bounds_of
+from torchtwin.twin.columns import OPERAND_COLUMNS, OpTable, bounds_of
 from torchtwin.twin.liveness import lifetimes
 from torchtwin.twin.model import Step, Twin
 from torchtwin.twin.passes.rewriting import Editor
@@ -29,7 +29,7 @@ def fuse_compiled(twin: Twin) -> Twin:
     def compiled(step: Step) -> Step:
         if not step.program.was_left_eager:
             return step
-        editor, region = Editor(step), _regions(step.program)
+        editor, region = Editor(step), step.program.enclosing("compiled", outermost=True)
         generated = step.program.of_each_op(lambda call: call.name.startswith("triton_"))
         fusible = (region != NONE) & editor.in_families(POINTWISE_FAMILIES + _ROW_WISE) & ~generated
         # A run of fusible ops ends at any other work, and at the edge of its region.
@@ -130,12 +130,3 @@ class _DataFlow:
 
     def _nbytes(self, row: int) -> int:
         return int(self.spec[row].nbytes)
-
-
-def _regions(program: Program) -> Ints:
-    """For each op, the outermost compiled scope around it."""
-    regions: list[int] = []
-    for number, scope in enumerate(program.scopes):
-        around = NONE if scope.parent == NONE else regions[scope.parent]
-        regions.append(number if around == NONE and scope.kind == "compiled" else around)
-    return np.array([*regions, NONE], np.int64)[program.table.column("scope")]
