@@ -4,7 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from model import Model, batches, trainer
+from model import Model, batches, leave, trainer
 from torch.distributed.fsdp import fully_shard
 
 device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
@@ -18,4 +18,4 @@ for part in (model[1], model[2], model):
 train_on = trainer(model)
 for tokens in batches(300):
     train_on(tokens[rank::ranks].to(device))
-dist.destroy_process_group()
+leave()

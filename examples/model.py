@@ -1,5 +1,7 @@
 """A small language model, its data and its training step, which the other scripts share."""
 
+import time
+
 import torch
 from torch import nn
 
@@ -47,3 +49,9 @@ def trainer(model):
         return loss
 
     return train_on
+
+
+def leave():
+    """Gloo's threads abort the process if Python exits while they still free a tensor."""
+    torch.distributed.destroy_process_group()
+    time.sleep(0.2)

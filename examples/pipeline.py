@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from model import Model, batches, loss_of
+from model import Model, batches, leave, loss_of
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 dist.init_process_group("gloo")
@@ -19,4 +19,4 @@ for tokens in batches(40):
     inputs = [tokens] if rank == 0 else []
     schedule.step(*inputs, target=tokens if rank == ranks - 1 else None)
     optimizer.step()
-dist.destroy_process_group()
+leave()

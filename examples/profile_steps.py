@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from model import Model, batches, trainer
+from model import Model, batches, leave, trainer
 
 folder, batch = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 64
 folder.mkdir(parents=True, exist_ok=True)
@@ -28,4 +28,4 @@ with torch.profiler.profile(
         profiler.step()
 if dist.is_initialized():
     dist.barrier()
-    dist.destroy_process_group()
+    leave()

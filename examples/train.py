@@ -5,7 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from model import Model, batches, trainer
+from model import Model, batches, leave, trainer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--batch", type=int, default=64, help="sequences in a step, over all ranks")
@@ -24,4 +24,4 @@ for tokens in batches(options.steps, options.batch):
     loss = train_on(tokens[rank::ranks].to(device))
 print(f"last loss: {loss.item():.3f}")
 if ranks > 1:
-    dist.destroy_process_group()
+    leave()

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ExecutionTraceObserver, profile, schedule
 
+from torchtwin.replayer.runtime.ranks import leave
+
 
 def record(folder, step, name="job", steps=1, **options):
     """The execution trace and the profiler trace of `step`."""
@@ -59,7 +61,7 @@ def communicate(folder):
         dist.barrier()
 
     record(folder, step, f"rank{rank}")
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from torchtwin.hardware.algorithms import bus_factor, steps
 from torchtwin.hardware.clusters import Cluster, Curve, Layout, Operation
 from torchtwin.hardware.gpus.catalog import board_called
 from torchtwin.hardware.nodes import usual_link
+from torchtwin.replayer.runtime.ranks import leave
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PATIENCE = timedelta(seconds=90)
@@ -112,7 +113,7 @@ def _joined(backend: str, seconds: float) -> Iterator[torch.device]:
         ) from error
     finally:
         if dist.is_initialized():
-            dist.destroy_process_group()
+            leave()
 
 
 def _agree_to_start(check_output: Callable[[], object]) -> None:

@@ -14,7 +14,7 @@ from torchtwin.replayer.cohort import group_table, step_index
 from torchtwin.replayer.machine import choose_device
 from torchtwin.replayer.options import ReplayOptions
 from torchtwin.replayer.runtime.network import Network
-from torchtwin.replayer.runtime.ranks import join, launched_as
+from torchtwin.replayer.runtime.ranks import join, launched_as, leave
 from torchtwin.replayer.single import replay_step
 from torchtwin.results import ReplayResult
 from torchtwin.results.replay import RankTime
@@ -69,7 +69,7 @@ def own_rank(twin: Twin, options: ReplayOptions) -> Iterator[tuple[Rank, ReplayO
             lambda device: Network(groups, own[launch.rank], torch.device(device)),
         )
     finally:
-        dist.destroy_process_group()
+        leave()
 
 
 def device_for(twin: Twin, options: ReplayOptions) -> str:

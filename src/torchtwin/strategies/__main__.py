@@ -93,6 +93,7 @@ def _train(config: ModelConfig, layout: Layout, options: Namespace) -> None:
     import torch
     import torch.distributed as dist
 
+    from torchtwin.replayer.runtime.ranks import leave
     from torchtwin.strategies.trainer import Trainer
 
     device = torch.device("cpu")
@@ -118,7 +119,7 @@ def _train(config: ModelConfig, layout: Layout, options: Namespace) -> None:
             logged_at = time.perf_counter()
     if dist.is_initialized():
         dist.barrier()
-        dist.destroy_process_group()
+        leave()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 
 from .network import Network
 from .pages import steady_allocator
-from .ranks import join, launched_as
+from .ranks import join, launched_as, leave
 from .switches import Setting, switched
 from .timing import Benchmark, StepFunction
 from .workspace import Workspace
@@ -64,7 +64,7 @@ def main(
     step_ms = statistics.median(times)
     if launch:
         step_ms = workspace.network.largest(step_ms)
-        torch.distributed.destroy_process_group()
+        leave()
     if not launch or launch.rank == 0:
         facts = {"iterations": len(times), "device": options.device, "threads": threads, "ranks": len(ranks)}
         words = f"{step_ms:.3f} ms a step on {options.device}, the median of {len(times)}"

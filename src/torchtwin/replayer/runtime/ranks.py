@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -42,6 +43,12 @@ def join(launch: Launch, device: str) -> str:
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, rank=launch.rank, world_size=launch.world_size, timeout=_TIMEOUT)
     return device
+
+
+def leave() -> None:
+    """Gloo's threads can outlive their group, and abort the process if Python exits while they free a tensor."""
+    dist.destroy_process_group()
+    time.sleep(0.2)
 
 
 def first_host(node_list: str) -> str:
