@@ -32,7 +32,9 @@ ROWS_ALWAYS_SHOWN = 8
 
 def planned(run, folder, cluster=None):
     (folder / "config.json").write_text(json.dumps(run.config))
-    own = folder / f"{run.cluster}.toml"
+    own = folder / ("own.toml" if "\n" in run.cluster else f"{run.cluster}.toml")
+    if "\n" in run.cluster:
+        own.write_text(run.cluster)
     return plan(folder / "config.json", cluster or (own if own.exists() else run.cluster), **run.flags)
 
 

@@ -1,10 +1,13 @@
 """The measured training steps, each as the config, the cluster and the flags that a user would give `plan`."""
 
 import csv
+import json
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtwin.hardware.cluster_files import PRESETS
+from torchtwin.hardware.cluster_files import PRESETS, load_cluster
+from torchtwin.hardware.clusters import Layout
+from torchtwin.hardware.network import Network
 
 # MPT's width, heads and layers, from llm-foundry's model files. Each row's parameter count checks them.
 MPT = {
@@ -20,17 +23,34 @@ MPT = {
 }
 MPT_VOCABULARY = 50368
 MPT_CLUSTERS = {"h100_80gb": "dgx-h100", "a100_80gb": "dgx-a100", "a100_40gb": "dgx-a100-40gb"}
-LLAMA_3 = {"8b": (4096, 32, 32, 14336), "70b": (8192, 64, 80, 28672)}
-# Setup, variant, model, and the flags. The table's other rows use float8 or context parallelism, or overlap
-# tensor-parallel transfers inside products.
-TORCHTITAN = [
-    ("Table 1 1D", "FSDP + torch.compile", "8b", {"dp": 8, "micro_batch": 2}),
-    ("Table 1 1D", "FSDP", "8b", {"dp": 8, "micro_batch": 2}),
-    ("Table 3 1D", "FSDP + torch.compile", "8b", {"dp": 128, "micro_batch": 2}),
-    ("Table 3 1D", "FSDP", "8b", {"dp": 128, "micro_batch": 2}),
-    ("Llama3 8b on 64", "None (bfloat16) vanilla TP", "8b", {"tp": 8, "dp": 8, "micro_batch": 12}),
-    ("Llama3 70b", "None (bfloat16) vanilla TP", "70b", {"tp": 8, "dp": 32, "micro_batch": 16}),
-]
+GPT2_VOCABULARY = 50257
+CONFIG_COLUMNS = {
+    "hidden_size": "hidden",
+    "num_hidden_layers": "layers",
+    "intermediate_size": "ffn",
+    "vocab_size": "vocab",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "head_dim": "head_dim",
+    "n_routed_experts": "experts",
+    "num_experts_per_tok": "top_k",
+    "moe_intermediate_size": "expert_ffn",
+    "first_k_dense_replace": "dense_layers",
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_nope_head_dim": "qk_nope_dim",
+    "qk_rope_head_dim": "qk_rope_dim",
+    "v_head_dim": "v_head_dim",
+}
+BRIDGE_MODELS = {
+    "deepseek-v3": "deepseek-ai--DeepSeek-V3",
+    "kimi-k2": "moonshotai--Kimi-K2-Instruct",
+    "gpt-oss-120b": "openai--gpt-oss-120b",
+    "qwen3-30b-a3b": "Qwen--Qwen3-30B-A3B",
+    "qwen3-235b-a22b": "Qwen--Qwen3-235B-A22B",
+    "llama3-405b": "meta-llama--Meta-Llama-3.1-405B",
+}
+BRIDGE_CLUSTERS = {"H100": "dgx-h100", "B300": "dgx-b300", "GB200": "gb200-nvl72", "GB300": "gb300-nvl72"}
 MEGATRON = {"dtype": "float16", "attention": "eager"}
 
 
@@ -38,9 +58,11 @@ class Run(NamedTuple):
     model: str
     config: dict
     cluster: str
+    """A preset, one of `write_clusters`, or the text of a cluster file."""
     flags: dict
     measured_ms: float
     reserved_gib: float | None = None
+    allocated_gib: float | None = None
 
 
 def write_clusters(folder: Path) -> None:
@@ -136,84 +158,124 @@ def llm_foundry(data):
         yield Run(row["GPU"], config, MPT_CLUSTERS[row["GPU"]], flags, float(row["step_s_derived"]) * 1000)
 
 
-def torchtitan(data):
-    """Its selective checkpointing recomputes every other product, which `plan` has no flag for."""
-    rows = rows_of(data, "torchtitan")
-    for setup, variant, size, degrees in TORCHTITAN:
-        row = next(row for row in rows if row["setup"].startswith(setup) and row["variant"] == variant)
-        names = ("hidden_size", "num_attention_heads", "num_hidden_layers", "intermediate_size")
-        config = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
-        flags = {"tp": 1, "pp": 1, "seq": 8192, "shard": "full", "sequence_parallel": True, **degrees}
-        flags |= {
-            "gpus": flags["tp"] * flags["dp"],
-            "batch": flags["dp"] * flags["micro_batch"],
-            "power_limit": 500,
-        }
-        flags["recompute"] = "full" if "full AC" in row["setup"] else "none"
-        step_ms = 1000 * flags["batch"] * flags["seq"] / flags["gpus"] / float(row["tokens_per_s_per_gpu"])
-        yield Run(
-            f"{size} {variant}",
-            config | dict(zip(names, LLAMA_3[size], strict=True)),
-            "h100-500w",
-            flags,
-            step_ms,
-        )
-
-
-def llama_of(row):
-    keys = {
-        "hidden_size": "hidden",
-        "num_hidden_layers": "layers",
-        "intermediate_size": "ffn",
-        "vocab_size": "vocab",
-    }
-    keys |= {"num_attention_heads": "heads", "num_key_value_heads": "kv_heads"}
-    config = {key: int(row[column]) for key, column in keys.items()}
-    flags = {flag: int(row[flag]) for flag in ("gpus", "tp", "pp", "dp", "micro_batch")}
-    flags |= {"batch": int(row["global_batch"]), "seq": int(row["seq_len"]), "sequence_parallel": True}
-    return config | {"model_type": "llama", "tie_word_embeddings": row["tied"] == "True"}, flags
-
-
 def training_rows(data, name):
     with (data / "training" / f"{name}.csv").open() as file:
         return list(csv.DictReader(file))
 
 
+def config_of(row, **more):
+    """A Hugging Face config with the sizes that a row gives."""
+    sizes = {key: int(row[column]) for key, column in CONFIG_COLUMNS.items() if row.get(column)}
+    if row.get("shared_expert_ffn"):
+        sizes["n_shared_experts"] = int(row["shared_expert_ffn"]) // int(row["expert_ffn"])
+    family = "deepseek_v3" if row.get("kv_lora_rank") else "llama"
+    return {"model_type": family, "tie_word_embeddings": row.get("tied") == "True", **sizes, **more}
+
+
+def flags_of(row, **more):
+    columns = {name: name for name in ("gpus", "tp", "pp", "dp", "cp", "ep", "micro_batch")}
+    columns |= {"batch": "global_batch", "seq": "seq_len", "interleave": "vp"}
+    return {flag: int(row[column]) for flag, column in columns.items() if row.get(column)} | more
+
+
 def simumax(data):
-    """Its dense runs without context parallelism."""
     for row in training_rows(data, "simumax_b200"):
-        if not row["experts"] and row["cp"] == "1":
-            config, flags = llama_of(row)
-            yield Run(
-                row["model"],
-                config,
-                "dgx-b200",
-                flags | {"shard": "optimizer"},
-                float(row["step_s"]) * 1000,
-                float(row["peak_reserved_gib"]),
-            )
+        flags = flags_of(row, shard="optimizer", sequence_parallel=True, overlap="none", cp_mode="all-to-all")
+        memory = float(row["peak_reserved_gib"]), float(row["peak_allocated_gib"])
+        yield Run(row["model"], config_of(row), "dgx-b200", flags, float(row["step_s"]) * 1000, *memory)
 
 
-def nanotron(data):
-    """Its small runs with no pipeline, whose network was not far slower than the preset's."""
-    for row in training_rows(data, "nanotron_h100"):
-        is_small = row["pp"] == "1" and int(row["tp"]) <= 8 and int(row["gpus"]) <= 32
-        if (
-            row["status"] == "ok"
-            and is_small
-            and not row["note"]
-            and float(row["all_reduce_GB_s"] or 0) > 100
-        ):
-            config, flags = llama_of(row)
-            flags["shard"] = "optimizer" if row["zero_stage"] == "1" else "none"
-            yield Run(
-                row["model"],
-                config,
-                "aws-p5",
-                flags,
-                float(row["step_s_derived"]) * 1000,
-                float(row["rank0_reserved_gib"]),
-            )
+def dgxc(data):
+    """Where the README and the YAML disagree, the YAML is what ran."""
+    for row in training_rows(data, "dgxc_h100"):
+        flags = flags_of(
+            row,
+            shard="optimizer",
+            dtype=row["precision"],
+            grad_dtype=row["grad_sync_dtype"],
+            recompute=row["recompute"],
+            sequence_parallel=row["sequence_parallel"] == "True",
+            overlap="all" if row["tp_overlap"] == "True" else "dp",
+        )
+        config = {
+            "llama3.1": config_of(row, vocab_size=int(row["vocab"] or GPT2_VOCABULARY)),
+            "gpt3": gpt(row["hidden"], row["heads"], row["layers"], row["seq_len"]),
+            "nemotron4": config_of(row, model_type="nemotron", vocab_size=256_000),
+            "grok1": config_of(row, hidden_act="gelu"),
+        }[row["model"].partition("-")[0]]
+        flags |= {"interleave": 6} if row["model"].startswith("gpt3") else {}
+        yield Run(row["model"], config, "dgx-h100", flags, float(row["step_s"]) * 1000)
+
+
+def bridge(data, release="NeMo 26.08"):
+    """Its runs of pre-training whose model's shape is given. The last release's presets are not published, and those
+    of the same layouts in the release before stand for them."""
+    rows = training_rows(data, "megatron_bridge")
+    presets = {(row["gpu"], row["model"]): row for row in rows if row["software"] == "NeMo 26.06.01"}
+    for row in rows:
+        if row["software"] != release or not row["layers"] or row["task"] != "pretrain" or int(row["fsdp"] or 0):
+            continue
+        preset = row if row["preset"] else presets.get((row["gpu"], row["model"]), row)
+        config = json.loads((data / "model_configs" / f"{BRIDGE_MODELS[row['model']]}.json").read_text())
+        config.pop("quantization_config", None)
+        is_deep = bool(row["experts"] and preset["moe_flex_dispatcher_backend"])
+        flags = flags_of(
+            row,
+            shard="optimizer",
+            dtype=row["precision"].lower(),
+            grad_dtype="bf16",
+            sequence_parallel=True,
+            overlap="all" if preset["moe_a2a_overlap"] == "True" or not row["experts"] else "dp",
+            dispatcher="deepep" if is_deep else "all-to-all",
+            cuda_graphs=preset["cuda_graph_impl"] == "full_iteration",
+        )
+        yield Run(row["model"], config, BRIDGE_CLUSTERS[row["gpu"]], flags, float(row["step_s_derived"]) * 1000)
+
+
+def nanotron_run(row):
+    """The table leaves out of a failed row what the sweep's script sets."""
+    row = row | {"kv_heads": row["kv_heads"] or row["heads"], "tied": row["tied"] or str(int(row["ffn"]) < 10_000)}
+    flags = flags_of(row, trainer="nanotron", shard="optimizer" if row["zero_stage"] == "1" else "none")
+    if row["status"] != "ok":
+        return Run(row["model"], config_of(row), "aws-p5", flags, None)
+    measured = float(row["step_s_derived"]) * 1000, float(row["rank0_reserved_gib"])
+    return Run(row["model"], config_of(row), nanotron_cluster(row), flags, *measured)
+
+
+def nanotron_cluster(row):
+    """aws-p5, with the bandwidth inside a node and the latency between nodes that give the row's two all-gathers.
+
+    Its all-gather over all ranks takes time in proportion to the nodes, so it is latency that the network lacks.
+    """
+    ranks, preset = int(row["gpus"]), load_cluster("aws-p5")
+
+    def excess_s(cluster, count, column):
+        ours = Network(cluster).transfer("all_gather", 2**30, Layout.packed(count, 8)).seconds
+        return 2**30 * (count - 1) / count / (float(row[column]) * 1e9) - ours
+
+    inside = preset.intra_node.bandwidth
+    for _ in range(4):
+        own = preset.with_bandwidth("intra_node", inside)
+        inside *= 1 - excess_s(own, 8, "node_all_gather_GB_s") * float(row["node_all_gather_GB_s"]) * 1e9 / 2**30 * 8 / 7
+    latency = preset.inter_node.latency
+    if ranks > 8:
+        latency = max(latency + excess_s(own, ranks, "all_gather_GB_s") / (ranks // 8), latency)
+    return (
+        f'target = "h100-sxm"\ngpus_per_node = 8\nlibrary = "nccl"\nlaunch = "7 us"\n'
+        f'[intra_node]\nbandwidth = "{inside / 1e9:.1f} GB/s"\nlatency = "0.8 us"\n'
+        f'[inter_node]\nbandwidth = "34.6 GB/s"\nlatency = "{latency * 1e6:.1f} us"\n'
+    )
+
+
+def nanotron_rows(data):
+    return [row for row in training_rows(data, "nanotron_h100") if row["ffn"] and not row["note"]]
+
+
+def nanotron(data, mended=True):
+    """Its pipelines ran several times slower before a fix that the source does not describe."""
+    for row in nanotron_rows(data):
+        if row["status"] == "ok" and mended == (row["pp"] == "1" or row["after_pp_fix"] == "True"):
+            yield nanotron_run(row)
 
 
 SETS = {
@@ -221,7 +283,9 @@ SETS = {
     "multi": lambda data: vtrain(data, "vtrain_multi_node", "a100-800gbit"),
     "korthikanti": korthikanti,
     "llm-foundry": llm_foundry,
-    "torchtitan": torchtitan,
     "simumax": simumax,
+    "dgxc": dgxc,
     "nanotron": nanotron,
+    "bridge": bridge,
+    "bridge-26.06": lambda data: bridge(data, "NeMo 26.06"),
 }

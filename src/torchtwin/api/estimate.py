@@ -9,8 +9,9 @@ from typing import overload
 from msgspec.structs import replace
 
 from torchtwin.api.arguments import at_least, listed
-from torchtwin.api.estimate_cluster import on_cluster
+from torchtwin.api.estimate_cluster import Run, on_cluster
 from torchtwin.api.inputs import protects_inputs
+from torchtwin.api.prices import Prices, prices_of
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import (
     Settings,
@@ -34,7 +35,6 @@ from torchtwin.twin import Twin
 Targets = PathLike | Sequence[PathLike]
 
 _DEFAULT_SLOWDOWN_PERCENT = 5.0
-_HIGHEST_PRICE = 1e15
 
 
 @overload
@@ -47,7 +47,7 @@ def estimate(
     host_us: float | None = ...,
     sweep: bool = ...,
     within: float | None = ...,
-    prices: Mapping[str, float] | None = ...,
+    prices: Prices | None = ...,
     rank: int | None = ...,
     salvage: bool = ...,
 ) -> EstimateResult: ...
@@ -64,6 +64,9 @@ def estimate(
     host_us: float | None = ...,
     stragglers: Mapping[int, float] | None = ...,
     batch: int | None = ...,
+    seq: int | None = ...,
+    tokens: int | None = ...,
+    prices: Prices | None = ...,
     timeline: PathLike | None = ...,
     force: bool = ...,
     salvage: bool = ...,
@@ -81,10 +84,12 @@ def estimate(
     host_us: float | None = None,
     sweep: bool = False,
     within: float | None = None,
-    prices: Mapping[str, float] | None = None,
+    prices: Prices | None = None,
     rank: int | None = None,
     stragglers: Mapping[int, float] | None = None,
     batch: int | None = None,
+    seq: int | None = None,
+    tokens: int | None = None,
     timeline: PathLike | None = None,
     force: bool = False,
     salvage: bool = False,
@@ -96,34 +101,39 @@ def estimate(
     `within` percent. `prices` gives what an hour of each target costs.
 
     `cluster` is a file or the name of a preset, whose GPU `target` replaces. `stragglers` says how many times as
-    long the work of some ranks takes. `batch` is the samples in a step, for the throughput. `timeline` is a
-    Perfetto file to write.
+    long the work of some ranks takes. `batch` is the samples in a step, for the throughput, and `seq` the tokens in
+    each. `tokens` are those of the whole run, for its days, cost and energy. `timeline` is a Perfetto file to write.
     """
     at_least(0, rank=rank)
-    at_least(1, batch=batch)
+    at_least(1, batch=batch, seq=seq, tokens=tokens)
     names = _names(target)
     if cluster is not None:
         unwanted = {
             "sweep": sweep or None,
             "within": within,
-            "price": prices or None,
             "rank": rank,
         }
         _refuse(unwanted, "is for one GPU, so it cannot go with --cluster")
         if len(names) > 1:
             raise TorchtwinError("a cluster has one kind of GPU. Give one --target at most with --cluster.")
         settings, gpu = Settings(clock, power_limit, host_us), names[0] if names else None
-        return on_cluster(inputs, cluster, gpu, settings, stragglers or {}, batch, timeline, force, salvage)
+        run = Run(batch, seq, tokens, prices)
+        return on_cluster(inputs, cluster, gpu, settings, stragglers or {}, run, timeline, force, salvage)
     if not names:
         raise TorchtwinError(
             "give --target NAME for one GPU, or --cluster FILE for all the ranks of a job. "
             "`torchtwin targets` lists the GPUs."
         )
-    _refuse({"straggler": stragglers or None, "batch": batch, "timeline": timeline}, "needs --cluster")
+    _refuse(
+        {"straggler": stragglers or None, "batch": batch, "seq": seq, "tokens": tokens, "timeline": timeline},
+        "needs --cluster",
+    )
     if sweep and within is None:
         within = _DEFAULT_SLOWDOWN_PERCENT
     settings = Settings(clock, power_limit, host_us, within)
-    targets = _priced([load_target(name) for name in names], prices or {})
+    targets = [load_target(name) for name in names]
+    hourly = prices_of([(each.name, each) for each in targets], prices)
+    targets = [replace(each, price_per_hour=price) for each, price in zip(targets, hourly, strict=True)]
     return _on_targets(read_inputs(inputs, salvage=salvage), rank, targets, settings)
 
 
@@ -181,21 +191,6 @@ def _refuse(flags: Mapping[str, object], reason: str) -> None:
     for flag, value in flags.items():
         if value is not None:
             raise TorchtwinError(f"--{flag} {reason}.")
-
-
-def _priced(targets: list[Target], prices: Mapping[str, float]) -> list[Target]:
-    for name, price in prices.items():
-        if not 0 <= price <= _HIGHEST_PRICE:
-            raise TorchtwinError(
-                f"{price:g} cannot be the price of {name}. Give what an hour costs, such as 2.5."
-            )
-    by_name = {name.strip().lower(): price for name, price in prices.items()}
-    if unknown := by_name.keys() - {target.name.lower() for target in targets}:
-        names = ", ".join(target.name for target in targets)
-        raise TorchtwinError(f"there is a price for {min(unknown)}, which is not among the targets: {names}.")
-    return [
-        replace(each, price_per_hour=by_name.get(each.name.lower(), each.price_per_hour)) for each in targets
-    ]
 
 
 def _caveats(twin: Twin, result: EstimateResult, rank: int | None) -> list[Notice]:

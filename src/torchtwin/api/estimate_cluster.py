@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from torchtwin.api.arguments import listed
+from torchtwin.api.prices import Prices, prices_of
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import Job, Machine, Settings, Simulation, gpu_of, summarise
 from torchtwin.estimator.other_paths import other_paths
@@ -12,10 +14,21 @@ from torchtwin.formats.inputs import Inputs, read_inputs
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.hardware.gpus import catalog
 from torchtwin.results import ClusterEstimateResult
+from torchtwin.results.bill import bill_for
 from torchtwin.twin import Twin
+from torchtwin.twin.tokens import tokens_per_step
 
 _MOST_OPS_DRAWN = 400_000
 _MOST_SLOWDOWN = 1000
+
+
+class Run(NamedTuple):
+    """What a user says of the training that a step belongs to."""
+
+    batch: int | None = None
+    seq: int | None = None
+    tokens: int | None = None
+    prices: Prices | None = None
 
 
 def on_cluster(
@@ -24,7 +37,7 @@ def on_cluster(
     target: str | None,
     settings: Settings,
     stragglers: Mapping[int, float],
-    batch: int | None,
+    run: Run,
     timeline: PathLike | None,
     force: bool,
     salvage: bool,
@@ -41,12 +54,32 @@ def on_cluster(
     gpu = gpu_of(described, target or described.target or traced_on)
     machine = Machine(described, gpu, settings, stragglers)
     simulated = Job(twin, machine).simulate()
-    result = summarise(simulated, batch)
+    result = summarise(simulated, run.batch)
+    _add_bill(result, twin, run, prices_of([(os.fspath(cluster), gpu)], run.prices)[0])
     result.warnings += other_paths(twin, [gpu])
     if timeline is not None:
         result.warnings += write_timeline(simulated, timeline, force)
         result.timeline = os.fspath(timeline)
     return result.showing(simulated.view())
+
+
+def _add_bill(result: ClusterEstimateResult, twin: Twin, run: Run, price: float | None) -> None:
+    if run.tokens is None and price is None:
+        return
+    result.tokens, result.tokens_per_step = run.tokens, tokens_per_step(twin, run.batch, run.seq)
+    if run.tokens and not result.tokens_per_step:
+        raise TorchtwinError(
+            "--tokens needs the tokens of one step, and the input does not show them. Give --batch, the samples in a "
+            "step over all ranks, and --seq, the tokens in each."
+        )
+    if price is not None and result.step_ms:
+        result.cost_per_1000_steps = price * result.devices * result.step_ms / 3600
+    if result.step_ms and result.tokens_per_step:
+        bill = bill_for(
+            run.tokens, price, result.devices, result.tokens_per_step, result.step_ms, result.energy_j
+        )
+        for name, value in bill._asdict().items():
+            setattr(result, name, value)
 
 
 def write_timeline(simulated: Simulation, path: PathLike, force: bool) -> list[Notice]:

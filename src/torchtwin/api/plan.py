@@ -1,69 +1,75 @@
-"""Finding how to split a model's training over a cluster that is not here."""
+"""Finding how to split a model's training over clusters that are not here, and what it costs."""
 
-import math
 import os
-import shlex
-from typing import Any
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
-from torchtwin.api.arguments import at_least, listed
-from torchtwin.api.estimate_cluster import write_timeline
+from torchtwin.api.arguments import listed
 from torchtwin.api.inputs import protects_inputs
+from torchtwin.api.prices import Prices, prices_of
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import Machine, Settings, check_settings, gpu_of
-from torchtwin.estimator.bands import PLANNED_MEMORY, bands_of
 from torchtwin.files import PathLike, check_output
-from torchtwin.files.units import MOST_RANKS
-from torchtwin.hardware.arithmetic import rated_flops
+from torchtwin.files.text import suggestion
+from torchtwin.files.units import MOST_RANKS, MOST_TOKENS
 from torchtwin.hardware.cluster_files import load_cluster
-from torchtwin.ops.kernels import MissingPrecisionError
-from torchtwin.planning.pricing import HOST_FACTOR, Pricer, beyond_limits, model_flops, shortened
-from torchtwin.planning.search import (
-    SHARDS,
-    Findings,
-    Objective,
-    PlannedShard,
-    Priced,
-    candidates,
-    divisors,
-    price,
-    search,
-)
+from torchtwin.models import config_path, read_model
+from torchtwin.planning import layout as choose
+from torchtwin.planning.planner import CannotPlanError, Planner, Request
+from torchtwin.planning.search import Findings, Objective
+from torchtwin.planning.timing import simulated_counts
+from torchtwin.planning.trainers import TRAINERS
 from torchtwin.results import PlanResult
-from torchtwin.results.plan import PlannedLayout
-from torchtwin.strategies.config import ModelConfig, read_config
-from torchtwin.strategies.layout import (
-    Attention,
-    Layout,
-    Recompute,
-    Schedule,
-    check_layout,
-    clashes,
-    dtype_name,
-)
+from torchtwin.results.plan import Option, PlannedLayout
+from torchtwin.strategies.layout import dtype_name
 
-_DEGREES = ("tp", "pp", "dp", "micro_batch")
-_MOST = {"--gpus": MOST_RANKS, "--batch": 1 << 30, "--seq": 1 << 30, "--top": 1 << 20}
+_MOST = {
+    "--gpus": MOST_RANKS,
+    "--batch": 1 << 30,
+    "--seq": 1 << 30,
+    "--top": 1 << 20,
+    "--tokens": MOST_TOKENS,
+}
+_NARROW_SPELLINGS = {"float8": "fp8", "fp4": "nvfp4"}
 
 
 @protects_inputs
 def plan(
     config: PathLike,
-    cluster: PathLike,
+    cluster: PathLike | Sequence[PathLike],
     *,
-    gpus: int,
+    gpus: int | Sequence[int],
     batch: int,
     seq: int,
     tp: int | None = None,
     pp: int | None = None,
     dp: int | None = None,
+    cp: int | None = None,
+    ep: int | None = None,
+    expert_tp: int | None = None,
     micro_batch: int | None = None,
-    shard: PlannedShard | None = None,
-    schedule: Schedule | None = None,
+    shard: choose.Shard | None = None,
+    shard_size: int | None = None,
+    schedule: choose.Schedule | None = None,
     interleave: int | None = None,
+    stage_layers: Sequence[int] | None = None,
     sequence_parallel: bool | None = None,
-    recompute: Recompute | None = None,
+    cp_mode: choose.CpMode | None = None,
+    dispatcher: choose.Dispatcher | None = None,
+    overlap: choose.Overlap | None = None,
+    recompute: choose.Recompute | None = None,
+    offload: choose.Offload | None = None,
     dtype: str = "bfloat16",
-    attention: Attention = "flash",
+    grad_dtype: str | None = None,
+    attention: choose.AttentionKernel = "flash",
+    lora: int | None = None,
+    quantize: choose.Quantize | None = None,
+    mtp: int | None = None,
+    cuda_graphs: bool | None = None,
+    trainer: str | None = None,
+    tokens: int | None = None,
+    price: Prices | None = None,
     objective: Objective = "time",
     top: int = 10,
     target: PathLike | None = None,
@@ -72,170 +78,154 @@ def plan(
     timeline: PathLike | None = None,
     force: bool = False,
 ) -> PlanResult:
-    """Search the layouts of a model, given by its Hugging Face config, on a cluster file or preset.
+    """Search the layouts of a model on a cluster file or preset. `config` is its Hugging Face config, a folder with
+    that, or its name on the hub.
 
-    `batch` is the global batch. Every choice that is None is searched, and the best `top` layouts are exact.
-    With `tp`, `pp`, `dp` and `micro_batch` all given, that one layout is priced even if it does not fit, and
-    the other choices default to unsharded 1F1B with no recomputation.
-    `timeline` is a Perfetto file to write for the best layout.
+    `batch` is the global batch. Splits, sharding and recomputation that are None are searched, and the best `top`
+    layouts are exact. With `tp`, `pp`, `dp` and `micro_batch` all given, that one layout is priced even if it does not
+    fit: unsharded 1F1B with no recomputation, unless told otherwise.
+
+    `tokens` are those of the whole run, and `price` is for an hour of one GPU. With several clusters or numbers of
+    GPUs, the result is that of the cheapest, with all of them in `options`. `timeline` is a Perfetto file to write for
+    the best layout.
     """
+    arguments, counts, clusters = dict(locals()), listed(gpus), list(map(os.fspath, listed(cluster)))
     if objective not in ("time", "energy"):
         raise TorchtwinError(f"there is no objective {objective!r}. Choose time or energy.")
-    if shard not in (None, *SHARDS):
-        raise TorchtwinError(f"--shard is {shard!r}. Choose from {', '.join(SHARDS)}.")
-    at_least(1, tp=tp, pp=pp, dp=dp, micro_batch=micro_batch, interleave=interleave)
-    for flag, count in {"--gpus": gpus, "--batch": batch, "--seq": seq, "--top": top}.items():
-        if not isinstance(count, int) or not 1 <= count <= _MOST[flag]:
+    if not counts or not clusters:
+        raise TorchtwinError("give at least one --cluster, and one number of --gpus.")
+    numbers = [*(("--gpus", count) for count in counts), ("--batch", batch), ("--seq", seq), ("--top", top)]
+    for flag, count in numbers + [("--tokens", tokens)] * (tokens is not None):
+        if (
+            not (isinstance(count, int) or (flag == "--tokens" and isinstance(count, float)))
+            or not 1 <= count <= _MOST[flag]
+        ):
             raise TorchtwinError(f"{flag} cannot be {count}. Give a whole number from 1 to {_MOST[flag]:,}.")
     if timeline is not None:
-        check_output(timeline, force=force, keep=[config, cluster, *listed(target)])
-    choices: dict[str, Any] = {
-        **{"batch": batch, "seq": seq, "tp": tp, "pp": pp, "dp": dp, "micro_batch": micro_batch},
-        **{"shard": shard, "schedule": schedule, "interleave": interleave, "recompute": recompute},
-        **{"sequence_parallel": sequence_parallel, "dtype": dtype_name(dtype), "attention": attention},
-    }
-    given = {name: value for name, value in choices.items() if value is not None}
-    default_layout = Layout(**{"micro_batch": 1, **given})
-    model, described = read_config(config), load_cluster(cluster)
-    gpu = gpu_of(described, os.fspath(target) if target else None)
-    host_us = gpu.tuning.host_us * HOST_FACTOR if host_us is None else host_us
-    machine = Machine(described, gpu, Settings(power_limit_w=power_limit, host_us=host_us))
-    check_settings(gpu, machine.settings)
-    try:
-        peak = rated_flops(default_layout.dtype, gpu.spec) * gpus
-    except MissingPrecisionError:
-        raise TorchtwinError(
-            f"{gpu.name} has no {default_layout.dtype} arithmetic. Give --dtype float16."
-        ) from None
+        check_output(timeline, force=force, keep=[config, *clusters, *listed(target)])
+    given, path = _given(arguments), config_path(config)
+    model = read_model(path, os.fspath(config))
+    request = Request(
+        model, os.fspath(config), str(path), given, bool(trainer), objective, top, tokens and int(tokens)
+    )
+    settings, machines = Settings(power_limit_w=power_limit, host_us=host_us), {}
+    for name in clusters:
+        described = load_cluster(name)
+        machines[name] = Machine(
+            described, gpu_of(described, os.fspath(target) if target else None), settings
+        )
+        check_settings(machines[name].gpu, settings)
+    hourly = prices_of([(name, machine.gpu) for name, machine in machines.items()], price)
+    places = list(product(zip(machines.values(), hourly, strict=True), dict.fromkeys(counts)))
+    outcomes = [
+        _outcome(Planner(request, machine, count, own), len(places) == 1) for (machine, own), count in places
+    ]
+    return _result(outcomes, timeline, force)
 
-    pricer = Pricer(model, machine)
-    if all(name in given for name in _DEGREES):
-        check_layout(model, default_layout, gpus)
-        found = Findings([price(pricer, _within_limits(model, [default_layout])[0])], considered=1)
-    elif layouts := list(candidates(model, gpus, described.gpus_per_node, given)):
-        found = search(pricer, _within_limits(model, layouts), objective, top, recomputes=recompute is None)
-    else:
-        raise _nothing_divides(model, gpus, described.gpus_per_node, given)
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a layout that the user set."""
+    given = {name: arguments[name] for name in choose.Layout.__annotations__ if arguments[name] is not None}
+    for name in {"dtype", "grad_dtype"} & given.keys():
+        given[name] = _NARROW_SPELLINGS.get(word := dtype_name(given[name]), word)
+    choose.check_values(given)
+    if "shard_size" in given and given.setdefault("shard", "hybrid") != "hybrid":
+        raise TorchtwinError("--shard-size is for --shard hybrid.")
+    if "stage_layers" in given:
+        given["stage_layers"] = counts = tuple(given["stage_layers"])
+        if min(counts, default=-1) < 0:
+            raise TorchtwinError("--stage-layers takes a count of 0 or more for each stage, such as 7,9,9,7.")
+    if (
+        name := given.get(
+            "trainer",
+            "transformers"
+            if given.get("lora")
+            and not {"tp", "pp", "cp", "ep"} & {name for name in given if given[name] != 1}
+            else "megatron",
+        ).lower()
+    ) not in TRAINERS:
+        raise TorchtwinError(f"there is no trainer {name}. {suggestion(name, TRAINERS)}")
+    return given | {"trainer": TRAINERS[name]}
+
+
+class _Outcome(NamedTuple):
+    planner: Planner
+    found: Findings
+    rows: list[PlannedLayout]
+    option: Option
+
+
+def _outcome(planner: Planner, is_only: bool) -> _Outcome:
+    try:
+        found, why_not = planner.find(), None
+    except CannotPlanError as error:
+        if is_only:
+            raise
+        found, why_not = Findings(), f"{str(error)[0].upper()}{str(error)[1:]}"
+    rows, machine = planner.rows(found), planner.pricer.machine
+    best = rows[0] if rows and rows[0].fits else None
+    option = Option(
+        cluster=machine.cluster.source,
+        target=machine.gpu.name,
+        devices=planner.gpus,
+        price_per_hour=planner.price_per_hour,
+        best=best,
+        why_not=None if best else why_not or f"Nothing fits. {planner.shortfall(found)}",
+    )
+    return _Outcome(planner, found, rows, option)
+
+
+def _result(outcomes: list[_Outcome], timeline: PathLike | None, force: bool) -> PlanResult:
+    is_priced = all(each.option.price_per_hour is not None for each in outcomes)
+
+    def expense(outcome: _Outcome) -> tuple[bool, float]:
+        option = outcome.option
+        hourly = option.price_per_hour or 0 if is_priced else 1
+        return (
+            (False, option.best.step_ms * option.devices * hourly) if option.best else (True, -option.devices)
+        )
+
+    outcomes = sorted(outcomes, key=expense)
+    planner, found, rows, option = outcomes[0]
+    request, size = planner.request, planner.size
     result = PlanResult(
-        cluster=described.source,
-        target=gpu.name,
-        devices=gpus,
-        parameters=model.parameters,
-        objective=objective,
-        layouts=[
-            _row(model, each, peak, _command(config, each.layout, described.gpus_per_node))
-            for each in found.priced
-        ],
+        cluster=option.cluster,
+        target=option.target,
+        devices=option.devices,
+        trainer=planner.usual.trainer.name,
+        dtype=planner.usual.dtype,
+        parameters=size.parameters,
+        active_parameters=size.active_parameters,
+        trained_parameters=size.trained_parameters,
+        model_flops=size.flops_per_sequence * planner.usual.batch,
+        tokens=request.tokens,
+        objective=request.objective,
+        layouts=rows,
         considered=found.considered,
         too_large=found.too_large,
-        warnings=_warnings(found, machine),
+        warnings=planner.warnings(found),
     )
+    if outcomes[1:]:
+        fitting = [each.option for each in outcomes if each.option.best]
+        result.options, result.cheapest_by = (
+            [each.option for each in outcomes],
+            "cost" if is_priced else "gpu_hours",
+        )
+        result.cheapest = next(iter(fitting), None)
+        result.fewest_gpus = min(fitting, key=lambda each: each.devices, default=None)
+        if not is_priced and len({each.target for each in result.options}) > 1:
+            text = "Not every GPU has a price, so the options are ranked by GPU-hours. Give --price NAME=COST for each."
+            result.warnings.append(Notice("unpriced", text))
     if not found.priced:
         return result
-    drawn = shortened(first := found.priced[0].layout)[-1]
-    best = pricer.simulate(drawn)
+    first = found.priced[0].layout
+    count = simulated_counts(first)[-1]
     if timeline is not None:
-        if drawn != first:
-            result.warnings.append(
-                Notice(
-                    "timeline-shortened",
-                    f"The timeline shows a step of {drawn.micro_batches} micro-batches, not all.",
-                )
-            )
-        result.warnings += write_timeline(best, timeline, force)
+        from torchtwin.api.estimate_cluster import write_timeline
+
+        if count < first.micro_batches:
+            text = f"The timeline shows a step of {count} micro-batches, not all {first.micro_batches:,}."
+            result.warnings.append(Notice("timeline-shortened", text))
+        result.warnings += write_timeline(planner.pricer.simulate(first, count), timeline, force)
         result.timeline = os.fspath(timeline)
-    return result.showing(best.view())
-
-
-def _within_limits(model: ModelConfig, layouts: list[Layout]) -> list[Layout]:
-    if kept := [layout for layout in layouts if not beyond_limits(model, layout)]:
-        return kept
-    raise TorchtwinError(
-        f"the job is too large to plan: {beyond_limits(model, layouts[0])}. Check the numbers."
-    )
-
-
-def _row(model: ModelConfig, priced: Priced, peak: float, command: str) -> PlannedLayout:
-    layout, step_s = priced.layout, priced.step_us * 1e-6
-    chosen = (*_DEGREES, "shard", "schedule", "interleave", "sequence_parallel", "recompute")
-    return PlannedLayout(
-        **{name: getattr(layout, name) for name in chosen},
-        step_ms=step_s * 1000,
-        tokens_per_s=layout.batch * layout.seq / step_s,
-        model_flop_utilization=model_flops(model, layout) / step_s / peak,
-        energy_j=priced.energy_j,
-        peak_memory_bytes=priced.peak_bytes,
-        reserved_memory_bytes=priced.peak_bytes + priced.memory.allocator_slack_bytes,
-        memory=priced.memory,
-        headroom_bytes=priced.memory.headroom_bytes,
-        fits=priced.memory.headroom_bytes >= 0,
-        bands=bands_of(
-            priced.likeness,
-            step_s * 1000,
-            priced.energy_j / step_s / layout.world_size,
-            priced.memory,
-            PLANNED_MEMORY,
-        ),
-        command=command,
-    )
-
-
-def _command(config: PathLike, layout: Layout, gpus_per_node: int) -> str:
-    per_node = (
-        math.gcd(layout.world_size, gpus_per_node) if layout.world_size > gpus_per_node else layout.world_size
-    )
-    nodes = layout.world_size // per_node
-    where = (
-        "--standalone"
-        if nodes == 1
-        else f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR:29500"
-    )
-    program = shlex.join(["-m", "torchtwin.strategies", os.fspath(config), *layout.flags()])
-    return f"torchrun {where} --nproc-per-node {per_node} {program}"
-
-
-def _warnings(found: Findings, machine: Machine) -> list[Notice]:
-    warnings = []
-    if not found.priced and found.nearest_miss:
-        over, layout = found.nearest_miss
-        warnings.append(
-            Notice(
-                "nothing-fits",
-                f"No layout fits on {machine.gpu.name}. The nearest is {over / 2**30:,.1f} GiB over: "
-                f"{' '.join(layout.flags())}. Use more GPUs, or leave more choices to the search.",
-            )
-        )
-    if machine.gpu.time.basis == "spec sheet":
-        warnings.append(
-            Notice(
-                "spec-sheet",
-                f"No measurement of {machine.gpu.name} is at hand: its times come from its spec sheet.",
-            )
-        )
-    return warnings
-
-
-def _nothing_divides(
-    model: ModelConfig, gpus: int, gpus_per_node: int, given: dict[str, Any]
-) -> TorchtwinError:
-    """Says what clashes in the layout that comes nearest."""
-    splits = [
-        {"tp": tp, "pp": pp, "dp": gpus // (tp * pp)}
-        for tp in ([given["tp"]] if "tp" in given else divisors(gpus))
-        for pp in ([given["pp"]] if "pp" in given else divisors(gpus))
-        if (tp <= gpus_per_node or "tp" in given)
-        and gpus % (tp * pp) == 0
-        and given.get("dp") in (None, gpus // (tp * pp))
-    ]
-    if not splits:
-        fixed = " × ".join(f"--{name} {given[name]}" for name in _DEGREES[:3] if name in given)
-        verb = "make" if all(name in given for name in _DEGREES[:3]) else "divide"
-        return TorchtwinError(f"the layout does not divide: {fixed} does not {verb} --gpus {gpus}.")
-    nearest = min(
-        (Layout(**{"micro_batch": 1, **given, **split}) for split in splits),
-        key=lambda each: len(clashes(model, each)),
-    )
-    return TorchtwinError(
-        f"no layout of {gpus} GPUs divides. With --tp {nearest.tp} --pp {nearest.pp} --dp {nearest.dp}, which "
-        f"comes nearest, {'; '.join(clashes(model, nearest))}."
-    )
+    return result.showing(lambda: planner.pricer.simulate(first, count).view())

@@ -59,12 +59,13 @@ def pairs(
     help: str,
     key: Callable[[str], object] = str,
     value: Callable[[str], object] = str,
+    bare: bool = False,
 ) -> click.Option:
-    """A repeated KEY=VALUE, which arrives as a mapping."""
+    """A repeated KEY=VALUE, which arrives as a mapping. A `bare` value has the key ""."""
 
     def pair(text: str) -> tuple[object, object]:
         before, _, after = text.rpartition("=")
-        if not before:
+        if not before and not bare:
             raise TorchtwinError(f"{text!r} is not of the form {metavar}.")
         return key(before), value(after)
 

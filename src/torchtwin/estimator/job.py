@@ -16,7 +16,7 @@ from torchtwin.estimator.channels import Member, Topology, topology
 from torchtwin.estimator.fabric import Fabric, Traffic
 from torchtwin.estimator.priced_step import PricedStep
 from torchtwin.estimator.pricing import for_cuda, price, self_check
-from torchtwin.estimator.ranks import ScheduledRank, Use, schedule_rank
+from torchtwin.estimator.ranks import ScheduledRank, schedule_rank, uses_of
 from torchtwin.estimator.recreation import SelfCheck
 from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.settings import Settings, check_settings
@@ -187,10 +187,7 @@ class Job:
         traffic = [
             traffic_on(channel, self._messages, self.ranks, network) for channel in self.topology.channels
         ]
-        uses: list[list[Use]] = [[] for _ in self.steps]
-        for number, each in enumerate(traffic):
-            for end, ops in zip(each.channel.ends, each.ops, strict=True):
-                uses[end.cohort].append(Use(number, each, ops))
+        uses = uses_of(traffic, len(self.steps))
         scheduled = [
             schedule_rank(
                 step, own, machine.settings, machine.stragglers.get(rank, 1.0), self.twin.world_size

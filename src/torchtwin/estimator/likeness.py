@@ -1,11 +1,12 @@
 """Which held-out cases a job is like."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from torchtwin.estimator.bands import OWN_GPU, Factors, Likeness
-from torchtwin.estimator.fabric import KINDS
+from torchtwin.estimator.fabric import KINDS, Traffic
 from torchtwin.estimator.job import Simulation
 from torchtwin.estimator.power import OperatingPoint
 from torchtwin.estimator.priced_step import PricedStep
@@ -71,25 +72,35 @@ def likeness_together(simulation: Simulation) -> Likeness:
     if not len(busiest.priced.transfers) or simulation.job.twin.world_size == 1:
         return alone
     if not busiest.priced.scaled_from:
-        others = (kind for kind in alone.device_kinds if kind != f"dense, {_generation(machine.gpu)}")
-        kinds = (*others, f"a cluster, {_generation(machine.gpu)}")
-        # Frameworks for clusters differ so much in their Python that one figure for an operator says little.
-        host_kind = alone.host_kind if _host_was_timed(busiest.priced) else "bound by an unknown host"
-        alone = replace(alone, device_kinds=kinds, host_kind=host_kind)
-    network, totals_us = Network(machine.cluster), np.zeros(3)
-    for number in np.unique(busiest.transfers.channel).tolist():
-        traffic = simulation.traffic[number]
-        times_us = traffic.times_us()
-        costliest = int(np.bincount(traffic.cost, times_us)[traffic.cost].argmax())
-        message = KINDS[traffic.kind[costliest]], int(traffic.nbytes[costliest]), traffic.channel.layout
+        alone = as_in_a_cluster(alone, machine.gpu, _host_was_timed(busiest.priced))
+    own = [simulation.traffic[number] for number in np.unique(busiest.transfers.channel).tolist()]
+    exposed_us = max(step_us - float(busiest.kernel_us.sum()), 0)
+    return replace(alone, network=network_factors(Network(machine.cluster), own, exposed_us, step_us))
+
+
+def as_in_a_cluster(alone: Likeness, gpu: Gpu, host_was_timed: bool) -> Likeness:
+    own = f"a cluster, {_generation(gpu)}"
+    others = (kind for kind in alone.device_kinds if kind not in (own, f"dense, {_generation(gpu)}"))
+    # Frameworks for clusters differ so much in their Python that one figure for an operator says little.
+    host_kind = alone.host_kind if host_was_timed else "bound by an unknown host"
+    return replace(alone, device_kinds=(*others, own), host_kind=host_kind)
+
+
+def network_factors(
+    network: Network, traffic: Iterable[Traffic], exposed_us: float, step_us: float
+) -> Factors:
+    """What the error of one rank's collectives would do to its step."""
+    totals_us = np.zeros(3)
+    for each in traffic:
+        times_us = each.times_us()
+        costliest = int(np.bincount(each.cost, times_us)[each.cost].argmax())
+        message = KINDS[each.kind[costliest]], int(each.nbytes[costliest]), each.channel.layout
         totals_us += times_us.sum() * np.array([1, *time_band(network, *message)])
     if not totals_us[0]:
-        return alone
-    exposed = min(max(step_us - busiest.kernel_us.sum(), 0), totals_us[0]) / step_us
-    low, high = (1 + exposed * (totals_us[1:] / totals_us[0] - 1)).tolist()
+        return Factors()
+    low, high = (1 + min(exposed_us, totals_us[0]) / step_us * (totals_us[1:] / totals_us[0] - 1)).tolist()
     # Transfers that compute hides come into view once they outlast the step.
-    outgrown = float(totals_us[2] / max(totals_us[0], step_us))
-    return replace(alone, network=Factors(low, max(high, outgrown)))
+    return Factors(low, max(high, float(totals_us[2] / max(totals_us[0], step_us))))
 
 
 def with_doubt(likeness: Likeness, step_ms: Bounded, self_check_percent: float | None) -> Likeness:

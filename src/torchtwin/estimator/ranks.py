@@ -67,10 +67,18 @@ class ScheduledRank:
         return replace(self, schedule=replace(self.schedule, action=action))
 
 
+def uses_of(traffic: Sequence[Traffic], cohorts: int) -> list[list[Use]]:
+    uses: list[list[Use]] = [[] for _ in range(cohorts)]
+    for number, each in enumerate(traffic):
+        for end, ops in zip(each.channel.ends, each.ops, strict=True):
+            uses[end.cohort].append(Use(number, each, ops))
+    return uses
+
+
 def schedule_rank(
     priced: PricedStep, uses: Sequence[Use], settings: Settings, slowdown: float, devices: int
 ) -> ScheduledRank:
-    transfers, old = _transfers(priced, uses), priced.schedule
+    transfers, old = transfers_of(priced, uses), priced.schedule
     serial, times = (
         _launches_between(priced, transfers.closed_by) == 0,
         transfers.alone_us * ~transfers.paired,
@@ -110,7 +118,7 @@ def _least_times(priced: PricedStep, transfers: Transfers, times_us: Floats, ser
     return TransferTimes(serial_us, float(np.bincount(transfers.channel, times_us).max(initial=0)))
 
 
-def _transfers(priced: PricedStep, uses: Sequence[Use]) -> Transfers:
+def transfers_of(priced: PricedStep, uses: Sequence[Use]) -> Transfers:
     ops = priced.transfers
     channel, turn = np.zeros((2, len(ops)), np.int64)
     times, (lone, paired) = np.zeros((3, len(ops))), np.zeros((2, len(ops)), bool)

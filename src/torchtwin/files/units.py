@@ -13,6 +13,7 @@ class UnitError(TorchtwinError):
     """The message starts with the value, so that a caller can put its file and key in front."""
 
 
+MOST_TOKENS = 10**18
 MOST_RANKS = 2**20
 
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d,_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(.*)", re.IGNORECASE | re.DOTALL)
@@ -71,6 +72,20 @@ def parse_count(value: object, least: int = 1, most: int = 2**40) -> int:
     if amount < least or not amount.is_integer():
         raise UnitError(f"{shown(value)} is not a whole number of {least} or more.")
     return int(amount)
+
+
+def parse_tokens(value: object) -> int:
+    """A count that may end in K, M, B or T, such as "15T"."""
+    found = (
+        re.fullmatch(r"(.*[\d\s])([kmbt])(\s*tokens)?", value.strip().lower())
+        if isinstance(value, str)
+        else None
+    )
+    if not found:
+        return parse_count(value, most=MOST_TOKENS)
+    return parse_count(
+        round(parse_number(found[1].strip()) * 1000 ** ("kmbt".index(found[2]) + 1)), most=MOST_TOKENS
+    )
 
 
 def parse_ranks(value: object) -> int:

@@ -1,7 +1,7 @@
-"""Stretches of ops that can be placed at any depth of the model, for any micro-batch, and repeated."""
+"""Stretches of ops that can be placed at any depth of the model, and for any micro-batch."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +18,6 @@ from torchtwin.twin import (
     OpTable,
     Phase,
     Program,
-    Repeat,
     Role,
     Scope,
     bounds_of,
@@ -37,7 +36,6 @@ class Buffer(NamedTuple):
     depth: int | None = 0
     """That of the piece that it belongs to, from the block's own. None if the whole stage has only one."""
     per_micro_batch: bool = True
-    held: int = 0
     role: Role | None = None
 
 
@@ -47,88 +45,97 @@ class Line(NamedTuple):
     call: Call
     buffers: tuple[Buffer, ...] = ()
     phase: Phase = Phase.FORWARD
+    module: str = ""
+    stream: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    ops: Ints
-    operands: Ints
-    widths: Ints
+    table: OpTable
     moves: Ints
-    """For each operand, how its row changes with the depth and with the micro-batch."""
-    repeats: tuple[Repeat, ...] = ()
-
-    def at(self, depth: int = 0, micro_batch: int = 0) -> "Block":
-        return replace(self, operands=self.operands + self._steps(depth, micro_batch))
-
-    def repeated(self, count: int, depth: int = 0, micro_batch: int = 0) -> "Block":
-        """Each pass lies that much further on than the one before."""
-        if count <= 1 or not len(self.ops):
-            return self if count > 0 else join([])
-        whole = Repeat(0, len(self.ops), count, np.zeros_like(self.ops), self._steps(depth, micro_batch))
-        return replace(self, repeats=(whole, *self.repeats))
-
-    def _steps(self, depth: int, micro_batch: int) -> Ints:
-        return np.asarray(self.moves[:, 0] * depth + self.moves[:, 1] * micro_batch)
+    """For each operand, how its number changes with the depth and with the micro-batch."""
 
 
-def join(blocks: Sequence[Block]) -> Block:
-    starts = bounds_of(np.array([len(block.ops) for block in blocks], np.int64)).tolist()
+Placed = tuple[Block, int, int]
+"""With a depth and a micro-batch."""
 
-    def joined(name: str, *shape: int) -> Ints:
-        return np.concatenate([np.zeros((0, *shape), np.int64), *(getattr(block, name) for block in blocks)])
 
-    return Block(
-        joined("ops", len(OP_COLUMNS)),
-        joined("operands", len(OPERAND_COLUMNS)),
-        joined("widths"),
-        joined("moves", 2, len(OPERAND_COLUMNS)),
-        tuple(
-            replace(repeat, start=repeat.start + start, stop=repeat.stop + start)
-            for block, start in zip(blocks, starts, strict=False)
-            for repeat in block.repeats
-        ),
+def join(placed: Sequence[Placed]) -> Block:
+    distinct = Interned[Block]([_EMPTY])
+    rows = np.array([(distinct.number(block), depth, number) for block, depth, number in placed], np.int64)
+    which, depths, numbers = rows.reshape(-1, 3).T
+    tables = [block.table for block in distinct.values]
+    pool = OpTable(
+        np.concatenate([table.ops for table in tables]),
+        np.concatenate([table.operands for table in tables]),
+        bounds_of(np.concatenate([np.diff(table.bounds) for table in tables])),
     )
+    starts = bounds_of(np.array(list(map(len, tables))))
+    lengths = np.diff(starts)[which]
+    ops = np.repeat(starts[which] - bounds_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
+    widths, operands = np.diff(pool.bounds)[ops], pool.operand_rows(ops)
+    owner = np.repeat(np.repeat(np.arange(len(which)), lengths), widths)
+    moves, moved = (
+        np.concatenate([block.moves for block in distinct.values])[operands],
+        pool.operands[operands],
+    )
+    shift = moves[:, 0] * depths[owner] + moves[:, 1] * numbers[owner]
+    moved[:, 1] += shift * (moved[:, 1] != NONE)
+    moved[:, 0] += shift
+    return Block(OpTable(pool.ops[ops], moved, bounds_of(widths)), moves)
+
+
+def _block(
+    ops: Sequence[object], operands: Sequence[object], widths: Sequence[int], moves: Sequence[object]
+) -> Block:
+    table = OpTable(
+        np.array(ops, np.int64).reshape(-1, len(OP_COLUMNS)),
+        np.array(operands, np.int64).reshape(-1, len(OPERAND_COLUMNS)),
+        bounds_of(np.array(widths, np.int64)),
+    )
+    return Block(table, np.array(moves, np.int64).reshape(-1, 2))
+
+
+_EMPTY = _block([], [], [], [])
 
 
 class Library:
-    """The calls, names and labels that its blocks refer to by number."""
+    """The calls, names and scopes that its blocks refer to by number."""
 
     def __init__(self) -> None:
-        self._calls: list[Call] = []
+        self.lines: list[Line] = []
+        """The first with each call."""
         self._call_numbers = Interned[bytes]()
-        self._names, self._contents, self._labels = Interned[Hashable](), Interned[Content](), Interned[str]()
+        self._names, self._contents = Interned[Hashable](), Interned[tuple[int, Role | None]]()
+        self._scopes = Interned[tuple[str, int]]()
 
     def block(self, label: str, lines: Iterable[Line]) -> Block:
         ops, operands, widths, moves = [], [], [], []
-        for call, buffers, phase in lines:
-            if (number := self._call_numbers.number(msgspec.msgpack.encode(call))) == len(self._calls):
-                self._calls.append(call)
-            ops.append((number, self._labels.number(label), NONE, 0, 0, phase))
-            widths.append(len(buffers))
-            for name, nbytes, depth, per_micro_batch, held, role in buffers:
-                own, stored = self._names.number(name) + (depth or 0) * _DEPTH, nbytes is not None
+        outer = self._scopes.number((label, NONE))
+        for line in lines:
+            if (number := self._call_numbers.number(msgspec.msgpack.encode(line.call))) == len(self.lines):
+                self.lines.append(line)
+            scope = self._scopes.number((line.module, outer)) if line.module else outer
+            ops.append((number, scope, NONE, 0, line.stream, line.phase))
+            widths.append(len(line.buffers))
+            for name, nbytes, depth, per_micro_batch, role in line.buffers:
+                own = self._names.number(name) + (depth or 0) * _DEPTH
                 operands.append(
-                    (own, own if stored else NONE, 0, self._contents.number(Content(nbytes or 0, role)), held)
+                    (own, NONE if nbytes is None else own, 0, self._contents.number((nbytes or 0, role)), 0)
                 )
-                steps = _DEPTH * (depth is not None), _MICRO_BATCH * per_micro_batch
-                moves.append([(step, step * stored, 0, 0, 0) for step in steps])
-        return Block(
-            np.array(ops, np.int64).reshape(-1, len(OP_COLUMNS)),
-            np.array(operands, np.int64).reshape(-1, len(OPERAND_COLUMNS)),
-            np.array(widths, np.int64),
-            np.array(moves, np.int64).reshape(-1, 2, len(OPERAND_COLUMNS)),
-        )
+                moves.append((_DEPTH * (depth is not None), _MICRO_BATCH * per_micro_batch))
+        return _block(ops, operands, widths, moves) if ops else _EMPTY
 
     def program(self, block: Block) -> Program:
-        ops, operands, content = block.ops.copy(), block.operands.copy(), OPERAND_COLUMNS.index("content")
+        ops = block.table.ops.copy()
         calls, ops[:, 0] = np.unique(ops[:, 0], return_inverse=True)
-        sizes, operands[:, content] = np.unique(operands[:, content], return_inverse=True)
         return Program(
-            calls=tuple(self._calls[number] for number in calls.tolist()),
-            scopes=tuple(Scope("label", label) for label in self._labels.values),
+            calls=tuple(self.lines[number].call for number in calls.tolist()),
+            scopes=tuple(
+                Scope("label" if parent == NONE else "module", name, parent)
+                for name, parent in self._scopes.values
+            ),
             sources=(),
-            contents=tuple(self._contents.values[number] for number in sizes.tolist()),
-            stored=OpTable(ops, operands, bounds_of(block.widths)),
-            repeats=block.repeats,
+            contents=tuple(Content(*each) for each in self._contents.values),
+            stored=OpTable(ops, block.table.operands, block.table.bounds),
         )

@@ -1,190 +1,237 @@
-"""What data parallelism and the optimizer add around a unit of weights.
+"""What data parallelism and the optimizer add around a unit of weights."""
 
-It follows `strategies/weights.py` and `strategies/optimizer.py`, and a test compares it with their recording.
-"""
-
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
-
-from torchtwin.ops import WAIT, Call, Collective, CollectiveKind, TensorSpec, collective_call, tensor_spec
+from torchtwin.ops import RECORD_EVENT, STREAM_WAIT_EVENT, CollectiveKind
 from torchtwin.planning.blocks import Buffer, Line
-from torchtwin.planning.template import Unit
-from torchtwin.strategies.layout import Layout
-from torchtwin.twin import Phase, Role
+from torchtwin.planning.groups import On
+from torchtwin.planning.passes.tape import Tensor, hold, op, transfer, wait
+from torchtwin.planning.state import UnitState
+from torchtwin.twin import Phase
 
-DATA_GROUP, WORLD_GROUP, TIED_GROUP, FIRST_LANE = 1, 2, 3, 4
-
-
-class Flat(NamedTuple):
-    """A one-dimensional tensor, and the buffer that it lies in."""
-
-    spec: TensorSpec
-    buffer: Buffer
+_COPY_STREAM = 1
 
 
-def flat(
-    name: Hashable, dtype: str, length: int, depth: int | None = 0, per_micro_batch: bool = True
-) -> Flat:
-    spec = tensor_spec(dtype, (length,), device="cuda")
-    return Flat(spec, Buffer(name, spec.nbytes, depth, per_micro_batch))
+def _made(tensor: Tensor, name: str = "empty", *sources: Tensor) -> Line:
+    return op(name, sources, [tensor])
 
 
-def operation(name: str, inputs: Sequence[Flat], outputs: Sequence[Flat] = ()) -> Line:
-    listed = name.startswith(("_foreach", "_fused"))
-    args = tuple((each.spec,) if listed else each.spec for each in inputs)
-    call = Call(f"aten::{name}", None, args, tuple(each.spec for each in outputs))
-    return Line(call, tuple(each.buffer for each in (*inputs, *outputs)))
-
-
-def transfer(
-    kind: CollectiveKind,
-    group: int,
-    sent: Flat | None,
-    received: Flat | None,
-    handle: Buffer | None = None,
-    peer: int | None = None,
-) -> Line:
-    """With no handle to wait for, it blocks."""
-    sides = [[each] if each else [] for each in (sent, received)]
-    sizes = (sum(each.spec.nbytes for each in side) for side in sides)
-    described = Collective(kind, group, next(sizes), next(sizes), peer, blocking=handle is None)
-    call = collective_call(described, *([each.spec for each in side] for side in sides))
-    return Line(call, (*(each.buffer for side in sides for each in side), handle or Buffer("blocking", None)))
-
-
-def wait(handle: Buffer) -> Line:
-    return Line(WAIT, (handle,))
+def _in_place(name: str, tensor: Tensor, *sources: Tensor) -> Line:
+    return op(name, (tensor, *sources), [tensor])
 
 
 class Replicas:
-    """The lines for one unit. Those of a layer's unit move with the depth; the others belong to the stage."""
+    """The lines for one unit. `stays` says that weights which are gathered for forward are kept for backward."""
 
-    def __init__(self, unit: Unit, layout: Layout, in_layer: bool) -> None:
-        self._unit, self._dp, self._depth = unit, layout.dp, 0 if in_layer else None
-        self.shard = layout.shard if layout.dp > 1 else "none"
-        self._share = -(-unit.weights.numel // layout.dp)
-        whole = self._share * layout.dp
-        self._owned = whole if self.shard == "none" else self._share
-        stored = self._share if self.shard == "full" else whole
-        self._weights = self._state("weights", unit.weights.dtype, stored)
-        self._gradient = self._state("gradient", unit.gradient.dtype, stored)
-        self._master = self._part(self._weights) if unit.weights.dtype == "float32" else self._state("master")
-        self._master_gradient = (
-            self._part(self._gradient) if unit.gradient.dtype == "float32" else self._state("master gradient")
-        )
-        self._handle = Buffer(("under way", unit), None, self._depth, per_micro_batch=False)
+    def __init__(self, state: UnitState, stays: bool) -> None:
+        layout = state.layout
+        self._state, self._layout, self._wide = state, layout, layout.wide_dtype
+        self._overlaps = layout.overlap != "none"
+        # torchtitan's pipelines gather once in a step, and reduce once.
+        self._once = layout.trainer.always_sharded and layout.pp > 1
+        self._stays = stays or self._once
 
     def used_as(self, buffer: Buffer, forward: bool) -> Buffer:
-        """What a traced pass's buffer for the weights or the gradient stands for."""
-        if self.shard != "full" or buffer.name not in (("weights", self._unit), ("gradient", self._unit)):
-            return buffer
-        return (
-            self._gathered(forward) if buffer.name == ("weights", self._unit) else self._whole_gradient()
-        ).buffer
+        """What a pass's buffer for the weights or the gradient stands for."""
+        state = self._state
+        if buffer.name == ("weights", state.key):
+            return (self._gathered(forward) if state.splits_weights else state.weights).buffer
+        if buffer.name == ("gradient", state.key):
+            return (self._fresh if state.splits_gradient else state.gradient).buffer
+        return buffer
 
     def begin_step(self) -> list[Line]:
         """The gather that follows an update overlaps the next step, so it is placed at the start."""
-        lines = [operation("zero_", [self._gradient], [self._gradient])]
-        if self.shard == "optimizer":
+        state, lines = self._state, []
+        if state.trains and state.keeps_gradient:
+            lines.append(_in_place("zero_", state.gradient))
+        if self._publishes:
+            part, handle = (
+                state.weights.view(state.share),
+                self._handle("published") if self._overlaps else None,
+            )
+            lines.append(transfer("all_gather", state.among, part, state.weights, handle))
+        return lines
+
+    def prefetch(self, forward: bool, first: bool) -> list[Line]:
+        state = self._state
+        if not self._gathers(forward, first):
+            return []
+        arriving, handle = self._arriving(forward), self._handle(("gathering", forward), per_micro_batch=True)
+        part, lines = arriving.view(state.share), [_made(arriving)]
+        if state.weights.spec.device == "cpu":
+            issued = self._handle(("issued", forward), per_micro_batch=True)
+            beside = [Line(STREAM_WAIT_EVENT, (issued,)), op("copy_", (part, state.weights, True), [part])]
+            beside.append(transfer("all_gather", state.among, part, arriving, handle))
+            return [
+                *lines,
+                Line(RECORD_EVENT, (issued,)),
+                *(each._replace(stream=_COPY_STREAM) for each in beside),
+            ]
+        if state.is_fsdp2:
+            lines.append(_made(part, "_to_copy", state.weights))
+        if state.shards > 1:
+            sent = part if state.is_fsdp2 else state.weights
             lines.append(
-                transfer(
-                    "all_gather", DATA_GROUP, self._part(self._weights), self._weights, self._published()
-                )
+                transfer("all_gather", state.among, sent, arriving, handle if self._overlaps else None)
             )
         return lines
 
-    def prefetch(self, forward: bool) -> list[Line]:
-        if self.shard != "full":
+    def open(self, forward: bool, first: bool) -> list[Line]:
+        """Before a pass."""
+        state, lines = self._state, []
+        if self._gathers(forward, first):
+            if (state.shards > 1 and self._overlaps) or state.weights.spec.device == "cpu":
+                lines.append(wait(self._handle(("gathering", forward), per_micro_batch=True)))
+            if self._arriving(forward).buffer != self._gathered(forward).buffer:
+                lines.append(_made(self._gathered(forward), "clone", self._arriving(forward)))
+        if forward and first and self._publishes and self._overlaps:
+            lines.append(wait(self._handle("published")))
+        if forward and first and state.narrow_weights:
+            lines.append(op("_foreach_copy_", ((state.narrow_weights,), (state.weights,))))
+        return lines
+
+    def open_gradient(self, first: bool) -> list[Line]:
+        state = self._state
+        if state.trains and state.splits_gradient:
+            return [_made(self._fresh, "zeros" if self._layout.trainer.accumulates else "empty")]
+        return [_made(state.gradient)] if state.trains and first and not state.keeps_gradient else []
+
+    def reduce(self, first: bool, last: bool) -> list[Line]:
+        """Once a micro-batch has given its gradient."""
+        state, lines = self._state, []
+        if not state.trains:
             return []
-        whole = self._gathered(forward)
-        handle = Buffer(("gathering", whole.buffer.name), None)
+        if not state.splits_gradient:
+            if not self._layout.trainer.accumulates and (state.keeps_gradient or not first):
+                lines.append(
+                    _in_place("add_", state.gradient, state.gradient.view(state.whole, dtype=self._wide))
+                )
+            return lines + (self._reduce_whole() if last and self._overlaps else [])
+        sent = self._fresh
+        if self._once:
+            sent = state.of_step("summed", state.whole, "float32", "gradient")
+            lines.append(
+                _made(sent, "_to_copy", self._fresh) if first else _in_place("add_", sent, self._fresh)
+            )
+            if not last:
+                return lines
+        if state.is_fsdp2:
+            lines.append(op("_chunk_cat", ((sent,),), [sent := self._packed]))
+        if state.shards == 1:
+            return lines
+        handle = self._handle("reducing", per_micro_batch=True) if self._overlaps else None
         return [
-            operation("empty", [], [whole]),
-            transfer("all_gather", DATA_GROUP, self._weights, whole, handle),
+            *lines,
+            _made(self._reduced),
+            transfer("reduce_scatter", state.among, sent, self._reduced, handle),
         ]
 
-    def open(self, forward: bool, first_use: bool) -> list[Line]:
-        if self.shard != "full":
-            return [wait(self._published())] if self.shard == "optimizer" and first_use else []
-        lines = [wait(Buffer(("gathering", self._gathered(forward).buffer.name), None))]
-        return lines if forward else [*lines, operation("zeros", [], [self._whole_gradient()])]
-
-    def reduce(self, last_use: bool) -> list[Line]:
-        """After a backward pass."""
-        if self.shard == "full":
-            share, handle = self._reduced()
-            scatter = transfer("reduce_scatter", DATA_GROUP, self._whole_gradient(), share, handle)
-            return [operation("empty", [], [share]), scatter]
-        if self._dp == 1 or not last_use:
+    def settle_pass(self, first: bool, last: bool) -> list[Line]:
+        """Finish what `reduce` began for a micro-batch."""
+        state = self._state
+        if not state.trains or not state.splits_gradient or (self._once and not last):
             return []
-        gradient, kind = self._gradient, _REDUCTIONS[self.shard]
-        return [
-            operation("div_", [gradient], [gradient]),
-            transfer(kind, DATA_GROUP, gradient, self._part(gradient), self._handle),
-        ]
-
-    def settle_pass(self) -> list[Line]:
-        """Finish the reduction that a fully sharded unit began after a backward pass."""
-        if self.shard != "full":
-            return []
-        share, handle = self._reduced()
-        kept_until_now = operation("record_stream", [self._whole_gradient()])
-        return [wait(handle), kept_until_now, operation("add_", [self._gradient, share], [self._gradient])]
+        sent = self._packed if state.is_fsdp2 else self._fresh
+        reduced, gradient, lines = self._reduced if state.shards > 1 else sent, state.gradient, []
+        if state.shards > 1 and self._overlaps:
+            lines += [wait(self._handle("reducing", per_micro_batch=True)), hold(sent)]
+        if gradient.spec.device == "cpu":
+            lines.append(op("copy_", (gradient, reduced, True), [gradient])._replace(stream=_COPY_STREAM))
+        elif state.keeps_gradient or not (first or self._once):
+            lines.append(_in_place("add_", gradient, reduced))
+        else:
+            lines += [_made(gradient), hold(reduced)]
+        if last and state.copies > 1:
+            lines.append(transfer("all_reduce", state.across, gradient, gradient, self._handle("copies")))
+        return lines
 
     def settle_step(self) -> list[Line]:
-        return [wait(self._handle)] if self._dp > 1 and self.shard != "full" else []
+        state = self._state
+        if not state.trains:
+            return []
+        if state.splits_gradient:
+            return [wait(self._handle("copies"))] * (state.copies > 1)
+        if state.shards == 1:
+            return []
+        lines = [wait(self._handle("under way"))] if self._overlaps else self._reduce_whole()
+        return lines + ([_in_place("copy_", state.gradient, state.bucket)] if state.bucket else [])
 
     def sum_with_tied_copy(self) -> list[Line]:
-        return [transfer("all_reduce", TIED_GROUP, self._part(self._gradient), self._part(self._gradient))]
+        part = self._state.gradient.view(self._state.owned)
+        return [transfer("all_reduce", On.TIED, part, part)] * self._state.trains
 
     def measure_gradient(self) -> list[Line]:
-        gradient, lines = self._master_gradient, []
-        if self._unit.gradient.dtype != "float32":
-            lines = [
-                operation("_to_copy", [self._part(self._gradient)], [gradient]),
-                operation("div_", [gradient], [gradient]),
-            ]
-        return [*lines, operation("_foreach_norm", [gradient])]
+        state = self._state
+        if not state.trains:
+            return []
+        own, gradient = state.gradient.view(state.owned), self._master_gradient
+        lines = [] if gradient.buffer == own.buffer else [_made(gradient, "_to_copy", own)]
+        return _in_optimizer([*lines, op("_foreach_norm", ((gradient,),))])
 
     def update(self) -> list[Line]:
-        gradient, master, weights = self._master_gradient, self._master, self._part(self._weights)
-        lines = [
-            operation("_foreach_mul_", [gradient]),
-            operation("_fused_adamw_", [master, gradient, self._state("mean"), self._state("variance")]),
-        ]
-        if master != weights:
-            lines.append(operation("copy_", [weights, master], [weights]))
-        return [line._replace(phase=Phase.OPTIMIZER) for line in lines]
+        state = self._state
+        if not state.trains:
+            return []
+        gradient, weights = self._master_gradient, state.weights.view(state.owned)
+        listed = [(each,) for each in (state.master, gradient, *state.moments)]
+        lines = [op("_foreach_mul_", ((gradient,),)), op("_fused_adamw_", listed)]
+        if state.master.buffer != weights.buffer:
+            lines.append(_in_place("copy_", weights, state.master))
+        return _in_optimizer(lines)
 
-    def _state(self, name: str, dtype: str = "float32", length: int | None = None) -> Flat:
-        spec, buffer = flat(
-            (name, self._unit), dtype, length or self._owned, self._depth, per_micro_batch=False
+    def _reduce_whole(self) -> list[Line]:
+        state = self._state
+        if state.shards == 1:
+            return []
+        kind: CollectiveKind = "reduce_scatter" if state.splits_state else "all_reduce"
+        sent, handle = state.bucket or state.gradient, self._handle("under way") if self._overlaps else None
+        scaling = _in_place("copy_", sent, state.gradient) if state.bucket else _in_place("div_", sent)
+        return [scaling, transfer(kind, state.among, sent, sent.view(state.owned), handle)]
+
+    @property
+    def _publishes(self) -> bool:
+        return self._state.trains and self._state.splits_state and not self._state.splits_weights
+
+    def _gathers(self, forward: bool, first: bool) -> bool:
+        return self._state.splits_weights and (forward and (first or not self._once) if self._stays else True)
+
+    def _gathered(self, forward: bool) -> Tensor:
+        state = self._state
+        if self._once:
+            return state.of_step("gathered", state.whole, self._wide)
+        return state.of_micro_batch(("gathered", forward or self._stays), state.whole, self._wide)
+
+    def _arriving(self, forward: bool) -> Tensor:
+        state = self._state
+        if state.is_fsdp2 and state.shards > 1:
+            return state.of_micro_batch(("arriving", forward), state.whole, self._wide)
+        return self._gathered(forward)
+
+    @property
+    def _fresh(self) -> Tensor:
+        """One micro-batch's whole gradient."""
+        state = self._state
+        return state.of_micro_batch(
+            "fresh", state.whole, self._wide if state.is_fsdp2 else state.gradient_dtype
         )
-        return Flat(spec, buffer._replace(role=_ROLES.get(name)))
 
-    def _part(self, whole: Flat) -> Flat:
-        """What this rank updates of it."""
-        return Flat(tensor_spec(whole.spec.dtype, (self._owned,), device="cuda"), whole.buffer)
+    @property
+    def _packed(self) -> Tensor:
+        return self._state.of_micro_batch("packed", self._state.whole, self._state.gradient_dtype)
 
-    def _published(self) -> Buffer:
-        return self._handle._replace(name=("published", self._unit))
+    @property
+    def _reduced(self) -> Tensor:
+        return self._state.of_micro_batch("reduced", self._state.share, self._state.gradient_dtype)
 
-    def _gathered(self, forward: bool) -> Flat:
-        return flat(("gathered", self._unit, forward), self._unit.weights.dtype, self._share * self._dp)
+    @property
+    def _master_gradient(self) -> Tensor:
+        state, master = self._state, self._state.master.spec
+        if (state.gradient.dtype, state.gradient.spec.device) == (master.dtype, master.device):
+            return state.gradient.view(state.owned)
+        return state.of_step("master gradient", state.owned, master.dtype, "gradient", master.device == "cpu")
 
-    def _whole_gradient(self) -> Flat:
-        return flat(("whole gradient", self._unit), self._unit.gradient.dtype, self._share * self._dp)
-
-    def _reduced(self) -> tuple[Flat, Buffer]:
-        return flat(("reduced", self._unit), self._unit.gradient.dtype, self._share), Buffer(
-            ("reducing", self._unit), None
-        )
+    def _handle(self, name: object, per_micro_batch: bool = False) -> Buffer:
+        return Buffer((name, self._state.key), None, self._state.depth, per_micro_batch)
 
 
-_ROLES: dict[str, Role] = {
-    "weights": "parameter",
-    "gradient": "gradient",
-    "mean": "optimizer_state",
-    "variance": "optimizer_state",
-}
-_REDUCTIONS: dict[str, CollectiveKind] = {"none": "all_reduce", "optimizer": "reduce_scatter"}
+def _in_optimizer(lines: list[Line]) -> list[Line]:
+    return [line._replace(phase=Phase.OPTIMIZER) for line in lines]

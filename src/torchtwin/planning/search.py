@@ -2,39 +2,31 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import count, product
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal, NamedTuple
 
 from torchtwin import progress
-from torchtwin.estimator.bands import Likeness
+from torchtwin.estimator.workspaces import context_bytes
+from torchtwin.planning.choices import Choices
+from torchtwin.planning.floors import Floor, Floors
+from torchtwin.planning.layout import Layout
+from torchtwin.planning.memory import Needs, rough_bytes
 from torchtwin.planning.pricing import Pricer
-from torchtwin.results.estimate import Memory
-from torchtwin.strategies.config import ModelConfig
-from torchtwin.strategies.layout import Layout, Recompute, clashes
+from torchtwin.planning.timing import Timing
 
 Objective = Literal["time", "energy"]
-PlannedShard = Literal["none", "optimizer", "full"]
 
-SHARDS = get_args(PlannedShard)
-
-_MOST_TOKENS = 1 << 16
-"""In a micro-batch. Kernels gain nothing from more."""
-_MOST_CHUNKS = 4
-_FLOOR_MARGIN = 0.99
-"""Pieces that are simulated apart cannot hide each other's host time, so a floor can be slightly too high."""
 _NEAR = 1.25
-"""A split into tensor, pipeline and data-parallel ranks is shown if its floor is within this of the best."""
+"""Another split of the GPUs is shown if its floor is within this of the best."""
+_MOST_NEAR = 6
 
 
 class Priced(NamedTuple):
     layout: Layout
-    step_us: float
-    energy_j: float
-    likeness: Likeness
-    peak_bytes: int
-    memory: Memory
+    timing: Timing
+    needs: Needs
 
 
 @dataclass
@@ -44,101 +36,119 @@ class Findings:
     considered: int = 0
     too_large: int = 0
     nearest_miss: tuple[int, Layout] | None = None
-    """Of those that do not fit, the bytes by which the smallest is over."""
+    """If nothing fits: the smallest layout, and the bytes by which it is over."""
 
 
-def price(pricer: Pricer, layout: Layout, memory: tuple[int, Memory] | None = None) -> Priced:
-    cost, likeness = pricer.cost(layout)
-    return Priced(
-        layout, cost.time_us, cost.energy_j * layout.world_size, likeness, *(memory or pricer.memory(layout))
-    )
+def price(pricer: Pricer, layout: Layout) -> Priced:
+    return Priced(layout, pricer.timing(layout), pricer.needs(layout))
 
 
-def candidates(
-    config: ModelConfig, gpus: int, gpus_per_node: int, given: Mapping[str, Any]
-) -> Iterator[Layout]:
-    """Every layout that divides and agrees with the given fields of `Layout`, without recomputation."""
+class Search:
+    """The best `top` are exact. A layout that does not fit is tried with more recomputation."""
 
-    def options(name: str, values: Any) -> Any:
-        return [given[name]] if name in given else values
+    def __init__(self, pricer: Pricer, choices: Choices, objective: Objective, top: int) -> None:
+        self._pricer, self._choices, self._floors, self._top = pricer, choices, Floors(pricer), top
+        self._cost: Callable[[Floor | Timing], float] = lambda each: each[objective == "energy"]  # type: ignore[return-value]
+        spec = pricer.machine.gpu.spec
+        self._room = spec.memory_bytes - context_bytes(spec)
+        self._found, self._order = Findings(), count()
+        self._queue: list[tuple[float, int, Callable[[Layout], None], Layout]] = []
+        self._smallest: tuple[float, Layout | None] = math.inf, None
 
-    # Tensor parallelism between nodes is left to those who ask for it.
-    within_node = [tp for tp in divisors(gpus) if tp <= gpus_per_node or ("pp" in given and "dp" in given)]
-    for tp, pp in product(options("tp", within_node), options("pp", divisors(gpus))):
-        dp = given.get("dp", gpus // (tp * pp))
-        if tp * pp * dp != gpus or given["batch"] % dp:
-            continue
-        sizes = [
-            size
-            for size in divisors(given["batch"] // dp)
-            if size == 1 or size * given["seq"] <= _MOST_TOKENS
+    def run(self, splits: list[Layout]) -> Findings:
+        found = self._found
+        for done, split in enumerate(splits):
+            progress.report("Sizing each split of the GPUs", done, len(splits))
+            if layout := self._least_recomputed(split):
+                self._push(self._floors.of_split(layout), self._expand, layout)
+        done = 0
+        while self._queue:
+            least, _, advance, layout = heapq.heappop(self._queue)
+            if least >= self._bar:
+                if (
+                    least >= self._cost(found.priced[0].timing) * _NEAR
+                    or len(found.priced) >= self._top + _MOST_NEAR
+                ):
+                    break
+                if self._has_its_split(layout):
+                    continue
+            done += 1
+            if len(found.priced) >= self._top:
+                left = (
+                    sum(each[0] < self._bar for each in self._queue)
+                    + self._top
+                    + _MOST_NEAR
+                    - len(found.priced)
+                )
+                progress.report("Simulating the most promising layouts", done, done + left)
+            else:
+                progress.report("Simulating the most promising layouts", done, done + len(self._queue))
+            advance(layout)
+        if not found.priced and (smallest := self._smallest[1]):
+            found.nearest_miss = -self._pricer.needs(smallest).memory.headroom_bytes, smallest
+        return found
+
+    @property
+    def _bar(self) -> float:
+        priced = self._found.priced
+        return self._cost(priced[self._top - 1].timing) if len(priced) >= self._top else math.inf
+
+    def _has_its_split(self, layout: Layout) -> bool:
+        splits = [
+            (each.tp, each.pp, each.cp, each.ep)
+            for each in (layout, *(row.layout for row in self._found.priced))
         ]
-        choices = {
-            "micro_batch": sizes,
-            "shard": SHARDS if dp > 1 else ["none"],
-            "interleave": range(1, _MOST_CHUNKS + 1),
-            "sequence_parallel": [False, True] if tp > 1 else [False],
-        }
-        for values in product(*(options(name, own) for name, own in choices.items())):
-            layout = Layout(
-                **{**given, "tp": tp, "pp": pp, "dp": dp, **dict(zip(choices, values, strict=True))}
+        return splits[0] in splits[1:]
+
+    def _push(self, floor: Floor, advance: Callable[[Layout], None], layout: Layout) -> None:
+        heapq.heappush(self._queue, (self._cost(floor), next(self._order), advance, layout))
+
+    def _least_recomputed(self, layout: Layout | None) -> Layout | None:
+        """With which it may fit."""
+        while layout:
+            needed = max(rough_bytes(self._pricer.pieces(layout), layout))
+            if needed <= self._room:
+                return layout
+            self._found.considered += 1
+            layout = self._too_large(layout, needed)
+        return None
+
+    def _too_large(self, layout: Layout, needed: int) -> Layout | None:
+        self._found.too_large += 1
+        self._smallest = min(self._smallest, (needed, layout), key=lambda each: each[0])
+        return self._choices.recomputing_more(layout)
+
+    def _expand(self, split: Layout) -> None:
+        is_free = (
+            split.trainer.stage_rule == "even" and split.pp > 1 and "stage_layers" not in self._choices.given
+        )
+        for usual in self._choices.variants(split):
+            balanced = self._floors.balanced(usual) if is_free else usual
+            is_better = (
+                balanced != usual and self._floors.of(balanced).time_us < self._floors.of(usual).time_us
             )
-            if not clashes(config, layout):
-                yield layout
+            if not (is_better and self._consider(balanced) == usual.recompute):
+                self._consider(usual)
 
+    def _consider(self, layout: Layout | None) -> str | None:
+        """Returns the recomputation with which it is queued."""
+        if not (layout := self._least_recomputed(layout)):
+            return None
+        self._found.considered += 1
+        self._push(self._floors.of(layout), self._simulate, layout)
+        return layout.recompute
 
-def search(
-    pricer: Pricer, layouts: list[Layout], objective: Objective, top: int, recomputes: bool
-) -> Findings:
-    """The best `top` are exact. With `recomputes`, a layout that does not fit is tried with recomputation."""
-    found, order = Findings(), count()
-    queue: list[tuple[float, int, Layout]] = []
-
-    def consider(layout: Layout) -> None:
-        floor = pricer.floor(layout)
-        least = floor.time_us if objective == "time" else floor.energy_j * layout.world_size
-        heapq.heappush(queue, (least * _FLOOR_MARGIN, next(order), layout))
-        found.considered += 1
-
-    def cost(priced: Priced) -> float:
-        return priced.step_us if objective == "time" else priced.energy_j
-
-    for done, layout in enumerate(layouts):
-        progress.report("Tracing a layer for each layout", done, len(layouts))
-        consider(layout)
-    smallest_misfit: dict[Layout, int] = {}
-    while queue:
-        least, _, layout = heapq.heappop(queue)
-        progress.report("Simulating the most promising layouts", len(found.priced))
-        if least >= (cost(found.priced[top - 1]) if len(found.priced) >= top else math.inf):
-            if least >= cost(found.priced[0]) * _NEAR:
-                break
-            if any((each.layout.tp, each.layout.pp) == (layout.tp, layout.pp) for each in found.priced):
-                continue
-        # What does not fit will not fit with a larger micro-batch either.
-        family = replace(layout, micro_batch=1)
-        if smallest_misfit.get(family, math.inf) > layout.micro_batch:
-            peak, memory = pricer.memory(layout)
-            if memory.headroom_bytes >= 0:
-                found.priced.append(price(pricer, layout, (peak, memory)))
-                found.priced.sort(key=cost)
-                continue
-            smallest_misfit[family] = layout.micro_batch
-            if found.nearest_miss is None or -memory.headroom_bytes < found.nearest_miss[0]:
-                found.nearest_miss = -memory.headroom_bytes, layout
-        found.too_large += 1
-        if recomputes and (more := _more_recomputation(layout)):
-            consider(replace(layout, recompute=more))
-    return found
-
-
-def _more_recomputation(layout: Layout) -> Recompute | None:
-    """Recomputing never saves time or energy. Flash attention keeps no scores, so there is none to select."""
-    if layout.recompute == "none" and layout.attention == "eager":
-        return "selective"
-    return None if layout.recompute == "full" else "full"
-
-
-def divisors(number: int) -> list[int]:
-    low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*low, *(number // each for each in low)})
+    def _simulate(self, layout: Layout) -> None:
+        timing = self._pricer.timing(layout)
+        if self._cost(timing) >= self._bar and self._has_its_split(layout):
+            return
+        needs = self._pricer.needs(layout)
+        if needs.memory.headroom_bytes < 0:
+            self._consider(self._too_large(layout, self._room - needs.memory.headroom_bytes))
+            return
+        priced = sorted(
+            [*self._found.priced, Priced(layout, timing, needs)], key=lambda each: self._cost(each.timing)
+        )
+        self._found.priced = priced[: self._top]
+        for each in priced[self._top :]:
+            self._found.priced += [] if self._has_its_split(each.layout) else [each]

@@ -1,227 +1,221 @@
-"""The program of each pipeline stage, put together from a template as `strategies/trainer.py` runs it."""
+"""The program of each pipeline stage: its pieces' passes in the schedule's order, with all that lies between them."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
 
 from torchtwin.ops import SYNCHRONIZE_DEVICE, SYNCHRONIZE_STREAM
-from torchtwin.planning.blocks import Block, Buffer, Library, Line, join
-from torchtwin.planning.replicas import FIRST_LANE, WORLD_GROUP, Replicas, flat, operation, transfer, wait
-from torchtwin.planning.template import HIDDEN, HIDDEN_GRADIENT, PIECES, TENSOR_GROUP, Template
-from torchtwin.strategies.config import ModelConfig
-from torchtwin.strategies.layout import Layout
-from torchtwin.strategies.schedule import SENDS_IN_FLIGHT, Action, actions
-from torchtwin.twin import Program
+from torchtwin.planning.blocks import Block, Buffer, Library, Line, Placed, join
+from torchtwin.planning.groups import On, groups_of
+from torchtwin.planning.layout import Layout
+from torchtwin.planning.passes.pieces import HIDDEN, HIDDEN_GRADIENT, Piece, Pieces, Way
+from torchtwin.planning.passes.tape import Tensor, op, transfer, wait
+from torchtwin.planning.replicas import Replicas
+from torchtwin.planning.schedules import order
+from torchtwin.planning.state import UnitState
+from torchtwin.strategies.schedule import SENDS_IN_FLIGHT
+from torchtwin.twin import Group, Phase, Rank, Step, Twin
 
-_MOST_ACTIONS_A_MICRO_BATCH = 8
+Passes = Callable[[Piece, Way], list[Line]]
+
+_LABELS = {Way.FORWARD: "forward", Way.BACKWARD: "backward", Way.WEIGHTS: "weight gradients"}
 
 
-class _Run(NamedTuple):
-    """Like pieces, one after another. The embedding lies at depth 0."""
+def depths_of(layout: Layout, stage: int, chunk: int) -> range:
+    """The embedding lies at depth 0, and the head after the last layer."""
+    layers, at = layout.layers_of(stage, chunk), chunk * layout.pp + stage
+    return range(layers.start + (at > 0), layers.stop + 1 + (at == layout.pp * layout.interleave - 1))
 
-    piece: str
-    depths: range
+
+def states_of(piece: Piece, layout: Layout) -> list[UnitState]:
+    """On one stage, the words that the head shares count as the embedding's."""
+    shares = piece.label == "head" and layout.pp == 1
+    return [
+        UnitState(key, unit, layout)
+        for key, unit in piece.units.items()
+        if not (shares and key.holds == "words")
+    ]
 
 
 class Stages:
-    def __init__(self, config: ModelConfig, layout: Layout, template: Template, library: Library) -> None:
-        self._config, self._layout, self._template, self._library = config, layout, template, library
-        self._replicas = {
-            piece: [Replicas(unit, layout, piece == "layer") for unit in template.units[piece]]
-            for piece in PIECES
-        }
+    def __init__(self, pieces: Pieces, layout: Layout, hidden: int, passes: Passes | None = None) -> None:
+        """`passes` gives what to run in the place of a piece's own lines."""
+        self.library, self._pieces, self._layout, self._hidden = Library(), pieces, layout, hidden
+        self._passes = passes or (lambda piece, way: piece.lines[way])
         self._blocks: dict[Hashable, Block] = {}
+        self._chunk_pass = cache(self._make_chunk_pass)
+        first, last = pieces.kinds[0], pieces.kinds[-1]
+        self._is_tied = any(key.holds == "words" for key in last.units)
+        self._owned: dict[Piece, list[Replicas]] = {}
+        self._shared: list[Replicas] = []
+        for piece in pieces.kinds:
+            stays = layout.trainer.always_sharded and (layout.shard == "gradients" or piece is last)
+            self._owned[piece] = []
+            for state in states_of(piece, layout):
+                is_shared = piece is first and state.key.holds == "words" and self._is_tied and layout.pp == 1
+                self._owned[piece].append(replicas := Replicas(state, stays or is_shared or piece is first))
+                self._shared += [replicas] * is_shared
+        self._last_way = Way.WEIGHTS if layout.schedule == "zero-bubble" else Way.BACKWARD
 
-    def program(self, stage: int, micro_batches: int | None = None) -> Program:
-        layout = self._layout
-        count = micro_batches or layout.micro_batches
-        order = actions(layout.schedule, layout.pp, stage, count, layout.interleave)
-        parts: dict[Hashable, Block] = {}
-        placed: list[tuple[Block, int]] = []
+    def twin(self, micro_batches: int) -> Twin:
+        """It holds the first rank of each stage, which stands for the others."""
+        layout, group = self._layout, cache(lambda number, ranks: Group(tuple(ranks), str(number)))
+        ranks = []
+        for stage, rank in enumerate(range(0, layout.world_size, layout.stage_size)):
+            step = Step(self.library.program(self.stage(stage, micro_batches)))
+            ranks.append(
+                Rank(rank, (step,), tuple(map(group, *zip(*enumerate(groups_of(layout, rank)), strict=True))))
+            )
+        return Twin(tuple(ranks), "fake", layout.world_size)
 
-        def place(key: Hashable, make: Callable[[], Block], micro_batch: int) -> None:
-            if key not in parts:
-                parts[key] = make()
-            placed.append((parts[key], micro_batch))
-
-        def settle_send(action: Action) -> None:
-            key = (action.work.chunk, action.work.is_forward)
-            place(key, lambda: self._library.block("send", [wait(_sending(action))]), action.work.micro_batch)
-
-        sends: defaultdict[int, deque[Action]] = defaultdict(deque)
-        for action in order:
-            forward, chunk, number = action.work
-            if action.peer is None:
-                ends = (number == 0, number == count - 1)
-                place((action.kind, chunk, ends), partial(self._pass, stage, chunk, forward, *ends), number)
-                continue
-            place((action.kind, chunk, forward), partial(self._link, stage, action), number)
-            if action.kind == "send":
-                (lane := sends[action.lane(stage)]).append(action)
-                if len(lane) > SENDS_IN_FLIGHT:
-                    settle_send(lane.popleft())
-        for action in (action for lane in sends.values() for action in lane):
-            settle_send(action)
-        steady = _folded(placed, layout.pp if layout.interleave > 1 else 1, layout.interleave)
-        beginning = self._for_units(stage, "begin step", Replicas.begin_step)
-        return self._library.program(join([beginning, *steady, self._ending(stage, count)]))
-
-    def passes(self, piece: str) -> Block:
-        """A piece's forward and backward pass, with no data-parallel work."""
-        return join([self._compute(piece, forward).at(1) for forward in (True, False)])
-
-    def _runs(self, stage: int, chunk: int) -> list[_Run]:
-        layers, last = self._layout.layers_of(self._config, stage, chunk), self._config.layers + 1
-        return [
-            *([_Run("embedding", range(1))] if layers.start == 0 else []),
-            _Run("layer", range(layers.start + 1, layers.stop + 1)),
-            *([_Run("head", range(last, last + 1))] if layers.stop + 1 == last else []),
-        ]
-
-    def _pass(self, stage: int, chunk: int, forward: bool, first: bool, last: bool) -> Block:
-        """One micro-batch through one chunk. `first` and `last` say whether it is the step's first or last."""
-        way = 1 if forward else -1
-        runs = [_Run(piece, depths[::way]) for piece, depths in self._runs(stage, chunk)[::way]]
-        blocks = [self._around(runs[0].piece, "prefetch", forward).at(runs[0].depths[0])]
-        if forward or runs[0].piece != "head":
-            # Megatron's host waits for each pass's input, be it text or another stage's tensor.
-            blocks.insert(0, self._cached("input", "input", [Line(SYNCHRONIZE_STREAM)]))
-        pieces = [None, *(run.piece for run in runs), None]
-        for (piece, depths), before, after in zip(runs, pieces, pieces[2:], strict=False):
-            # Only the first and the last of a run have another kind of piece as a neighbour.
-            for part in filter(None, (depths[:1], depths[1:-1], depths[1:][-1:])):
-                previous = before if part[0] == depths[0] else piece
-                upcoming = after if part[0] == depths[-1] else piece
-                block = self._piece(piece, previous, upcoming, forward, first, last)
-                blocks.append(block.at(part[0]).repeated(len(part), depth=way))
-        return join(blocks)
-
-    def _piece(
-        self, piece: str, previous: str | None, upcoming: str | None, forward: bool, first: bool, last: bool
-    ) -> Block:
-        key = (piece, previous, upcoming, forward, first, last)
-        if key in self._blocks:
-            return self._blocks[key]
-        way = 1 if forward else -1
-        blocks = [self._around(piece, "open", forward, first and forward)]
-        if upcoming:
-            blocks.append(self._around(upcoming, "prefetch", forward).at(way))
-        blocks.append(self._compute(piece, forward))
-        if not forward:
-            if not upcoming and not first:
-                blocks.append(self._around(piece, "settle_pass").at(micro_batch=-1))
-            blocks.append(self._around(piece, "reduce", last))
-            if previous:
-                blocks.append(self._around(previous, "settle_pass").at(-way))
-        return self._blocks.setdefault(key, join(blocks))
-
-    def _compute(self, piece: str, forward: bool) -> Block:
-        def bound(buffer: Buffer) -> Buffer:
-            for replicas in self._replicas[piece]:
-                buffer = replicas.used_as(buffer, forward)
-            return buffer
-
-        label, lines = f"{piece} {'forward' if forward else 'backward'}", self._template.lines[piece, forward]
-        return self._cached(
-            label, label, (line._replace(buffers=tuple(map(bound, line.buffers))) for line in lines)
+    def stage(self, stage: int, micro_batches: int) -> Block:
+        layout, last = self._layout, micro_batches - 1
+        works = order(layout.schedule, layout.pp, stage, micro_batches, layout.interleave)
+        placed = self._for_units(stage, "begin_step", "begin step")
+        sends = defaultdict[int, deque[Placed]](deque)
+        # Where sends overlap, a receive is posted one pass ahead.
+        ahead = layout.overlap != "none" and (layout.interleave > 1 or not layout.trainer.waits_for_input)
+        links = cache(partial(self._link, stage, ahead))
+        unsettled: list[Placed] = []
+        for at, (way, chunk, number) in enumerate(works):
+            for work in works[at + bool(at) * ahead : at + 1 + ahead]:
+                placed += [
+                    (block, depth, work.micro_batch) for block, depth, _ in links("recv", *work[:2])[:1]
+                ]
+            placed += [(block, depth, number) for block, depth, _ in links("recv", way, chunk)[1:]]
+            ends = (number == 0, number == last)
+            placed.append((self._chunk_pass(stage, chunk, way, *ends), 0, number))
+            if way is self._last_way:
+                depth = depths_of(layout, stage, chunk)[:1]
+                placed += unsettled
+                unsettled = [
+                    (self._around(self._pieces.at[d], "settle_pass", *ends), d, number) for d in depth
+                ]
+            elif way is Way.FORWARD and layout.pp == 1:
+                placed, unsettled = [*placed[:-1], *unsettled, placed[-1]], []
+            if sending := links("send", way, chunk):
+                (block, depth, lane), (waiting, *_) = sending
+                placed.append((block, depth, number))
+                sends[lane].append((waiting, depth, number))
+                if len(sends[lane]) > SENDS_IN_FLIGHT:
+                    placed.append(sends[lane].popleft())
+        return join(
+            [*placed, *(each for lane in sends.values() for each in lane), *unsettled, *self._ending(stage)]
         )
 
-    def _around(self, piece: str, method: str, *arguments: bool) -> Block:
-        owners = self._replicas[piece]
-        if piece == "head" and self._shares_words and self._layout.shard != "full":
-            owners = owners[
-                :-1
-            ]  # The embedding is the first to use them and the last to add to their gradient.
-        lines = (line for replicas in owners for line in getattr(replicas, method)(*arguments))
-        return self._cached((piece, method, arguments), "data parallel", lines)
+    def _make_chunk_pass(self, stage: int, chunk: int, way: Way, first: bool, last: bool) -> Block:
+        """One micro-batch through one chunk. `first` and `last` say whether it is the step's first or last."""
+        layout, at, forward = self._layout, self._pieces.at, way is Way.FORWARD
+        depths = depths_of(layout, stage, chunk)[:: 1 if forward else -1]
+        placed: list[Placed] = []
+        is_turning = not forward and depths and at[depths[0]].label == "head"
+        waits = layout.trainer.waits_for_input and not layout.cuda_graphs and way is not Way.WEIGHTS
+        if waits and not is_turning and not (layout.interleave > 1 and layout.overlap != "none"):
+            placed.append((self._block("input", "input", [Line(SYNCHRONIZE_STREAM)]), 0, 0))
+        for position, depth in enumerate(depths):
+            if way is not Way.WEIGHTS:
+                fetched = depths[position + bool(position) : position + 2]
+                fetching = [(self._around(at[each], "prefetch", forward, first), each, 0) for each in fetched]
+                placed += [
+                    *fetching[: not position],
+                    (self._around(at[depth], "open", forward, first), depth, 0),
+                ]
+                placed += fetching[not position :]
+            if way is Way.BACKWARD:
+                placed.append((self._around(at[depth], "open_gradient", first), depth, 0))
+            placed.append((self._compute(at[depth], way), depth, 0))
+            if way is self._last_way:
+                if position:
+                    before = depths[position - 1]
+                    placed.append((self._around(at[before], "settle_pass", first, last), before, 0))
+                placed.append((self._around(at[depth], "reduce", first, last), depth, 0))
+        return join(placed)
 
-    @property
-    def _shares_words(self) -> bool:
-        return self._config.tied and self._layout.pp == 1
+    def _compute(self, piece: Piece, way: Way) -> Block:
+        owners = self._owned[piece] + self._shared
 
-    def _for_units(self, stage: int, label: str, lines_of: Callable[[Replicas], list[Line]]) -> Block:
-        blocks = []
-        for chunk in range(self._layout.interleave):
-            for piece, depths in self._runs(stage, chunk):
-                owners = self._replicas[piece][: -1 if piece == "head" and self._shares_words else None]
-                block = self._cached(
-                    (piece, lines_of), label, (line for each in owners for line in lines_of(each))
-                )
-                blocks.append(block.at(depths[0]).repeated(len(depths), depth=1))
-        return join(blocks)
+        @cache
+        def bound(buffer: Buffer) -> Buffer:
+            for replicas in owners if isinstance(buffer.name, tuple) else ():
+                buffer = replicas.used_as(buffer, way is Way.FORWARD)
+            return buffer
 
-    def _ending(self, stage: int, micro_batches: int) -> Block:
-        layout, blocks = self._layout, []
-        for piece, depths in (self._runs(stage, chunk)[0] for chunk in range(layout.interleave)):
-            blocks.append(self._around(piece, "settle_pass").at(depths[0], micro_batches - 1))
-        blocks.append(self._for_units(stage, "reduce gradients", Replicas.settle_step))
-        if self._config.tied and layout.pp > 1 and stage in (0, layout.pp - 1):
-            words = self._replicas["embedding"][0]
-            blocks.append(self._cached("tied", "reduce gradients", words.sum_with_tied_copy()))
-        blocks.append(self._for_units(stage, "optimizer", Replicas.measure_gradient))
-        if layout.world_size > 1:
-            norm = flat("norm", "float32", 1, None, per_micro_batch=False)
-            blocks.append(
-                self._cached("norm", "optimizer", [transfer("all_reduce", WORLD_GROUP, norm, norm)])
+        lines = (line._replace(buffers=tuple(map(bound, line.buffers))) for line in self._passes(piece, way))
+        return self._block((piece, way), f"{piece.label} {_LABELS[way]}", lines)
+
+    def _around(self, piece: Piece, method: str, *arguments: bool, label: str = "data parallel") -> Block:
+        if (key := (piece, method, arguments)) in self._blocks:
+            return self._blocks[key]
+        owners = self._owned[piece]
+        if (
+            method == "open_gradient"
+        ):  # The head is the first to add to the gradient of the words that it shares.
+            owners = [each for each in owners if each not in self._shared] + self._shared * (
+                piece.label == "head"
             )
-        blocks.append(self._for_units(stage, "optimizer", Replicas.update))
-        return join([*blocks, self._cached("end", "optimizer", [Line(SYNCHRONIZE_DEVICE)])])
+        lines = [line for replicas in owners for line in getattr(replicas, method)(*arguments)]
+        if method in ("open_gradient", "reduce", "settle_pass", "settle_step") or arguments[:1] == (False,):
+            lines = [line._replace(phase=Phase.BACKWARD) for line in lines]
+        return self._block(key, label, lines)
 
-    def _link(self, stage: int, action: Action) -> Block:
-        layout, (forward, chunk, _) = self._layout, action.work
-        # Tensor-parallel ranks that hold the same activation each send a part, and the receivers join them.
-        parts = layout.tp if layout.seq % layout.tp == 0 else 1
-        length = layout.seq * layout.micro_batch * self._config.hidden
-        name, group = HIDDEN if forward else HIDDEN_GRADIENT, FIRST_LANE + action.lane(stage)
-        whole = flat(name, layout.dtype, length // layout.tp if layout.splits_sequence else length)
-        share = flat((name, "share"), layout.dtype, length // parts)
-        if action.kind == "send":
-            lines = [
-                transfer(
-                    "send", group, share._replace(buffer=whole.buffer), None, _sending(action), action.peer
-                )
-            ]
-        elif share.spec == whole.spec:
-            lines = [operation("empty", [], [whole]), transfer("recv", group, None, whole, peer=action.peer)]
-        else:
-            lines = [operation("empty", [], [share]), transfer("recv", group, None, share, peer=action.peer)]
-            lines += [operation("empty", [], [whole]), transfer("all_gather", TENSOR_GROUP, share, whole)]
-        layers = layout.layers_of(self._config, stage, chunk)
+    def _for_units(self, stage: int, method: str, label: str) -> list[Placed]:
+        depths = (
+            depth
+            for chunk in range(self._layout.interleave)
+            for depth in depths_of(self._layout, stage, chunk)
+        )
+        return [(self._around(self._pieces.at[depth], method, label=label), depth, 0) for depth in depths]
+
+    def _ending(self, stage: int) -> list[Placed]:
+        layout, placed = self._layout, self._for_units(stage, "settle_step", "reduce gradients")
+
+        def add(key: str, label: str, lines: list[Line]) -> None:
+            placed.append((self._block(key, label, lines), 0, 0))
+
+        if self._is_tied and layout.pp > 1 and stage in (0, layout.pp - 1):
+            add("tied", "reduce gradients", self._owned[self._pieces.kinds[0]][0].sum_with_tied_copy())
+        if layout.offload in ("optimizer", "parameters"):
+            add("end", "optimizer", [Line(SYNCHRONIZE_DEVICE)])
+        placed += self._for_units(stage, "measure_gradient", "optimizer")
+        if layout.world_size > 1:
+            norm = Tensor.named("norm", (1,), "float32", depth=None, per_micro_batch=False)
+            add("norm", "optimizer", [transfer("all_reduce", On.WORLD, norm, norm)])
+        placed += self._for_units(stage, "update", "optimizer")
+        add("end", "optimizer", [Line(SYNCHRONIZE_DEVICE)])
+        return placed
+
+    def _link(self, stage: int, ahead: bool, kind: str, way: Way, chunk: int) -> list[tuple[Block, int, int]]:
+        """The block that begins a transfer and the one that waits for it, each with its depth and its lane."""
+        layout, forward = self._layout, way is Way.FORWARD
+        step = 1 if (kind == "send") == forward else -1
+        if way is Way.WEIGHTS or not 0 <= chunk * layout.pp + stage + step < layout.pp * layout.interleave:
+            return []
+        peer, depths = (stage + step) % layout.pp, depths_of(layout, stage, chunk)
+        lane = On.LANES + 2 * (peer != stage + step) + (not forward)
         # An activation or a gradient lies at the depth of the piece that made it.
-        depth = layers.stop if (action.kind == "send") == forward else layers.start
-        lines = [
-            line._replace(buffers=tuple(_moved(each, depth + (not forward)) for each in line.buffers))
-            for line in lines
-        ]
-        return self._library.block(action.kind, lines)
+        depth = (depths.stop if step > 0 else depths.start) - forward
+        length = layout.micro_batch * layout.seq // layout.cp * self._hidden
+        own = length // layout.tp if layout.splits_sequence else length
+        whole = Tensor.named(HIDDEN if forward else HIDDEN_GRADIENT, (own,), layout.wide_dtype)
+        # Megatron's ranks that hold the same activation once sent a part each, which the receivers joined.
+        part = whole.view(length // layout.tp if layout.attention == "eager" else own)
+        handle = Buffer((kind, forward), None)
+        if kind == "send":
+            begin, end = [transfer("send", lane, part, None, handle, peer)], [wait(handle)]
+        else:
+            begin = [
+                op("empty", (), [whole]),
+                transfer("recv", lane, None, part, handle if ahead else None, peer),
+            ]
+            end = [wait(handle)] * ahead + [transfer("all_gather", On.TENSOR, part, whole)] * (
+                part.shape != whole.shape
+            )
+        blocks = (
+            self._block((kind, way, lane, peer, at), kind, lines) for at, lines in enumerate((begin, end))
+        )
+        return [(block, depth, lane) for block in blocks]
 
-    def _cached(self, key: Hashable, label: str, lines: Iterable[Line]) -> Block:
+    def _block(self, key: Hashable, label: str, lines: Iterable[Line]) -> Block:
         if key not in self._blocks:
-            self._blocks[key] = self._library.block(label, lines)
+            self._blocks[key] = self.library.block(label, lines)
         return self._blocks[key]
-
-
-def _sending(action: Action) -> Buffer:
-    return Buffer(("sending", action.work.chunk, action.work.is_forward), None, None)
-
-
-def _moved(buffer: Buffer, depth: int) -> Buffer:
-    return buffer if buffer.depth is None else buffer._replace(depth=depth)
-
-
-def _folded(placed: list[tuple[Block, int]], stride: int, chunks: int) -> list[Block]:
-    """Blocks for their micro-batches, with stretches that recur `stride` micro-batches later as repeats."""
-    position = {(id(block), number): at for at, (block, number) in enumerate(placed)}
-    later = [position.get((id(block), number + stride), at) - at for at, (block, number) in enumerate(placed)]
-    blocks, start = [], 0
-    while start < len(placed):
-        period, end = later[start], start
-        while 0 < period <= _MOST_ACTIONS_A_MICRO_BATCH * stride * chunks and later[end] == period:
-            end += 1
-        count = (end - start) // period + 1 if period > 0 else 1
-        length = period if count > 1 else 1
-        body = [block.at(micro_batch=number) for block, number in placed[start : start + length]]
-        blocks += [join(body).repeated(count, micro_batch=stride)] if count > 1 else body
-        start += length * count
-    return blocks

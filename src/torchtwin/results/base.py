@@ -26,7 +26,11 @@ class Context:
 
     ledger: Ledger
     """What its command read and ran."""
-    view: "StepView | None" = None
+    make_view: "Callable[[], StepView | None]" = lambda: None  # noqa: E731
+
+    @cached_property
+    def view(self) -> "StepView | None":
+        return self.make_view()
 
 
 class Result(Struct, kw_only=True, dict=True):
@@ -44,8 +48,10 @@ class Result(Struct, kw_only=True, dict=True):
         with using_ledger() as ledger:  # Until the command returns, its own is in use.
             return Context(ledger)
 
-    def showing(self, view: "StepView") -> Self:
-        self.context.view = view
+    def showing(self, view: "StepView | Callable[[], StepView]") -> Self:
+        """A function is called only if a page is drawn."""
+        self.context.__dict__.pop("view", None)
+        self.context.make_view = view if callable(view) else lambda: view
         return self
 
     @property

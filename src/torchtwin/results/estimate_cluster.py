@@ -83,6 +83,15 @@ class ClusterEstimateResult(Result, kw_only=True):
     steps_per_s: float | None
     samples_per_s: float | None
     """Known if the batch size was given."""
+    tokens: int | None = None
+    tokens_per_step: int | None = None
+    days: float | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None
+    energy_kwh: float | None = None
+    """These four are for all the tokens."""
+    cost_per_billion_tokens: float | None = None
+    cost_per_1000_steps: float | None = None
     flops: int | None
     """Of one step, on all devices, with any recomputation."""
     min_flops: int

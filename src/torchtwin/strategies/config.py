@@ -1,19 +1,17 @@
 """The shape of a decoder-only transformer, read from a Hugging Face `config.json`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import PathLike
+from torchtwin.files.config_keys import ConfigKeys
 from torchtwin.files.json_objects import read_json_object
 from torchtwin.files.text import plain_key, shown
-from torchtwin.files.units import parse_count, parse_number, within
 
-T = TypeVar("T")
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -43,7 +41,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
 }
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _OTHER_MODELS = "For another model, record your own script with `capture --fake`."
-_MOST_LAYERS, _LARGEST_WIDTH, _LONGEST_SEQUENCE = 4096, 2**22, 2**30
+_MOST_LAYERS, _LONGEST_SEQUENCE = 4096, 2**30
 _HIGHEST_RATE = "0.999"
 _VOCABULARY_MULTIPLE = 128
 
@@ -110,7 +108,7 @@ def read_config(path: PathLike) -> ModelConfig:
 
 def parse_config(values: Mapping[str, Any], source: str = "the config") -> ModelConfig:
     """`source` is what errors call the values."""
-    fields = _Fields(values, source)
+    fields = ConfigKeys(values, source)
     guess = "gpt2" if "n_embd" in fields.values else "llama" if "rms_norm_eps" in fields.values else ""
     family = plain_key(shown(fields.values.get("model_type", guess)))
     if family not in _GPT_FAMILY + _LLAMA_FAMILY:
@@ -123,7 +121,7 @@ def parse_config(values: Mapping[str, Any], source: str = "the config") -> Model
         raise TorchtwinError(
             f"{source} describes a mixture of experts, which is not covered. {_OTHER_MODELS}"
         )
-    fields = _Fields(
+    fields = ConfigKeys(
         _DEFAULTS.get(family, {}) | {plain_key(key): value for key, value in values.items()}, source
     )
     hidden = fields.count("hidden_size", "n_embd")
@@ -148,7 +146,7 @@ def parse_config(values: Mapping[str, Any], source: str = "the config") -> Model
     )
 
 
-def _gpt(fields: "_Fields", family: str, hidden: int) -> dict[str, Any]:
+def _gpt(fields: ConfigKeys, family: str, hidden: int) -> dict[str, Any]:
     dropout = 0.0 if family == "opt" else 0.1
     if fields.count("word_embed_proj_dim", default=hidden) != hidden:
         raise TorchtwinError(
@@ -174,10 +172,10 @@ def _gpt(fields: "_Fields", family: str, hidden: int) -> dict[str, Any]:
     }
 
 
-def _llama(fields: "_Fields", family: str) -> dict[str, Any]:
+def _llama(fields: ConfigKeys, family: str) -> dict[str, Any]:
     bias = fields.switch("attention_bias", default=False)
     rotary = fields.values.get("rope_parameters")
-    rotary_fields = _Fields(fields.values | rotary, fields.source) if isinstance(rotary, dict) else fields
+    rotary_fields = ConfigKeys(fields.values | rotary, fields.source) if isinstance(rotary, dict) else fields
     return {
         "feed_forward": fields.count("intermediate_size"),
         "vocabulary": fields.count("vocab_size", default=32000),
@@ -195,37 +193,3 @@ def _llama(fields: "_Fields", family: str) -> dict[str, Any]:
         "attention_dropout": fields.amount("attention_dropout", default=0.0, most=_HIGHEST_RATE),
         "residual_dropout": fields.amount("resid_pdrop", default=0.0, most=_HIGHEST_RATE),
     }
-
-
-class _Fields:
-    """Each value under the first of its names that the config has."""
-
-    def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        self.values = {plain_key(key): value for key, value in values.items() if value is not None}
-        self.source = source
-
-    def count(self, *names: str, default: int | None = None, most: int = _LARGEST_WIDTH) -> int:
-        found = self._read(names, partial(parse_count, most=most)) or default
-        if found is None:
-            raise TorchtwinError(f"{self.source} has no {' or '.join(names)}. Add it.")
-        return found
-
-    def amount(self, *names: str, default: float, most: str = "1") -> float:
-        found = self._read(names, within(parse_number, "0", most))
-        return default if found is None else found
-
-    def choice(self, name: str, meanings: Mapping[str, T], default: object) -> T:
-        value = self.values.get(name, default)
-        if (word := shown(value).strip('"').strip().lower()) not in meanings:
-            raise TorchtwinError(f"{self.source}: {name} = {shown(value)} is none of {', '.join(meanings)}.")
-        return meanings[word]
-
-    def switch(self, name: str, *, default: bool) -> bool:
-        return self.choice(name, {"true": True, "false": False, "1": True, "0": False}, default)
-
-    def _read(self, names: tuple[str, ...], parse: Callable[[object], T]) -> T | None:
-        name = next((name for name in names if name in self.values), None)
-        try:
-            return None if name is None else parse(self.values[name])
-        except TorchtwinError as error:
-            raise TorchtwinError(f"{self.source}: {name} = {error}") from None

@@ -32,6 +32,13 @@ class Action(NamedTuple):
         return 2 * wraps + (not self.work.is_forward)
 
 
+def nth_pass(position: int, is_forward: bool, stages: int, interleave: int) -> Pass:
+    """Micro-batches go through each chunk in rounds of one for every stage."""
+    round_number, within = divmod(position, stages * interleave)
+    chunk, offset = divmod(within, stages)
+    return Pass(is_forward, chunk if is_forward else interleave - 1 - chunk, round_number * stages + offset)
+
+
 def passes(
     schedule: Schedule, stages: int, stage: int, micro_batches: int, interleave: int = 1
 ) -> list[Pass]:
@@ -43,21 +50,12 @@ def passes(
         warm_up = later_stages
     else:
         warm_up = 2 * later_stages + (interleave - 1) * stages
-
-    def nth(position: int, is_forward: bool) -> Pass:
-        # Micro-batches go through each chunk in rounds of one for every stage.
-        round_number, within = divmod(position, stages * interleave)
-        chunk, offset = divmod(within, stages)
-        return Pass(
-            is_forward, chunk if is_forward else interleave - 1 - chunk, round_number * stages + offset
-        )
-
     warm_up = min(warm_up, total)
-    order = [nth(position, True) for position in range(warm_up)]
+    order = [nth_pass(position, True, stages, interleave) for position in range(warm_up)]
     for position in range(total):
         if warm_up + position < total:
-            order.append(nth(warm_up + position, True))
-        order.append(nth(position, False))
+            order.append(nth_pass(warm_up + position, True, stages, interleave))
+        order.append(nth_pass(position, False, stages, interleave))
     return order
 
 

@@ -20,7 +20,14 @@ from torchtwin.cli.options import (
     pairs,
 )
 from torchtwin.errors import TorchtwinError
-from torchtwin.files.units import parse_count, parse_number, parse_price, parse_ranks
+from torchtwin.files.units import (
+    parse_count,
+    parse_number,
+    parse_price,
+    parse_ranks,
+    parse_tokens,
+    split_list,
+)
 
 
 def _rank_list(text: str) -> list[int]:
@@ -33,6 +40,15 @@ def _rank_list(text: str) -> list[int]:
     return listed
 
 
+def _counts(text: str) -> list[int]:
+    """Commas separate counts, as in 8,16 or 8,128, unless they mark the thousands of one, as in 1,024 or 8,192."""
+    is_one = re.fullmatch(r"[12]?\d,(?!128|256|512)\d{3}", text.strip())
+    return list(map(parse_count, [text] if is_one else split_list(text)))
+
+
+_TOKENS = option(
+    "--tokens", "N", "the tokens of the whole run, such as 15T, for its days, cost and kWh", parse_tokens
+)
 _WHAT_IF = (
     number("--power-limit", "W", "lower the power limit"),
     number(
@@ -58,7 +74,7 @@ ESTIMATE = Command(
     number("--clock", "MHz", "lock the clock"),
     flag("--sweep", "show time against energy over the clocks"),
     number("--within", "%", "sweep, and allow the cheapest clock this slowdown (default: 5)"),
-    pairs("--price prices", "NAME=COST", "what an hour of a target costs", value=parse_price),
+    pairs("--price prices", "[NAME=]COST", "what an hour of a target costs", value=parse_price, bare=True),
     count("--rank", "the rank to estimate (default: the first)", least=0),
     option("--cluster", "FILE", "simulate all ranks on this cluster or preset; --target replaces its GPU"),
     pairs(
@@ -69,32 +85,82 @@ ESTIMATE = Command(
         partial(parse_number, unit="x"),
     ),
     count("--batch", "the samples in a step, to show a cluster's throughput"),
+    count("--seq", "the tokens in a sample, where the twin does not show them"),
+    _TOKENS,
     *_WHAT_IF,
     *PAGE,
 )
 PLAN = Command(
     "plan",
-    "Find the best way to split a model's training over a cluster.\n\n"
-    "CONFIG is a Hugging Face model config, or its folder. Every choice that you leave out is searched. With --tp, "
-    "--pp, --dp and --micro-batch all given, that one layout is priced even if it does not fit: unsharded and 1F1B "
-    "unless you say otherwise.",
-    "config.json --cluster dgx-h100 --gpus 64 --batch 512 --seq 4096",
-    click.Argument(["config"]),
-    CLUSTER,
-    count("--gpus", "how many GPUs the job has", required=True),
+    "Find the best way to split a model's training over a cluster, and its cost.\n\n"
+    "MODEL is a Hugging Face config, its folder, or a name on the hub. Splits, sharding and recomputation that you "
+    "leave out are searched. With --tp, --pp, --dp and --micro-batch all given, that one layout is priced even if it "
+    "does not fit: unsharded and 1F1B unless you say otherwise.",
+    "Qwen/Qwen3-8B --cluster dgx-h100 --gpus 64 --batch 512 --seq 4096 --tokens 1T --price 2.5",
+    click.Argument(["config"], metavar="MODEL"),
+    option(
+        "--cluster",
+        "FILE",
+        "a cluster file or a preset; repeat it to compare several",
+        multiple=True,
+        required=True,
+    ),
+    option(
+        "--gpus",
+        "N[,N...]",
+        "how many GPUs the job has; give several to compare them",
+        _counts,
+        multiple=True,
+        required=True,
+        callback=lambda _, __, given: [count for each in given for count in each],
+    ),
     count("--batch", "the global batch, in sequences", required=True),
     count("--seq", "the tokens in a sequence", required=True),
-    option("--dtype", "D", "bfloat16 (the default), float16 or float32"),
+    _TOKENS,
+    pairs(
+        "--price",
+        "[NAME=]COST",
+        "what an hour of a GPU costs: of all, or of one target or cluster",
+        value=parse_price,
+        bare=True,
+    ),
+    choice(
+        "--trainer",
+        "megatron torchtitan transformers nanotron",
+        "whose kernels and settings (default: megatron)",
+    ),
+    option("--dtype", "D", "bf16 (the default), fp8, mxfp8, nvfp4, fp16 or fp32"),
+    option("--grad-dtype", "D", "fp32 or bf16, to sum gradients in (default: the trainer's)"),
     choice("--attention", "flash eager", "default: flash"),
     count("--tp", "tensor-parallel ranks"),
+    flag("--sequence-parallel/--no-sequence-parallel", "split norms and dropout too"),
     count("--pp", "pipeline stages"),
+    count("--interleave", "chunks of layers on each stage"),
+    option(
+        "--stage-layers",
+        "N,N...",
+        "the layers of each chunk, in order",
+        list_of(partial(parse_count, least=0)),
+    ),
+    choice("--schedule", "gpipe 1f1b zero-bubble", "the pipeline's order (default: 1f1b)"),
+    count("--cp", "context-parallel ranks"),
+    choice("--cp-mode", "ring all-to-all", "default: ring"),
+    count("--ep", "expert-parallel ranks, among those of a stage"),
+    count("--expert-tp", "tensor-parallel ranks of an expert"),
+    choice("--dispatcher", "all-to-all deepep", "how tokens reach their experts (default: all-to-all)"),
     count("--dp", "data-parallel ranks"),
     count("--micro-batch", "sequences in one pass"),
-    count("--interleave", "chunks of layers on each stage"),
-    choice("--shard", "none optimizer full", "what data-parallel ranks split among them"),
-    choice("--schedule", "gpipe 1f1b", "the pipeline's order (default: 1f1b)"),
-    choice("--recompute", "none selective full", "what backward computes again: attention, or whole layers"),
-    flag("--sequence-parallel/--no-sequence-parallel", "split norms and dropout too"),
+    choice("--shard", "none optimizer gradients full hybrid", "ZeRO's stages 0 to 3, or HSDP"),
+    count("--shard-size", "the ranks that share a copy under HSDP (default: a node's)"),
+    choice("--overlap", "none dp all", "the collectives that run beside compute (default: dp)"),
+    choice("--recompute", "none selective full", "what backward computes again"),
+    choice("--offload", "none optimizer parameters activations", "what the host holds"),
+    count("--lora", "freeze the model, and train adapters of this rank"),
+    choice(
+        "--quantize", "none nf4 int4 int8 fp8 mxfp4 nvfp4", "the frozen weights' format: nf4 makes it QLoRA"
+    ),
+    count("--mtp", "multi-token heads to train (default: the config's, under Megatron)", least=0),
+    flag("--cuda-graphs/--no-cuda-graphs", "launch each pass at once (default: the trainer's)"),
     choice("--objective", "time energy", "default: time"),
     count("--top", "layouts to rank (default: 10)"),
     option("--target", "NAME|FILE", "a GPU, in place of the cluster's"),

@@ -14,6 +14,7 @@ from torchtwin.reporters.document import (
     figure,
     stacked_bar,
 )
+from torchtwin.reporters.reports.bill import bill_facts
 from torchtwin.reporters.reports.estimate import (
     band,
     loading,
@@ -24,6 +25,7 @@ from torchtwin.reporters.reports.estimate import (
 from torchtwin.reporters.reports.figures import power, step_sections
 from torchtwin.reporters.reports.memory import capacity, memory_facts
 from torchtwin.reporters.wording import (
+    cost,
     counted,
     duration,
     flops,
@@ -88,6 +90,10 @@ def _facts(result: ClusterEstimateResult) -> Facts:
     how = "as timed" if result.scaled_from == result.target else "scaled from their times"
     return Facts(
         {
+            **bill_facts(result.tokens, result),
+            "1,000 steps cost": None
+            if result.cost_per_1000_steps is None
+            else cost(result.cost_per_1000_steps),
             "Time": joined(
                 *(
                     f"{share(ms / (sum(_split(result)) or 1))} {name}"

@@ -1,77 +1,114 @@
 """`plan`: the layouts that a search found, and the best one's step."""
 
 import re
+from collections.abc import Iterator
 from itertools import cycle
 
 from torchtwin.reporters.charts import Axis, Chart, Point, Series
 from torchtwin.reporters.document import (
     Block,
+    Cell,
     Code,
     Document,
+    Facts,
     Headline,
     KeyFigure,
     PageOnly,
     Paragraph,
     Row,
     Section,
+    Segment,
     Table,
+    Tone,
     bar,
     figure,
+    known,
 )
+from torchtwin.reporters.reports.bill import abbreviated, bill_facts, days
 from torchtwin.reporters.reports.colours import SERIES
-from torchtwin.reporters.reports.estimate import band, banded
+from torchtwin.reporters.reports.estimate import band
 from torchtwin.reporters.reports.figures import step_sections
 from torchtwin.reporters.reports.memory import capacity
-from torchtwin.reporters.wording import counted, duration, joules, share, size
+from torchtwin.reporters.wording import cost, counted, duration, joined, joules, share, size
 from torchtwin.results import PlanResult
-from torchtwin.results.plan import PlannedLayout
+from torchtwin.results.plan import TIME_PARTS, Option, PlannedLayout
+
+_PART_COLOURS = dict(
+    zip(
+        TIME_PARTS,
+        (
+            "blue",
+            "purple",
+            "teal",
+            "green",
+            "green",
+            *["orange"] * 4,
+            "pink",
+            "yellow",
+            "yellow",
+            "grey",
+            "grey",
+        ),
+        strict=True,
+    )
+)
+_LEGEND = [
+    ("GEMMs", "blue"),
+    ("attention", "purple"),
+    ("other kernels", "teal"),
+    ("recomputation and optimizer", "green"),
+    ("communication", "orange"),
+    ("bubbles", "pink"),
+    ("overlap and offloading", "yellow"),
+    ("stragglers and host", "grey"),
+]
+_LINE = 100
 
 
 def plan(result: PlanResult) -> Document:
-    where = f"{result.devices:,} × {result.target}"
-    model = (
-        f"{result.parameters / 1e9:,.2f} billion" if result.parameters >= 1e8 else f"{result.parameters:,}"
-    )
+    where, model = f"{result.devices:,} × {result.target}", f"{abbreviated(result.parameters)} parameters"
     if not result.layouts:
-        yield Headline(
-            f"None of {counted(result.considered, 'layout')} for {model} parameters fits on {where}."
-        )
+        yield Headline(f"None of {counted(result.considered, 'layout')} for {model} fits on {where}.")
+        yield from _options(result)
         return
     best, lead = result.layouts[0], f"Least {result.objective}" if result.considered > 1 else "Estimated"
+    lead = "Cheapest" if result.cheapest else lead
+    run = "" if best.days is None else f", {days(best.days)} in all"
+    run += "" if best.cost is None else f" at a cost of {cost(best.cost)}"
     fits = (
         "and it fits"
         if best.fits
         else f"but it needs {size(-best.headroom_bytes)} more memory than a GPU has"
     )
-    yield Headline(f"{lead} for {model} parameters on {where}: {duration(best.step_ms)} a step, {fits}.")
+    yield Headline(f"{lead} for {model} on {where}: {duration(best.step_ms)} a step{run}, {fits}.")
     yield KeyFigure("Layout", _degrees(best), "estimated")
     yield KeyFigure("Step", duration(best.step_ms), "estimated")
     yield KeyFigure("Tokens a second", f"{best.tokens_per_s:,.0f}", "estimated")
     yield KeyFigure("MFU", share(best.model_flop_utilization), "estimated")
     yield KeyFigure("Peak memory", size(best.peak_memory_bytes), "estimated")
-    searched = (
-        f"Of {result.considered:,} layouts, {len(result.layouts):,} were simulated "
-        f"and {result.too_large:,} did not fit. "
-        "The rest could not be among the best."
+    yield _facts(result, best)
+    yield from _options(result)
+    yield from _layouts(result)
+    parts = sorted(((ms, key) for key, ms in best.time.items() if ms >= best.step_ms / 1000), reverse=True)
+
+    def part_row(part: tuple[float, str]) -> Row:
+        ms, key = part
+        cells = {
+            "": bar(ms, _PART_COLOURS[key]),
+            "Time": figure(ms, duration),
+            "Share": figure(ms / best.step_ms, share),
+        }
+        return {"Part": TIME_PARTS[key], **cells}
+
+    caption = "A mean over the stages. Communication counts where nothing hides it."
+    yield Section(
+        "Time of the first layout", ["estimated"], [Table(parts, part_row, shown=len(parts))], caption, False
     )
-    blocks: list[Block] = [
-        Table(result.layouts, _row, shown=10),
-        Paragraph(f"In 80% of like cases, the first would come to {band(best.bands)}."),
-        *[Paragraph(searched)] * (result.considered > 1),
-        Paragraph(
-            f"To train the reference transformer in the first{', on every node' * ('--nnodes' in best.command)}:"
-        ),
-        Code(re.sub(" (-m|--tp) ", r" \\\n    \1 ", best.command)),
-    ]
-    yield Section("Layouts", ["estimated"], blocks)
     yield from capacity(best.peak_memory_bytes, best.memory, " by the first layout")
+    yield from _recipe(result, best)
     if len(result.layouts) > 1:
-        yield _against_time(
-            result.layouts,
-            "Time against memory",
-            Axis("Peak memory", size, "from zero in bytes"),
-            "peak_memory_bytes",
-        )
+        memory = Axis("Peak memory", size, "from zero in bytes")
+        yield _against_time(result.layouts, "Time against memory", memory, "peak_memory_bytes")
         yield _against_time(
             result.layouts, "Time against energy", Axis("Energy of a step", joules, "fitted"), "energy_j"
         )
@@ -80,18 +117,116 @@ def plan(result: PlanResult) -> Document:
         yield Paragraph(f"Wrote {result.timeline}. Open it at https://ui.perfetto.dev.")
 
 
-def _row(each: PlannedLayout) -> Row:
+def _facts(result: PlanResult, best: PlannedLayout) -> Facts:
+    counts = {"meet a token": result.active_parameters, "are trained": result.trained_parameters}
+    is_uneven = len(set(best.stage_layers)) > 1
+    return Facts(
+        {
+            **bill_facts(result.tokens, best),
+            "Parameters": joined(
+                *(f"{abbreviated(n)} {what}" for what, n in counts.items() if n != result.parameters)
+            ),
+            "Trainer": f"{result.trainer}, in {result.dtype}",
+            "Layers of each chunk": ", ".join(map(str, best.stage_layers)) * is_uneven,
+            "Offloaded": f"{size(best.offloaded_bytes)} of the host's RAM for each GPU"
+            * bool(best.offloaded_bytes),
+            "80% band": band(best.bands),
+        }
+    )
+
+
+def _options(result: PlanResult) -> Iterator[Section]:
+    def row(option: Option) -> Row:
+        best = option.best
+        marks = ("cheapest" * (option is result.cheapest), "fewest GPUs" * (option is result.fewest_gpus))
+        return {
+            "Cluster": option.cluster,
+            "GPUs": figure(option.devices),
+            "Layout": _degrees(best) if best else "none",
+            "Step": known(best and best.step_ms, duration),
+            "Run": known(best and best.days, days),
+            "GPU-hours": known(best and best.gpu_hours),
+            "kWh": known(best and best.energy_kwh),
+            "Cost": known(best and best.cost, cost),
+            "A billion tokens": known(best and best.cost_per_billion_tokens, cost),
+            "Note": joined(*marks, option.why_not) or None,
+        }
+
+    if result.options:
+        measure = "cost" if result.cheapest_by == "cost" else "GPU-hours"
+        yield Section(f"Options, by {measure}", ["estimated"], [Table(result.options, row)])
+
+
+def _layouts(result: PlanResult) -> Iterator[Section]:
+    rows = result.layouts
+    numbered = list(enumerate(rows, 1))
+    blocks: list[Block] = [Table(numbered, _row, shown=10, legend=_LEGEND)]
+    if rows[1:]:
+        ties = sum(row.ties_with_first for row in rows)
+        blocks += [
+            Paragraph(
+                f"The first {ties} are too close to tell apart: time them, or take the one with the most memory to spare."
+                if ties > 1
+                else "The first is ahead by more than the error."
+            ),
+            Table(
+                numbered[:-1],
+                lambda each: {"No.": figure(each[0]), "Ahead of the next by": each[1].beats_next_by},
+                shown=3,
+            ),
+        ]
+    if result.considered > 1:
+        sizes = f"Of {result.considered:,} layouts that were sized, {result.too_large:,} did not fit."
+        blocks.append(Paragraph(f"{sizes} Those that are not listed could not be among the best."))
+    yield Section("Layouts", ["estimated"], blocks)
+
+
+def _recipe(result: PlanResult, best: PlannedLayout) -> Iterator[Section]:
+    blocks: list[Block] = []
+    if best.settings and best.settings not in (best.command or ""):
+        blocks += [Paragraph(f"For {result.trainer}:"), Code(_wrapped(best.settings))]
+    if best.command:
+        purpose = (
+            "To try it on made-up text"
+            if "-m torchtwin." in best.command
+            else f"To run it with {result.trainer}"
+        )
+        blocks += [
+            Paragraph(f"{purpose}{', on every node' * ('--nnodes' in best.command)}:"),
+            Code(_wrapped(best.command)),
+        ]
+    if blocks:
+        yield Section("Settings of the first layout", ["estimated"], blocks)
+
+
+def _wrapped(command: str) -> str:
+    """At flags that stand outside quotes."""
+    lines = [""]
+    for words in re.split(r" (?=-(?:[^']*'[^']*')*[^']*$)", command) if "\n" not in command else [command]:
+        lines += [""] * (len(lines[-1]) + len(words) > _LINE and bool(lines[-1]))
+        lines[-1] += " " * bool(lines[-1]) + words
+    return " \\\n    ".join(lines)
+
+
+def _row(numbered: tuple[int, PlannedLayout]) -> Row:
+    number, each = numbered
+    segments = [
+        Segment(ms, _PART_COLOURS[key], f"{TIME_PARTS[key]}: {duration(ms)}")
+        for key, ms in each.time.items()
+        if ms
+    ]
+    tone: Tone = "" if each.fits else "bad"
     return {
+        "No.": figure(number),
         "Layout": _degrees(each),
         "With": _choices(each),
-        "": bar(each.step_ms),
+        "": Cell(value=each.step_ms, bars=[segments]),
         "Step": figure(each.step_ms, duration),
-        "80% band": banded(each.step_ms, each.bands.step_low_ms, each.bands.step_high_ms).strip(" ()"),
-        "Tokens/s": figure(each.tokens_per_s),
         "MFU": figure(each.model_flop_utilization, share),
         "Energy": figure(each.energy_j, joules),
-        "Memory": figure(each.peak_memory_bytes, size, "" if each.fits else "bad"),
-        "Reserved": figure(each.reserved_memory_bytes, size, "" if each.fits else "bad"),
+        "Cost": known(each.cost, cost),
+        "Memory": figure(each.peak_memory_bytes, size, tone),
+        "Reserved": figure(each.reserved_memory_bytes, size, tone),
     }
 
 
@@ -108,7 +243,9 @@ def _against_time(layouts: list[PlannedLayout], title: str, axis: Axis, field: s
 
 
 def _degrees(row: PlannedLayout) -> str:
-    return f"TP {row.tp} × PP {row.pp} × DP {row.dp}".replace(" ", "\N{NO-BREAK SPACE}")
+    degrees = {"TP": row.tp, **({"CP": row.cp} if row.cp > 1 else {}), "PP": row.pp, "DP": row.dp}
+    text = " × ".join(f"{name} {count}" for name, count in degrees.items()).replace(" ", "\N{NO-BREAK SPACE}")
+    return text + f", EP\N{NO-BREAK SPACE}{row.ep}" * (row.ep > 1)
 
 
 def _choices(row: PlannedLayout) -> str:
@@ -116,8 +253,11 @@ def _choices(row: PlannedLayout) -> str:
         f"micro-batch {row.micro_batch}": True,
         f"{row.shard} sharding": row.shard != "none",
         "sequence parallel": row.sequence_parallel,
+        f"expert TP {row.expert_tp}": row.ep > 1 and row.expert_tp > 1,
         f"{row.interleave} chunks": row.interleave > 1,
+        "uneven stages": len(set(row.stage_layers)) > 1,
         row.schedule: row.schedule != "1f1b",
         f"{row.recompute} recompute": row.recompute != "none",
+        f"{row.offload} offloaded": row.offload != "none",
     }
     return ", ".join(name for name, is_used in choices.items() if is_used)
