@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtwin.hardware.cluster_files import PRESETS, load_cluster
+from msgspec.structs import replace
+
+from torchtwin.hardware.cluster_files import PRESETS, load_cluster, cluster_text
 from torchtwin.hardware.clusters import Layout
 from torchtwin.hardware.network import Network
 
@@ -23,6 +25,7 @@ MPT = {
 }
 MPT_VOCABULARY = 50368
 MPT_CLUSTERS = {"h100_80gb": "dgx-h100", "a100_80gb": "dgx-a100", "a100_40gb": "dgx-a100-40gb"}
+CHECK_S = 0.32e-3
 GPT2_VOCABULARY = 50257
 CONFIG_COLUMNS = {
     "hidden_size": "hidden",
@@ -141,7 +144,7 @@ def llm_foundry(data):
         ):
             continue
         dropout = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0)
-        config = gpt(hidden, heads, layers, seq, vocab_size=MPT_VOCABULARY, **dropout)
+        config = gpt(hidden, heads, layers, seq, vocab_size=MPT_VOCABULARY, activation_function="gelu", **dropout)
         flags = {
             "gpus": gpus,
             "batch": batch,
@@ -153,6 +156,7 @@ def llm_foundry(data):
         }
         flags |= {
             "shard": "full",
+            "trainer": "transformers",
             "recompute": "full" if row["Activation Checkpointing"] == "True" else "none",
         }
         yield Run(row["GPU"], config, MPT_CLUSTERS[row["GPU"]], flags, float(row["step_s_derived"]) * 1000)
@@ -243,28 +247,30 @@ def nanotron_run(row):
 
 
 def nanotron_cluster(row):
-    """aws-p5, with the bandwidth inside a node and the latency between nodes that give the row's two all-gathers.
+    """aws-p5, changed to give the all-gathers of 1 GiB that the row's job measured, on one node and on all.
 
-    Its all-gather over all ranks takes time in proportion to the nodes, so it is latency that the network lacks.
+    In most jobs, that over all ranks took 0.32 ms for each rank, however few nodes they spanned. Those jobs also
+    measured 8% less on one node, where the GPUs' own 3.6 ms would hide such a cost of the host's. In the others, what
+    the preset lacks is taken for latency between nodes.
     """
     ranks, preset = int(row["gpus"]), load_cluster("aws-p5")
 
-    def excess_s(cluster, count, column):
-        ours = Network(cluster).transfer("all_gather", 2**30, Layout.packed(count, 8)).seconds
-        return 2**30 * (count - 1) / count / (float(row[column]) * 1e9) - ours
+    def measured_s(count, column):
+        return 2**30 * (count - 1) / count / (float(row[column]) * 1e9)
 
-    inside = preset.intra_node.bandwidth
-    for _ in range(4):
-        own = preset.with_bandwidth("intra_node", inside)
-        inside *= 1 - excess_s(own, 8, "node_all_gather_GB_s") * float(row["node_all_gather_GB_s"]) * 1e9 / 2**30 * 8 / 7
-    latency = preset.inter_node.latency
-    if ranks > 8:
-        latency = max(latency + excess_s(own, ranks, "all_gather_GB_s") / (ranks // 8), latency)
-    return (
-        f'target = "h100-sxm"\ngpus_per_node = 8\nlibrary = "nccl"\nlaunch = "7 us"\n'
-        f'[intra_node]\nbandwidth = "{inside / 1e9:.1f} GB/s"\nlatency = "0.8 us"\n'
-        f'[inter_node]\nbandwidth = "34.6 GB/s"\nlatency = "{latency * 1e6:.1f} us"\n'
-    )
+    def modelled_s(cluster, count):
+        return Network(cluster).transfer("all_gather", 2**30, Layout.packed(count, 8)).seconds
+
+    on_one, on_all = measured_s(8, "node_all_gather_GB_s"), measured_s(ranks, "all_gather_GB_s")
+    is_checked = 3.8e-3 < on_one < 4.2e-3 or (ranks > 16 and on_all / ranks > 0.9 * CHECK_S and on_one < 5e-3)
+    on_one -= 0.33e-3 * is_checked
+    cluster = preset.with_bandwidth("intra_node", preset.intra_node.bandwidth * modelled_s(preset, 8) / on_one)
+    if is_checked:
+        cluster = replace(cluster, host_per_peer=CHECK_S)
+    elif ranks > 8 and (excess_s := on_all - modelled_s(cluster, ranks)) > 0:
+        link = cluster.inter_node
+        cluster = replace(cluster, inter_node=replace(link, latency=link.latency + excess_s / (ranks // 8)))
+    return cluster_text(cluster)
 
 
 def nanotron_rows(data):

@@ -39,6 +39,10 @@ class Transfers(NamedTuple):
     """It involves only like ranks and meets no other transfer, so it is simply time on the stream."""
     paired: Mask
     """It is a send or a receive."""
+    host_us: Floats
+
+    def added_to_host(self, priced: PricedStep) -> Floats:
+        return priced.schedule.host_us + np.bincount(priced.transfers, self.host_us, len(priced.op))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +104,7 @@ def schedule_rank(
     places = np.zeros((2, len(action)), np.int64)
     places[:, priced.transfers] = transfers.channel, transfers.turn
     drains = old.drains or bool((action[old.active[-1:]] == Action.HOST_WAITS_FOR_DEVICE).any())
-    schedule = Schedule(action, old.stream, old.event, old.host_us * slowdown, device_us, drains, places)
+    schedule = Schedule(action, old.stream, old.event, transfers.added_to_host(priced) * slowdown, device_us, drains, places)
     spare_w = allowed_power_w(priced.gpu, settings.power_limit_w) - float(
         priced.gpu.curve.idle_at(point.clock_mhz)
     )
@@ -121,12 +125,12 @@ def _least_times(priced: PricedStep, transfers: Transfers, times_us: Floats, ser
 def transfers_of(priced: PricedStep, uses: Sequence[Use]) -> Transfers:
     ops = priced.transfers
     channel, turn = np.zeros((2, len(ops)), np.int64)
-    times, (lone, paired) = np.zeros((3, len(ops))), np.zeros((2, len(ops)), bool)
+    times, (lone, paired) = np.zeros((4, len(ops))), np.zeros((2, len(ops)), bool)
     for number, traffic, own in uses:
         at = np.searchsorted(ops, own)
         channel[at], turn[at] = number, np.arange(len(own))
         lone[at], paired[at] = len(traffic.ops) == 1, traffic.channel.paired
-        times[:, at] = [traffic.times_us(field) for field in ("steady_s", "intra_s", "inter_s")]
+        times[:, at] = [traffic.times_us(field) for field in ("steady_s", "intra_s", "inter_s", "host_s")]
 
     closed_by, stream = _closers(priced), priced.schedule.stream
     eventful = np.cumsum(priced.schedule.action > Action.LAUNCH)
@@ -137,11 +141,11 @@ def transfers_of(priced: PricedStep, uses: Sequence[Use]) -> Transfers:
     )
     folded &= (eventful[last] - eventful[ops] <= 1) & (switches[last] == switches[ops])
     folded &= _launches_between(priced, closed_by) <= _SHORT_OVERLAP
-    for users in (*map(np.flatnonzero, times[1:] > 0), *places_of_each(channel)):
+    for users in (*map(np.flatnonzero, times[1:3] > 0), *places_of_each(channel)):
         earlier_open = np.maximum.accumulate(np.append(-1, closed_by[users]))[:-1] > ops[users]
         # The order of ops says what overlaps only if one stream issues them all.
         folded[users] &= ~earlier_open & (stream[ops[users]] == stream[ops[users[:1]]]).all()
-    return Transfers(channel, turn, times[0], closed_by, folded, paired)
+    return Transfers(channel, turn, times[0], closed_by, folded, paired, times[3])
 
 
 def _closers(priced: PricedStep) -> Ints:

@@ -18,7 +18,7 @@ Name = TypeVar("Name", bound=str)
 
 PRESETS = Path(__file__).with_name("cluster_presets")
 
-_TOP = ("target", "gpus_per_node", "library", "launch", "intra_node", "inter_node", "host", "correction")
+_TOP = ("target", "gpus_per_node", "library", "launch", "host_per_peer", "intra_node", "inter_node", "host", "correction")
 _COMMON = ("bandwidth", "latency", "small_bandwidth", "bulk_latency", "channel_bandwidth", "burst")
 _WIRING = ("topology", "share_at")
 _LINK_KEYS: dict[Side, tuple[str, ...]] = {
@@ -78,6 +78,7 @@ def _read_cluster(top: Table, folder: Path) -> Cluster:
         target=target,
         library=top.get("library", partial(_one_of, get_args(Library))) or "textbook",
         launch=top.get("launch", _delay) or 0.0,
+        host_per_peer=top.get("host_per_peer", _delay) or 0.0,
         corrections=tuple(_corrections(top.table("correction"))),
         cores=None if host is None else host.get("cores", units.within(units.parse_number, "0.001", "1e6")),
         cpu_us={} if cpu is None else {name: cpu.require(name, _curve, "[]") for name in _operations(cpu)},
@@ -93,8 +94,9 @@ def cluster_text(cluster: Cluster, comments: Iterable[str] = ()) -> str:
     if cluster.target:
         lines.append(f"target = {quoted(cluster.target)}")
     lines += [f"gpus_per_node = {cluster.gpus_per_node}", f'library = "{cluster.library}"']
-    if cluster.launch:
-        lines.append(f'launch = "{units.spell_seconds(cluster.launch)}"')
+    for key in ("launch", "host_per_peer"):
+        if seconds := getattr(cluster, key):
+            lines.append(f'{key} = "{units.spell_seconds(seconds)}"')
     for side, keys in _LINK_KEYS.items():
         if link := getattr(cluster, side):
             given = [key for key in keys if key == "latency" or getattr(link, key)]

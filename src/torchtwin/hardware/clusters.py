@@ -153,6 +153,8 @@ class Cluster(Struct, frozen=True, kw_only=True):
     """Whose algorithms the collectives follow."""
     launch: float = 0.0
     """Seconds that every collective takes before its first hop."""
+    host_per_peer: float = 0.0
+    """Seconds that the host spends on a collective for each other rank, as when it checks that they agree."""
     corrections: tuple[Correction, ...] = ()
     cores: float | None = None
     """Of one rank, where its compute and its transfers compete for them."""

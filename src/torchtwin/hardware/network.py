@@ -20,6 +20,8 @@ class Transfer(NamedTuple):
     cpu_s: float = 0.0
     """The work that it gives the rank's CPU meanwhile."""
     algorithm: str = "none"
+    host_s: float = 0.0
+    """What the thread that starts it spends, beyond a launch."""
 
     @property
     def steady_s(self) -> float:
@@ -44,7 +46,8 @@ class Network:
         limit = math.inf if self.cluster.link(layout.side).burst else seconds
         intra_s, inter_s = min(nbytes * route.intra, limit), min(nbytes * route.inter, limit)
         sent = nbytes * bus_factor(operation, layout.ranks)
-        return Transfer(seconds, intra_s, inter_s, self._cpu_s(operation, sent, layout.ranks), route.name)
+        host_s = 0.0 if operation in ("send", "recv") else self.cluster.host_per_peer * (layout.ranks - 1)
+        return Transfer(seconds, intra_s, inter_s, self._cpu_s(operation, sent, layout.ranks), route.name, host_s)
 
     def _cpu_s(self, operation: Operation, sent: float, ranks: int) -> float:
         curve = self.cluster.cpu_us.get(operation)

@@ -27,6 +27,8 @@ _QUERY_OFFSETS = ("cum_seq_q", "cu_seqlens_q")
 _KEY_OFFSETS = ("cum_seq_k", "cu_seqlens_k")
 _KEYS_USED = ("seqused_k", "seqlen_k")
 _OPS_OF_A_SOFTMAX = 6
+_WIDEST_TUNED_HEAD, _WIDE_HEAD_SLOWDOWN = 128, 1.35
+"""Backward has room on an SM for smaller tiles only. From SimuMax's timings of heads of 192 on a B200."""
 
 
 class Attention(NamedTuple):
@@ -107,12 +109,14 @@ class RaggedAttention(NamedTuple):
 def attention_kernel(
     shape: Attention, backend: str, moved: float, rates: Mapping[str, float]
 ) -> AttentionKernel:
-    """`backend` is "flash", "efficient", "cudnn" or "flex". The slowdowns are assumed, not measured."""
+    """`backend` is "flash", "efficient", "cudnn" or "flex". The slowdowns of the backends are assumed, not measured."""
     rate, tensor_cores = unit_for(shape.dtype, rates, tf32=True)
     if shape.dtype == "float32" and tensor_cores:
         rate /= 3  # Three TF32 GEMMs make one that is exact in float32.
     keys, causal = shape.reach
     slowdown = {"efficient": 1.6, "flex": _flex_slowdown(rate, shape.backward)}.get(backend, 1)
+    if backend == "cudnn" and shape.backward and shape.head_size > _WIDEST_TUNED_HEAD:
+        slowdown *= _WIDE_HEAD_SLOWDOWN
     score_work = 1 + shape.masked + 1.5 * (shape.dropout > 0) + shape.score_ops / _OPS_OF_A_SOFTMAX
     return AttentionKernel(
         shape.batch,

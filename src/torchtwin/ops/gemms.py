@@ -64,9 +64,11 @@ class _Accumulated(Gemms):
         kernels, added = super().kernels(call, cuda), call.input_tensors[0]
         if len(added.shape) < 2 or call.argument("beta") == 0:
             return kernels
-        extra = added.nbytes * (1 if call.is_in_place else 3)
+        # A sum that is wider than the product is also written wider.
+        wider = added.nbytes - self.result_bytes if added.dtype != self[0].dtype else 0
+        extra = added.nbytes * (1 if call.is_in_place else 3) + max(wider, 0)
         return [
-            each._replace(moved_bytes=each.moved_bytes + extra)
+            each._replace(moved_bytes=each.moved_bytes + extra / each.launches)
             for each in kernels
             if isinstance(each, GemmKernel)
         ]
@@ -132,6 +134,13 @@ def _pair(left: str, right: str, kind: type[Gemms] = Gemms) -> Callable[[Call], 
 def _pairs(call: Call) -> Decomposed | None:
     pairs = zip(call.tensors("self"), call.tensors("mat2"), strict=False)
     return Decomposed(calls) if (calls := [Call("aten::mm", "", pair) for pair in pairs]) else None
+
+
+def _one_by_one(call: Call) -> Gemms | None:
+    """Transformer Engine's grouped GEMM is a loop over the groups, which may add into its result."""
+    found = _product(call.tensor("batch1"), call.tensor("batch2"))
+    kind = _Accumulated if call.is_in_place else Gemms
+    return kind(each._replace(batch=1, steps=each.batch) for each in found) if isinstance(found, Gemms) else None
 
 
 def _both_gradients(call: Call) -> Gemms | None:
@@ -204,6 +213,8 @@ GEMM.define("_sparse_mm", geometry=_pair("sparse", "dense"))
 GEMM.define("addmm", geometry=_pair("mat1", "mat2", _Accumulated))
 GEMM.define("_scaled_addmm", "self mat1 mat2", geometry=_pair("mat1", "mat2", _Accumulated))
 GEMM.define("baddbmm", geometry=_pair("batch1", "batch2", _Accumulated))
+GEMM.define("torchtwin::gemm_loop", "batch1 batch2", geometry=_one_by_one)
+GEMM.define("torchtwin::gemm_loop_", "self batch1 batch2", geometry=_one_by_one)
 GEMM.define("addbmm", geometry=_pair("batch1", "batch2"))
 GEMM.define("addmv", geometry=_pair("mat", "vec"))
 GEMM.define("_addmm_activation _sparse_addmm sspaddmm hspmm", geometry=_pair("mat1", "mat2"))

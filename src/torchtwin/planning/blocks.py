@@ -1,13 +1,15 @@
 """Stretches of ops that can be placed at any depth of the model, and for any micro-batch."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from torchtwin.ops import Call
+from torchtwin.ops import Call, collective_call
 from torchtwin.twin import (
     NONE,
     OP_COLUMNS,
@@ -47,6 +49,27 @@ class Line(NamedTuple):
     phase: Phase = Phase.FORWARD
     module: str = ""
     stream: int = 0
+
+
+def moved_to(depth: int, line: Line) -> Line:
+    moved = (each if each.depth is None else each._replace(depth=each.depth + depth) for each in line.buffers)
+    return line._replace(buffers=tuple(moved))
+
+
+def coalesced(lines: Iterable[Line]) -> Iterator[Line]:
+    """Blocking collectives of one kind in one group become one call, in the place of the last of them."""
+    lines, alike = list(lines), defaultdict[Hashable, list[Line]](list)
+    for line in lines:
+        if collective := line.call.collective:
+            alike[collective.kind, collective.group].append(line)
+    for line in lines:
+        if not (collective := line.call.collective):
+            yield line
+        elif line is (own := alike[collective.kind, collective.group])[-1]:
+            sent, received = ([each.call.input_tensors[side] for each in own] for side in (0, 1))
+            sizes = [sum(spec.nbytes for spec in side) for side in (sent, received)]
+            call = collective_call(replace(collective, input_bytes=sizes[0], output_bytes=sizes[1]), sent, received)
+            yield line._replace(call=call, buffers=(*(each.buffers[side] for side in (0, 1) for each in own), line.buffers[-1]))
 
 
 @dataclass(frozen=True, eq=False)

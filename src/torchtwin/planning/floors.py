@@ -57,7 +57,7 @@ class Floors:
         # A stage waits for the first micro-batch to reach it, and those before it still have the last to finish.
         filling, draining = (np.cumsum(own) - own for own in chunks[0, :, :2].T)
         draining *= layout.schedule != "zero-bubble"
-        overlaps = layout.overlap != "none"
+        overlaps = layout.overlaps_replicas
         window = busy * layout.pp * (layout.interleave > 1) * overlaps
         waits = np.maximum(filling, gather - forward * overlaps - window)
         waits += np.maximum(draining, reduce - (backward + weights) * overlaps - window)

@@ -77,6 +77,10 @@ class Layout:
         return self.sequence_parallel and self.tp > 1
 
     @property
+    def overlaps_replicas(self) -> bool:
+        return self.overlap != "none" and not (self.trainer.coalesces and self.shard == "optimizer")
+
+    @property
     def wide_dtype(self) -> str:
         """Of all but the operands of the layers' GEMMs."""
         return "bfloat16" if self.dtype in NARROW_DTYPES else self.dtype

@@ -17,7 +17,6 @@ from torchtwin.planning.stages import Stages
 from torchtwin.planning.timing import Timing, time_step
 from torchtwin.twin import Twin
 
-_GRAPH_HOST_US = 0.0
 
 
 def ranks_per_node(gpus: int, gpus_per_node: int) -> int:
@@ -65,9 +64,7 @@ class Pricer:
         settings = self.machine.settings
         if settings.host_us is not None:
             return self.machine
-        host_us = (
-            _GRAPH_HOST_US
-            if layout.cuda_graphs
-            else self.machine.gpu.tuning.host_us * layout.trainer.host_factor
-        )
+        trainer = layout.trainer
+        host_us = (layout.attention == "eager" and trainer.plain_host_us) or trainer.host_us
+        host_us = 0.0 if layout.cuda_graphs else host_us or self.machine.gpu.tuning.host_us
         return replace(self.machine, settings=replace(settings, host_us=host_us))

@@ -24,7 +24,7 @@ class Replicas:
     def __init__(self, state: UnitState, stays: bool) -> None:
         layout = state.layout
         self._state, self._layout, self._wide = state, layout, layout.wide_dtype
-        self._overlaps = layout.overlap != "none"
+        self._overlaps = layout.overlaps_replicas
         # torchtitan's pipelines gather once in a step, and reduce once.
         self._once = layout.trainer.always_sharded and layout.pp > 1
         self._stays = stays or self._once

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
 
-from torchtwin.ops import SYNCHRONIZE_DEVICE, SYNCHRONIZE_STREAM
-from torchtwin.planning.blocks import Block, Buffer, Library, Line, Placed, join
+from torchtwin.ops import FUSED, SYNCHRONIZE_DEVICE, SYNCHRONIZE_STREAM
+from torchtwin.planning.blocks import Block, Buffer, Library, Line, Placed, coalesced, join, moved_to
 from torchtwin.planning.groups import On, groups_of
 from torchtwin.planning.layout import Layout
 from torchtwin.planning.passes.pieces import HIDDEN, HIDDEN_GRADIENT, Piece, Pieces, Way
@@ -19,6 +19,9 @@ from torchtwin.twin import Group, Phase, Rank, Step, Twin
 Passes = Callable[[Piece, Way], list[Line]]
 
 _LABELS = {Way.FORWARD: "forward", Way.BACKWARD: "backward", Way.WEIGHTS: "weight gradients"}
+_BATCH = Tensor.named("batch", (1,), "int64", depth=None, per_micro_batch=False)
+_PREPARING = op(FUSED, ((_BATCH,), 10), [_BATCH])
+"""The small kernels that copy and broadcast a batch, and make its positions."""
 
 
 def depths_of(layout: Layout, stage: int, chunk: int) -> range:
@@ -111,7 +114,7 @@ class Stages:
         is_turning = not forward and depths and at[depths[0]].label == "head"
         waits = layout.trainer.waits_for_input and not layout.cuda_graphs and way is not Way.WEIGHTS
         if waits and not is_turning and not (layout.interleave > 1 and layout.overlap != "none"):
-            placed.append((self._block("input", "input", [Line(SYNCHRONIZE_STREAM)]), 0, 0))
+            placed.append((self._block(("input", forward), "input", [Line(SYNCHRONIZE_STREAM), *[_PREPARING] * forward]), 0, 0))
         for position, depth in enumerate(depths):
             if way is not Way.WEIGHTS:
                 fetched = depths[position + bool(position) : position + 2]
@@ -159,12 +162,13 @@ class Stages:
         return self._block(key, label, lines)
 
     def _for_units(self, stage: int, method: str, label: str) -> list[Placed]:
-        depths = (
-            depth
-            for chunk in range(self._layout.interleave)
-            for depth in depths_of(self._layout, stage, chunk)
-        )
-        return [(self._around(self._pieces.at[depth], method, label=label), depth, 0) for depth in depths]
+        layout, at = self._layout, self._pieces.at
+        depths = [depth for chunk in range(layout.interleave) for depth in depths_of(layout, stage, chunk)]
+        if layout.overlaps_replicas or method not in ("begin_step", "settle_step"):
+            return [(self._around(at[depth], method, label=label), depth, 0) for depth in depths]
+        own = {piece: [line for each in self._owned[piece] for line in getattr(each, method)()] for piece in self._owned}
+        lines = (moved_to(depth, line) for depth in depths for line in own[at[depth]])
+        return [(self._block((stage, method), label, coalesced(lines)), 0, 0)]
 
     def _ending(self, stage: int) -> list[Placed]:
         layout, placed = self._layout, self._for_units(stage, "settle_step", "reduce gradients")

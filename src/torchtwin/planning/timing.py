@@ -77,7 +77,7 @@ class _CallCosts:
         parts = np.zeros((len(own), len(Part)))
         for row, line, time_us in zip(parts, own, priced.device_us(kernels).tolist(), strict=True):
             part = Part.OPTIMIZER if line.phase == Phase.OPTIMIZER else part_of(line.call)
-            row[Part.DATA_PARALLEL if part == Part.OTHER_KERNELS else part] = time_us
+            row[part] = time_us
         columns = priced.schedule.action, priced.schedule.host_us, parts, kernels.dynamic_uj[priced.item]
         plain_costs = map(Cost, *columns)
         self.lag = 0.0 if rank.lag else friction.lag_of_slowest(probe.simulation.job.twin.world_size)
@@ -149,7 +149,7 @@ class _Run:
         )
         places: Ints = np.zeros((2, len(old.action)), np.int64)
         places[:, ops] = transfers.channel, transfers.turn
-        return replace(old, device_us=device_us, places=places)
+        return replace(old, host_us=transfers.added_to_host(stage.priced), device_us=device_us, places=places)
 
     def _parts_us(self, stage: _Stage, transfers: Transfers, timeline: Timeline) -> Floats:
         priced, found = stage.priced, stage.parts_us.copy()

@@ -11,12 +11,17 @@ class Trainer:
     kernels: Literal["fused", "compiled", "eager"]
     """Of norms, activations and rotary positions: written by hand, generated, or PyTorch's own operators."""
     loss: Literal["fused", "chunked", "float32"]
-    host_factor: float
-    """Its host's time for an operator, over the target's figure for plain inference."""
+    host_us: float | None = None
+    """Its host's time for a kernel, with all the Python around that. None: the target's figure for plain PyTorch."""
+    plain_host_us: float | None = None
+    """The same with eager attention, if that means another stack."""
     packs_qkv: bool = True
     packs_gate: bool = True
+    fuses_activation: bool = True
     regathers: bool = False
-    """Under sequence parallelism it saves a rank's own part, and gathers that again beside the backward GEMMs."""
+    """Under sequence parallelism it saves a rank's own part, and gathers that again for backward."""
+    overlaps_backward: bool = False
+    """Its tensor-parallel collectives always run beside the backward GEMMs."""
     accumulates: bool = False
     """A weight's gradient is added into a lasting buffer by its GEMM."""
     native_attention: bool = True
@@ -26,6 +31,8 @@ class Trainer:
     """Where the optimizer is not sharded. It always has them where it is."""
     buckets: bool = False
     """Replicas reduce a copy of their gradients."""
+    coalesces: bool = False
+    """With a sharded optimizer, it reduces and gathers in one call each, which nothing overlaps."""
     always_sharded: bool = False
     """FSDP holds the weights in float32 and casts them for each use, even on one rank."""
     waits_for_input: bool = False
@@ -46,7 +53,8 @@ _MEGATRON = Trainer(
     name="megatron",
     kernels="fused",
     loss="fused",
-    host_factor=2.43,
+    host_us=170.0,
+    plain_host_us=72.0,
     regathers=True,
     accumulates=True,
     vocabulary_multiple=128,
@@ -58,7 +66,6 @@ _TORCHTITAN = Trainer(
     name="torchtitan",
     kernels="compiled",
     loss="chunked",
-    host_factor=1.5,
     packs_gate=False,
     always_sharded=True,
     stage_rule="ends",
@@ -82,7 +89,6 @@ _TRANSFORMERS = Trainer(
     name="transformers",
     kernels="eager",
     loss="float32",
-    host_factor=1.0,
     packs_qkv=False,
     packs_gate=False,
     gradients="bfloat16",
@@ -100,9 +106,12 @@ _NANOTRON = Trainer(
     name="nanotron",
     kernels="fused",
     loss="float32",
-    host_factor=5.0,
+    host_us=125.0,
     regathers=True,
     native_attention=False,
+    fuses_activation=False,
+    coalesces=True,
+    overlaps_backward=True,
     buckets=True,
     waits_for_input=True,
     stage_rule="cost",

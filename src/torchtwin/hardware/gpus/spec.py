@@ -59,6 +59,10 @@ class Spec(Struct, frozen=True, forbid_unknown_fields=True):
     lanes: int = 0
     tensor_share: float = 1.0
     """Its tensor cores' rate over that of its chip. The rest of an SM is as fast as on any other board."""
+    energy_share: float = 1.0
+    """What its SMs spend on the same work, over what its chip's do."""
+    softmax_rate: float = 1.0
+    """That of its unit for exponentials, over its chip's."""
     memory_clock_share: float = 1.0
     """Graphics cards hold their memory below its rated clock while CUDA runs."""
     inline_ecc: bool = False

@@ -27,7 +27,7 @@ def attention(writer: Writer, layer: Attention, x: Tensor) -> Tensor:
         v = norm(writer, v, size, weighted=False)
     if layer.rotary:
         q, k = rotate(writer, q), rotate(writer, k)
-        v = copy(tape, v) if packed and not layer.qk_norm else v
+        v = copy(tape, v) if packed and writer.trainer.native_attention and not layer.qk_norm else v
     if layer.sinks:
         writer.vector(heads.count)
     y = attend(writer, heads, q, k, v)

@@ -111,6 +111,8 @@ class Linear:
         for number, (weight, width) in enumerate(zip(self._weights, self._widths, strict=True)):
             y = into or tape.new((self._rows, width), self._writer.dtype)
             self._gemm(self._rows, width, k, x, self._usable(weight), y)
+            if self._bias and self._holds == "experts":  # No grouped GEMM adds one.
+                y = tape.run("add", tape.like(y), y)
             for down, up in self._adapters[number : number + 1]:
                 self._reduced.append(self._wide_gemm(self._rows, down.value.width, k, x, down.value))
                 update = self._wide_gemm(self._rows, width, down.value.width, self._reduced[-1], up.value)
@@ -200,10 +202,13 @@ class Linear:
             right.view(*batch, k, n, dtype=dtype),
         )
         result = out.view(*batch, m, n)
+        # Only under CUDA graphs has Transformer Engine one kernel for all the experts.
+        loops = batch and self._writer.trainer.kernels == "fused" and not self._writer.layout.cuda_graphs
+        name = "torchtwin::gemm_loop" if loops else "bmm" if batch else "mm"
         if of_weights and self._writer.trainer.accumulates:
-            self._tape.run("baddbmm_" if batch else "addmm_", result, result, *operands)
+            self._tape.run({"bmm": "baddbmm_", "mm": "addmm_"}.get(name, f"{name}_"), result, result, *operands)
         else:
-            self._tape.run("bmm" if batch else "mm", result, *operands, mark="gemm")
+            self._tape.run(name, result, *operands, mark="gemm")
 
     def _wide_gemm(
         self, m: int, n: int, k: int, left: Tensor, right: Tensor, out: Tensor | None = None
@@ -244,8 +249,9 @@ class Linear:
     def _start(self, kind: CollectiveKind, x: Tensor, rows: int, handles: list[Buffer]) -> Tensor:
         tape = self._tape
         y = x if kind == "all_reduce" else tape.empty((rows, x.width), x.dtype)
-        handles.append(tape.handle())
-        tape.add(transfer(kind, On.TENSOR, x, y, handles[-1]))
+        if self._writer.layout.overlap == "all" or self._writer.trainer.overlaps_backward:
+            handles.append(tape.handle())
+        tape.add(transfer(kind, On.TENSOR, x, y, next(reversed(handles), None)))
         return y
 
     def _gathered(self, x: Tensor, use: Callable[[Tensor], T]) -> T:

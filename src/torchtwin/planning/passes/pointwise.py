@@ -53,7 +53,7 @@ def activate(writer: Writer, mlp: Mlp, parts: list[Tensor]) -> Tensor:
     """`parts` are the gate and the value, apart or in one tensor; or the one input of an MLP with no gate."""
     tape, first = writer.tape, parts[0]
     width = sum(each.width for each in parts) // (1 + mlp.gated)
-    if not writer.is_eager:
+    if not writer.is_eager and writer.trainer.fuses_activation:
         return fused(tape, parts, tape.new((first.rows, width), first.dtype), parts)
     if mlp.gated and len(parts) == 1:
         parts = [first.view(first.rows, width) for _ in range(2)]
