@@ -144,7 +144,9 @@ def llm_foundry(data):
         ):
             continue
         dropout = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0)
-        config = gpt(hidden, heads, layers, seq, vocab_size=MPT_VOCABULARY, activation_function="gelu", **dropout)
+        config = gpt(
+            hidden, heads, layers, seq, vocab_size=MPT_VOCABULARY, activation_function="gelu", **dropout
+        )
         flags = {
             "gpus": gpus,
             "batch": batch,
@@ -217,7 +219,12 @@ def bridge(data, release="NeMo 26.08"):
     rows = training_rows(data, "megatron_bridge")
     presets = {(row["gpu"], row["model"]): row for row in rows if row["software"] == "NeMo 26.06.01"}
     for row in rows:
-        if row["software"] != release or not row["layers"] or row["task"] != "pretrain" or int(row["fsdp"] or 0):
+        if (
+            row["software"] != release
+            or not row["layers"]
+            or row["task"] != "pretrain"
+            or int(row["fsdp"] or 0)
+        ):
             continue
         preset = row if row["preset"] else presets.get((row["gpu"], row["model"]), row)
         config = json.loads((data / "model_configs" / f"{BRIDGE_MODELS[row['model']]}.json").read_text())
@@ -233,12 +240,17 @@ def bridge(data, release="NeMo 26.08"):
             dispatcher="deepep" if is_deep else "all-to-all",
             cuda_graphs=preset["cuda_graph_impl"] == "full_iteration",
         )
-        yield Run(row["model"], config, BRIDGE_CLUSTERS[row["gpu"]], flags, float(row["step_s_derived"]) * 1000)
+        yield Run(
+            row["model"], config, BRIDGE_CLUSTERS[row["gpu"]], flags, float(row["step_s_derived"]) * 1000
+        )
 
 
 def nanotron_run(row):
     """The table leaves out of a failed row what the sweep's script sets."""
-    row = row | {"kv_heads": row["kv_heads"] or row["heads"], "tied": row["tied"] or str(int(row["ffn"]) < 10_000)}
+    row = row | {
+        "kv_heads": row["kv_heads"] or row["heads"],
+        "tied": row["tied"] or str(int(row["ffn"]) < 10_000),
+    }
     flags = flags_of(row, trainer="nanotron", shard="optimizer" if row["zero_stage"] == "1" else "none")
     if row["status"] != "ok":
         return Run(row["model"], config_of(row), "aws-p5", flags, None)
@@ -264,7 +276,9 @@ def nanotron_cluster(row):
     on_one, on_all = measured_s(8, "node_all_gather_GB_s"), measured_s(ranks, "all_gather_GB_s")
     is_checked = 3.8e-3 < on_one < 4.2e-3 or (ranks > 16 and on_all / ranks > 0.9 * CHECK_S and on_one < 5e-3)
     on_one -= 0.33e-3 * is_checked
-    cluster = preset.with_bandwidth("intra_node", preset.intra_node.bandwidth * modelled_s(preset, 8) / on_one)
+    cluster = preset.with_bandwidth(
+        "intra_node", preset.intra_node.bandwidth * modelled_s(preset, 8) / on_one
+    )
     if is_checked:
         cluster = replace(cluster, host_per_peer=CHECK_S)
     elif ranks > 8 and (excess_s := on_all - modelled_s(cluster, ranks)) > 0:

@@ -104,7 +104,9 @@ def schedule_rank(
     places = np.zeros((2, len(action)), np.int64)
     places[:, priced.transfers] = transfers.channel, transfers.turn
     drains = old.drains or bool((action[old.active[-1:]] == Action.HOST_WAITS_FOR_DEVICE).any())
-    schedule = Schedule(action, old.stream, old.event, transfers.added_to_host(priced) * slowdown, device_us, drains, places)
+    schedule = Schedule(
+        action, old.stream, old.event, transfers.added_to_host(priced) * slowdown, device_us, drains, places
+    )
     spare_w = allowed_power_w(priced.gpu, settings.power_limit_w) - float(
         priced.gpu.curve.idle_at(point.clock_mhz)
     )

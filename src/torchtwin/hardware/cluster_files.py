@@ -18,7 +18,17 @@ Name = TypeVar("Name", bound=str)
 
 PRESETS = Path(__file__).with_name("cluster_presets")
 
-_TOP = ("target", "gpus_per_node", "library", "launch", "host_per_peer", "intra_node", "inter_node", "host", "correction")
+_TOP = (
+    "target",
+    "gpus_per_node",
+    "library",
+    "launch",
+    "host_per_peer",
+    "intra_node",
+    "inter_node",
+    "host",
+    "correction",
+)
 _COMMON = ("bandwidth", "latency", "small_bandwidth", "bulk_latency", "channel_bandwidth", "burst")
 _WIRING = ("topology", "share_at")
 _LINK_KEYS: dict[Side, tuple[str, ...]] = {

@@ -47,7 +47,9 @@ class Network:
         intra_s, inter_s = min(nbytes * route.intra, limit), min(nbytes * route.inter, limit)
         sent = nbytes * bus_factor(operation, layout.ranks)
         host_s = 0.0 if operation in ("send", "recv") else self.cluster.host_per_peer * (layout.ranks - 1)
-        return Transfer(seconds, intra_s, inter_s, self._cpu_s(operation, sent, layout.ranks), route.name, host_s)
+        return Transfer(
+            seconds, intra_s, inter_s, self._cpu_s(operation, sent, layout.ranks), route.name, host_s
+        )
 
     def _cpu_s(self, operation: Operation, sent: float, ranks: int) -> float:
         curve = self.cluster.cpu_us.get(operation)

@@ -140,7 +140,9 @@ def _one_by_one(call: Call) -> Gemms | None:
     """Transformer Engine's grouped GEMM is a loop over the groups, which may add into its result."""
     found = _product(call.tensor("batch1"), call.tensor("batch2"))
     kind = _Accumulated if call.is_in_place else Gemms
-    return kind(each._replace(batch=1, steps=each.batch) for each in found) if isinstance(found, Gemms) else None
+    return (
+        kind(each._replace(batch=1, steps=each.batch) for each in found) if isinstance(found, Gemms) else None
+    )
 
 
 def _both_gradients(call: Call) -> Gemms | None:

@@ -57,19 +57,36 @@ def moved_to(depth: int, line: Line) -> Line:
 
 
 def coalesced(lines: Iterable[Line]) -> Iterator[Line]:
-    """Blocking collectives of one kind in one group become one call, in the place of the last of them."""
-    lines, alike = list(lines), defaultdict[Hashable, list[Line]](list)
-    for line in lines:
-        if collective := line.call.collective:
-            alike[collective.kind, collective.group].append(line)
-    for line in lines:
-        if not (collective := line.call.collective):
+    """Ops on lists of tensors, and blocking collectives of one kind in one group, become one call each, in the place
+    of the last of them."""
+    keyed, alike = [(line, _kind(line.call)) for line in lines], defaultdict[Hashable, list[Line]](list)
+    for line, kind in keyed:
+        alike[kind].append(line)
+    for line, kind in keyed:
+        if kind is None:
             yield line
-        elif line is (own := alike[collective.kind, collective.group])[-1]:
-            sent, received = ([each.call.input_tensors[side] for each in own] for side in (0, 1))
-            sizes = [sum(spec.nbytes for spec in side) for side in (sent, received)]
-            call = collective_call(replace(collective, input_bytes=sizes[0], output_bytes=sizes[1]), sent, received)
-            yield line._replace(call=call, buffers=(*(each.buffers[side] for side in (0, 1) for each in own), line.buffers[-1]))
+        elif line is alike[kind][-1]:
+            yield _joined(alike[kind])
+
+
+def _kind(call: Call) -> Hashable:
+    if call.collective:
+        return (call.collective.kind, call.collective.group) if call.collective.blocking else None
+    if call.name.startswith(("aten::_foreach_", "aten::_fused_")):
+        return call.name, tuple((spec.dtype, spec.device) for spec in call.input_tensors)
+    return None
+
+
+def _joined(lines: list[Line]) -> Line:
+    """Each has one tensor in each of its lists."""
+    last = lines[-1]
+    lists = list(zip(*(line.call.input_tensors for line in lines), strict=True))
+    buffers = [line.buffers[at] for at in range(len(lists)) for line in lines]
+    if not last.call.collective:
+        return last._replace(call=replace(last.call, args=tuple(lists)), buffers=tuple(buffers))
+    sent, received = (sum(spec.nbytes for spec in side) for side in lists[:2])
+    call = collective_call(replace(last.call.collective, input_bytes=sent, output_bytes=received), *lists[:2])
+    return last._replace(call=call, buffers=(*buffers[: 2 * len(lines)], last.buffers[-1]))
 
 
 @dataclass(frozen=True, eq=False)

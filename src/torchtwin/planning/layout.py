@@ -96,7 +96,6 @@ class Layout:
             batch=self.micro_batch,
             sequence_parallel=self.splits_sequence,
             schedule=self.schedule if self.schedule == "zero-bubble" else "1f1b",
-            overlap="all" if self.overlap == "all" else "dp",
             offload=self.offload if self.offload == "activations" else "none",
             **kept,
         )
@@ -122,7 +121,7 @@ class Layout:
 
 
 _OF_A_PASS = """seq micro_batch tp cp ep expert_tp cp_mode dispatcher recompute dtype grad_dtype attention lora quantize
-    mtp cuda_graphs trainer""".split()  # noqa: SIM905
+    mtp cuda_graphs overlap trainer""".split()  # noqa: SIM905
 _CHOICES = {each.name: get_args(each.type) for each in fields(Layout) if get_origin(each.type) is Literal}
 
 

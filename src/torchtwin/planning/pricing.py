@@ -18,7 +18,6 @@ from torchtwin.planning.timing import Timing, time_step
 from torchtwin.twin import Twin
 
 
-
 def ranks_per_node(gpus: int, gpus_per_node: int) -> int:
     """torchrun starts as many on every node, so 256 ranks take 64 of each rack's 72 GPUs."""
     return next(count for count in range(min(gpus, gpus_per_node), 0, -1) if gpus % count == 0)

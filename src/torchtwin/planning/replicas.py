@@ -18,6 +18,11 @@ def _in_place(name: str, tensor: Tensor, *sources: Tensor) -> Line:
     return op(name, (tensor, *sources), [tensor])
 
 
+def _for_each(name: str, *tensors: Tensor) -> Line:
+    """Those of a stage's units can be coalesced."""
+    return op(f"_foreach_{name}", [(each,) for each in tensors])
+
+
 class Replicas:
     """The lines for one unit. `stays` says that weights which are gathered for forward are kept for backward."""
 
@@ -42,7 +47,7 @@ class Replicas:
         """The gather that follows an update overlaps the next step, so it is placed at the start."""
         state, lines = self._state, []
         if state.trains and state.keeps_gradient:
-            lines.append(_in_place("zero_", state.gradient))
+            lines.append(_for_each("zero_", state.gradient))
         if self._publishes:
             part, handle = (
                 state.weights.view(state.share),
@@ -86,7 +91,7 @@ class Replicas:
         if forward and first and self._publishes and self._overlaps:
             lines.append(wait(self._handle("published")))
         if forward and first and state.narrow_weights:
-            lines.append(op("_foreach_copy_", ((state.narrow_weights,), (state.weights,))))
+            lines.append(_for_each("copy_", state.narrow_weights, state.weights))
         return lines
 
     def open_gradient(self, first: bool) -> list[Line]:
@@ -153,7 +158,7 @@ class Replicas:
         if state.shards == 1:
             return []
         lines = [wait(self._handle("under way"))] if self._overlaps else self._reduce_whole()
-        return lines + ([_in_place("copy_", state.gradient, state.bucket)] if state.bucket else [])
+        return lines + ([_for_each("copy_", state.gradient, state.bucket)] if state.bucket else [])
 
     def sum_with_tied_copy(self) -> list[Line]:
         part = self._state.gradient.view(self._state.owned)
@@ -165,7 +170,7 @@ class Replicas:
             return []
         own, gradient = state.gradient.view(state.owned), self._master_gradient
         lines = [] if gradient.buffer == own.buffer else [_made(gradient, "_to_copy", own)]
-        return _in_optimizer([*lines, op("_foreach_norm", ((gradient,),))])
+        return _in_optimizer([*lines, _for_each("norm", gradient)])
 
     def update(self) -> list[Line]:
         state = self._state
@@ -173,9 +178,9 @@ class Replicas:
             return []
         gradient, weights = self._master_gradient, state.weights.view(state.owned)
         listed = [(each,) for each in (state.master, gradient, *state.moments)]
-        lines = [op("_foreach_mul_", ((gradient,),)), op("_fused_adamw_", listed)]
+        lines = [_for_each("mul_", gradient), op("_fused_adamw_", listed)]
         if state.master.buffer != weights.buffer:
-            lines.append(_in_place("copy_", weights, state.master))
+            lines.append(_for_each("copy_", weights, state.master))
         return _in_optimizer(lines)
 
     def _reduce_whole(self) -> list[Line]:
@@ -184,7 +189,7 @@ class Replicas:
             return []
         kind: CollectiveKind = "reduce_scatter" if state.splits_state else "all_reduce"
         sent, handle = state.bucket or state.gradient, self._handle("under way") if self._overlaps else None
-        scaling = _in_place("copy_", sent, state.gradient) if state.bucket else _in_place("div_", sent)
+        scaling = _for_each("copy_", sent, state.gradient) if state.bucket else _for_each("div_", sent)
         return [scaling, transfer(kind, state.among, sent, sent.view(state.owned), handle)]
 
     @property

@@ -111,10 +111,17 @@ class Stages:
         layout, at, forward = self._layout, self._pieces.at, way is Way.FORWARD
         depths = depths_of(layout, stage, chunk)[:: 1 if forward else -1]
         placed: list[Placed] = []
-        is_turning = not forward and depths and at[depths[0]].label == "head"
         waits = layout.trainer.waits_for_input and not layout.cuda_graphs and way is not Way.WEIGHTS
-        if waits and not is_turning and not (layout.interleave > 1 and layout.overlap != "none"):
-            placed.append((self._block(("input", forward), "input", [Line(SYNCHRONIZE_STREAM), *[_PREPARING] * forward]), 0, 0))
+        if waits and not (layout.interleave > 1 and layout.overlap != "none"):
+            placed.append(
+                (
+                    self._block(
+                        ("input", forward), "input", [Line(SYNCHRONIZE_STREAM), *[_PREPARING] * forward]
+                    ),
+                    0,
+                    0,
+                )
+            )
         for position, depth in enumerate(depths):
             if way is not Way.WEIGHTS:
                 fetched = depths[position + bool(position) : position + 2]
@@ -164,9 +171,10 @@ class Stages:
     def _for_units(self, stage: int, method: str, label: str) -> list[Placed]:
         layout, at = self._layout, self._pieces.at
         depths = [depth for chunk in range(layout.interleave) for depth in depths_of(layout, stage, chunk)]
-        if layout.overlaps_replicas or method not in ("begin_step", "settle_step"):
-            return [(self._around(at[depth], method, label=label), depth, 0) for depth in depths]
-        own = {piece: [line for each in self._owned[piece] for line in getattr(each, method)()] for piece in self._owned}
+        own = {
+            piece: [line for each in owners for line in getattr(each, method)()]
+            for piece, owners in self._owned.items()
+        }
         lines = (moved_to(depth, line) for depth in depths for line in own[at[depth]])
         return [(self._block((stage, method), label, coalesced(lines)), 0, 0)]
 

@@ -20,8 +20,6 @@ class Trainer:
     fuses_activation: bool = True
     regathers: bool = False
     """Under sequence parallelism it saves a rank's own part, and gathers that again for backward."""
-    overlaps_backward: bool = False
-    """Its tensor-parallel collectives always run beside the backward GEMMs."""
     accumulates: bool = False
     """A weight's gradient is added into a lasting buffer by its GEMM."""
     native_attention: bool = True
@@ -36,7 +34,7 @@ class Trainer:
     always_sharded: bool = False
     """FSDP holds the weights in float32 and casts them for each use, even on one rank."""
     waits_for_input: bool = False
-    """Its host waits for the device before each pass."""
+    """Its host waits for the device before each pass: for a batch, for a receive, or to check the loss."""
     stage_rule: Literal["even", "ends", "cost"] = "even"
     expandable_segments: bool = False
     predicts_ahead: bool = False
@@ -111,7 +109,6 @@ _NANOTRON = Trainer(
     native_attention=False,
     fuses_activation=False,
     coalesces=True,
-    overlaps_backward=True,
     buckets=True,
     waits_for_input=True,
     stage_rule="cost",

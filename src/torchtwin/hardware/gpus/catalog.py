@@ -79,7 +79,10 @@ def gpu(name: str, fitted: Fitted | None = None) -> Gpu:
     name, fitted = board_name(name), fitted or shipped()
     spec = boards()[name]
     tuning = fitted.tunings.get(spec.chip) or inherited(spec.chip, fitted)
-    energies = {name: getattr(tuning, name) * spec.energy_share for name in ("tensor_pj", "vector_pj", "cache_pj", "cycle_pj")}
+    energies = {
+        name: getattr(tuning, name) * spec.energy_share
+        for name in ("tensor_pj", "vector_pj", "cache_pj", "cycle_pj")
+    }
     tuning = replace(tuning, native_score_cycles=tuning.native_score_cycles / spec.softmax_rate, **energies)
     curve = fitted.curves.get(name) or borrowed_curve(spec, fitted).scaled(idle=tuning.idle_scale)
     time = _evidence(name, fitted.time_sources, fitted.time_errors)

@@ -206,7 +206,9 @@ class Linear:
         loops = batch and self._writer.trainer.kernels == "fused" and not self._writer.layout.cuda_graphs
         name = "torchtwin::gemm_loop" if loops else "bmm" if batch else "mm"
         if of_weights and self._writer.trainer.accumulates:
-            self._tape.run({"bmm": "baddbmm_", "mm": "addmm_"}.get(name, f"{name}_"), result, result, *operands)
+            self._tape.run(
+                {"bmm": "baddbmm_", "mm": "addmm_"}.get(name, f"{name}_"), result, result, *operands
+            )
         else:
             self._tape.run(name, result, *operands, mark="gemm")
 
@@ -249,7 +251,7 @@ class Linear:
     def _start(self, kind: CollectiveKind, x: Tensor, rows: int, handles: list[Buffer]) -> Tensor:
         tape = self._tape
         y = x if kind == "all_reduce" else tape.empty((rows, x.width), x.dtype)
-        if self._writer.layout.overlap == "all" or self._writer.trainer.overlaps_backward:
+        if self._writer.layout.overlap != "none":
             handles.append(tape.handle())
         tape.add(transfer(kind, On.TENSOR, x, y, next(reversed(handles), None)))
         return y
