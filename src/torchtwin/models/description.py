@@ -19,6 +19,8 @@ class Attention:
     """The most keys that a query looks at. 0 for all of them."""
     chunked: bool = False
     """The windows lie side by side, and do not slide."""
+    packed: bool = False
+    """One matrix makes queries, keys and values, whatever the trainer."""
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["head", "all", "weightless"] | None = None
@@ -27,6 +29,8 @@ class Attention:
     gated: bool = False
     sinks: bool = False
     softcap: bool = False
+    float32_softmax: bool = True
+    """Where the `transformers` class attends eagerly."""
     dropout: float = 0.0
 
 
@@ -105,6 +109,7 @@ class Experts:
     shared: Mlp | None = None
     shared_gate: bool = False
     router_bias: bool = False
+    float32_router: bool = False
     reach: float = 1.0
     """The share of the experts that lie in the groups which a token may choose from."""
     latent: int = 0

@@ -167,6 +167,7 @@ def _experts(keys: ConfigKeys, hidden: int) -> Experts | None:
     flags = {
         "shared_gate": keys.switch("shared_expert_gate"),
         "router_bias": keys.switch("router_bias"),
+        "float32_router": keys.switch("float32_router"),
         "run_densely": keys.switch("run_experts_densely"),
     }
     latent = keys.count("moe_latent_size", default=0)

@@ -100,6 +100,7 @@ class MixerReader:
             kv_heads=kv_heads,
             head_size=size,
             rotary=self._rotary(size),
+            packed=keys.switch("packed_qkv"),
             qkv_bias=keys.switch("qkv_bias use_qkv_bias") or bias,
             output_bias=keys.switch("attention_out_bias", default=bias and not keys.switch("qkv_bias_only")),
             qk_norm=qk_norm if is_normed and keys.values.get("qk_norm") is not False else None,
@@ -107,6 +108,7 @@ class MixerReader:
             gated=keys.switch("attn_output_gate"),
             sinks=keys.switch("attention_sinks"),
             softcap=bool(keys.amount("attn_logit_softcapping", default=0, most="1e9")),
+            float32_softmax=keys.switch("float32_softmax", default=True),
             dropout=self._dropout,
         )
 

@@ -32,7 +32,7 @@ def torchtitan_family(model: Model) -> str | None:
         )
     if not isinstance(mixer, Attention) or len(set(model.layers)) > 1 or (experts and experts.shared):
         return None
-    size = mixer.head_size
+    size, mixer = mixer.head_size, replace(mixer, packed=False)
     bare = Attention(heads=mixer.heads, kv_heads=mixer.kv_heads, head_size=size, rotary=size)
     if mixer == replace(bare, qk_norm="head"):
         return "qwen3"

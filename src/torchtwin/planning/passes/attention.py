@@ -12,11 +12,10 @@ from torchtwin.planning.passes.writer import Writer
 
 def attention(writer: Writer, layer: Attention, x: Tensor) -> Tensor:
     tape, tp, size = writer.tape, writer.layout.tp, layer.head_size
-    heads = Heads(
-        layer.heads // tp, layer.kv_heads // tp, layer.window, layer.chunked, layer.softcap, layer.dropout
-    )
+    own = layer.heads // tp, layer.kv_heads // tp
+    heads = Heads(*own, layer.window, layer.chunked, layer.softcap, layer.dropout, layer.float32_softmax)
     widths = [heads.count * size, *[heads.kv_count * size] * (2 - layer.keys_as_values)]
-    packed = writer.trainer.packs_qkv
+    packed = writer.trainer.packs_qkv or layer.packed
     parts = columns(writer, x, widths + widths[: layer.gated], packed=packed, bias=layer.qkv_bias)
     q, k, v = parts[0], parts[1], parts[len(widths) - 1]
     if layer.qk_norm:
@@ -27,10 +26,13 @@ def attention(writer: Writer, layer: Attention, x: Tensor) -> Tensor:
         v = norm(writer, v, size, weighted=False)
     if layer.rotary:
         q, k = rotate(writer, q), rotate(writer, k)
-        v = copy(tape, v) if packed and writer.trainer.native_attention and not layer.qk_norm else v
+        # A view would keep the unrotated queries and keys too.
+        is_copied = writer.layout.attention == "eager" if writer.is_eager else writer.trainer.native_attention
+        v = copy(tape, v) if packed and is_copied and not layer.qk_norm else v
     if layer.sinks:
         writer.vector(heads.count)
     y = attend(writer, heads, q, k, v)
+    y = _by_tokens(writer, y) if 0 < layer.rotary < size and not layer.gated else y
     y = gate(writer, y, parts[-1]) if layer.gated else y
     return linear(writer, y, writer.model.hidden, "rows", bias=layer.output_bias)
 
@@ -57,7 +59,12 @@ def latent_attention(writer: Writer, layer: LatentAttention, x: Tensor) -> Tenso
     # `transformers` masks the keys that were not picked, and so still walks them all.
     window = layer.indexer.top_k if layer.indexer and not writer.is_eager else 0
     y = attend(writer, Heads(count, count, window, dropout=layer.dropout), q, k, v)
-    return linear(writer, y, writer.model.hidden, "rows", bias=layer.bias)
+    return linear(writer, _by_tokens(writer, y), writer.model.hidden, "rows", bias=layer.bias)
+
+
+def _by_tokens(writer: Writer, y: Tensor) -> Tensor:
+    """Where `transformers` has joined the parts of each query, attention's output is laid out by heads too."""
+    return copy(writer.tape, y) if writer.is_eager and writer.layout.attention == "flash" else y
 
 
 def _index(writer: Writer, indexer: Indexer, x: Tensor, source: Tensor) -> None:

@@ -22,6 +22,7 @@ class Heads(NamedTuple):
     chunked: bool = False
     softcap: bool = False
     dropout: float = 0.0
+    float32_softmax: bool = True
 
 
 def attend(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -207,7 +208,7 @@ def _eager(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Ten
         scores = unary(tape, "mul", scores)
         if heads.softcap:
             scores = unary(tape, "mul", unary(tape, "tanh", unary(tape, "div", scores), "output"))
-        scores = cast(tape, unary(tape, "add", scores), "float32")
+        scores = cast(tape, unary(tape, "add", scores), "float32" if heads.float32_softmax else q.dtype)
     weights = tape.run("_softmax", tape.like(scores), scores)
     backward = "_softmax_backward_data" if writer.is_eager else "megatron::scaled_masked_softmax_backward"
     tape.record([scores], [weights], lambda grad: [tape.run(backward, tape.like(scores), grad, weights)])

@@ -7,7 +7,7 @@ from torchtwin.ops import SYNCHRONIZE_STREAM
 from torchtwin.planning.blocks import Buffer, Line
 from torchtwin.planning.groups import On
 from torchtwin.planning.passes.linear import Linear, linear
-from torchtwin.planning.passes.operators import add, exchange, fused, moved, multiply
+from torchtwin.planning.passes.operators import add, cast, exchange, fused, moved, multiply
 from torchtwin.planning.passes.pointwise import activate, gate, norm
 from torchtwin.planning.passes.tape import Tensor, transfer
 from torchtwin.planning.passes.writer import Writer
@@ -34,6 +34,7 @@ def experts(writer: Writer, layer: Experts, x: Tensor, unnormed: Tensor) -> Tens
         source = multiply(tape, norm(writer, unnormed, weighted=False), writer.vector(x.width))
         routed = norm(writer, unnormed)
         writer.vector(layer.count)
+    source = cast(tape, source, "float32") if layer.float32_router and writer.is_eager else source
     logits = linear(writer, source, layer.count, bias=layer.router_bias, plain=True)
     chances = tape.like(logits, "float32")
     shares = fused(
@@ -86,7 +87,7 @@ def _routed(writer: Writer, layer: Experts, x: Tensor, shares: Tensor) -> Tensor
     # Megatron weights an expert's hidden units, so it need not save the outputs.
     weighs_outputs = writer.trainer.kernels != "fused" and not is_dense
     if weighs_outputs and layout.ep == 1:
-        y = arranged(y, y.rows) if writer.is_eager else y
+        y = fused(tape, [y], tape.like(y), [y]) if writer.is_eager else y  # Back in the tokens' order.
         y = fused(tape, [y, shares], tape.new((arrived, width), y.dtype), [y, shares], 1 + writer.is_eager)
     elif not is_in_order:
         y = fused(tape, [y, shares], tape.new((arrived, width), y.dtype))

@@ -34,13 +34,8 @@ def delta_net(writer: Writer, layer: DeltaNet, x: Tensor) -> Tensor:
         (chunk, dv, chunk),
         (dk, dv, chunk),
     ]
-    saved = heads * (2 * dk + chunk)
-    if is_plain := writer.layout.attention == "eager":  # PyTorch's operators in float32 save every step.
-        saved = heads * (9 * dk + 3 * dv + 5 * chunk + dk * dv // chunk)
-    products = [(heads, *each) for each in sizes]
-    y = _scan(
-        writer, [mixed, decays], z.width, chunk, products, saved, "float32" if is_plain else writer.dtype
-    )
+    saved = 9 * dk + 3 * dv + 5 * chunk + dk * dv // chunk if _is_plain(writer) else 2 * dk + chunk
+    y = _scan(writer, [mixed, decays], z.width, chunk, [(heads, *each) for each in sizes], heads * saved)
     return linear(writer, _gated_norm(writer, y, z, dv), writer.model.hidden, "rows")
 
 
@@ -51,13 +46,15 @@ def mamba2(writer: Writer, layer: Mamba2, x: Tensor) -> Tensor:
     z, mixed, steps = columns(writer, x, widths, packed=True, bias=layer.bias)
     writer.vector(3 * heads)
     mixed = _convolve(writer, mixed, layer.taps, bias=layer.convolution_bias)
+    is_plain = _is_plain(writer)
     products = [
-        (groups, chunk, chunk, state),
+        (heads if is_plain else groups, chunk, chunk, state),
         (heads, chunk, size, chunk),
         (heads, size, state, chunk),
         (heads, chunk, size, state),
     ]
-    y = _scan(writer, [mixed, steps], z.width, chunk, products, heads, writer.dtype)
+    saved = 6 * size + 3 * chunk + 5 * state + 2 * size * state // chunk if is_plain else 1
+    y = _scan(writer, [mixed, steps], z.width, chunk, products, heads * saved)
     return linear(writer, _gated_norm(writer, y, z, z.width), writer.model.hidden, "rows", bias=layer.bias)
 
 
@@ -73,28 +70,36 @@ def mamba(writer: Writer, layer: Mamba, x: Tensor) -> Tensor:
     # Its scan multiplies no matrices: each channel takes an exponential for each entry of its state.
     states = mixed.view(mixed.rows, width, layer.state, strides=(width, 1, 0))
     y = tape.run("exp", tape.like(mixed), states)
+    kept = [tape.new((mixed.rows, 7 * width * (layer.state + 1) // 2), "float32")] * _is_plain(writer)
+    if kept:  # A loop over the positions, with five kernels for each.
+        tape.fuse(inputs, kept, kernels=5 * writer.length)
 
     def rule(grad: Tensor) -> list[Tensor]:
         for _ in range(2):
             tape.run("exp", tape.like(mixed), states)
-        tape.fuse([grad, y, *inputs], grads := [tape.like(each) for each in inputs])
+        tape.fuse([grad, y, *inputs, *kept], grads := [tape.like(each) for each in inputs])
         return grads
 
     tape.record(inputs, [y], rule)
     return linear(writer, y, writer.model.hidden, "rows", bias=layer.bias)
 
 
+def _is_plain(writer: Writer) -> bool:
+    """Without their authors' kernels, these layers run as PyTorch's operators in float32, which save every step."""
+    return writer.layout.attention == "eager"
+
+
 def _convolve(writer: Writer, x: Tensor, taps: int, *, bias: bool) -> Tensor:
     tape = writer.tape
     writer.vector(x.width * (taps + bias))
-    if writer.layout.attention == "eager":
+    if _is_plain(writer):
         return unary(tape, "silu", fused(tape, [x], tape.like(x), [x]), "input")
     return fused(tape, [x], tape.like(x), [x])
 
 
 def _gated_norm(writer: Writer, x: Tensor, z: Tensor, width: int) -> Tensor:
     tape = writer.tape
-    if writer.layout.attention == "eager" and writer.is_eager:
+    if _is_plain(writer) and writer.is_eager:
         normed = cast(tape, norm(writer, x, width, "rms"), "float32")
         return cast(
             tape, multiply(tape, normed, unary(tape, "silu", cast(tape, z, "float32"), "input")), x.dtype
@@ -110,10 +115,10 @@ def _scan(
     chunk: int,
     products: Sequence[Product],
     saved: int,
-    dtype: str,
 ) -> Tensor:
     """`saved` is the width of what it keeps beside its inputs. In 16 bits, backward computes the states again."""
     tape, cp = writer.tape, writer.layout.cp
+    dtype = "float32" if (is_plain := _is_plain(writer)) else writer.dtype
     chunks = writer.layout.micro_batch * -(-writer.length // chunk)
     writer.flops += sum(6 * chunks * count * m * n * k for count, m, n, k in products)
     if cp > 1:
@@ -129,7 +134,6 @@ def _scan(
     with tape.statement():
         multiply_all()
         tape.fuse(inputs, [y, kept])
-    is_plain = dtype != writer.dtype
 
     def rule(grad: Tensor) -> list[Tensor]:
         for _ in range(2 if is_plain else 3):
