@@ -72,4 +72,5 @@ def main():
     sys.exit(not all(passed for _, passed in rows))
 
 
-main()
+if __name__ == "__main__":
+    main()

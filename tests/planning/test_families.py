@@ -48,11 +48,22 @@ OWN = {
 }
 ONLY_REMOTE_CODE = ("kimi_k2", "phi3_v")
 # SDPA needs a mask for a window, so plans of those models are for FlashAttention.
-UNMASKED = ("llama", "qwen3", "qwen3_moe", "deepseek_v3", "glm4_moe", "gemma", "gpt2", "gpt_neox", "phi", "olmo2")
+UNMASKED = (
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek_v3",
+    "glm4_moe",
+    "gemma",
+    "gpt2",
+    "gpt_neox",
+    "phi",
+    "olmo2",
+)
 WIDER = {
     "gptj": (0.001, 0.005, 0.06),  # It keeps queries and keys in float32.
     # Their convolution and the readout of their state count as products there.
-    **dict.fromkeys(("mamba", "falcon_mamba", "jamba"), (0.001, 0.025, 0.035)),
+    **dict.fromkeys(("mamba", "falcon_mamba", "jamba", "mamba2"), (0.001, 0.025, 0.035)),
 }
 LATENT = {"num_key_value_heads": 4, "head_dim": 32}
 
@@ -95,7 +106,9 @@ def captured(config, attention):
 def described(config, attention):
     model = parse_model(json.loads(config.to_json_string(use_diff=False)))
     chosen = layout(model, "transformers", batch=BATCH, micro_batch=BATCH, seq=SEQ, attention=attention)
-    return size_of(model, chosen).parameters, *figures(pricer(model).twin(chosen).ranks[0].typical_step.program)
+    return size_of(model, chosen).parameters, *figures(
+        pricer(model).twin(chosen).ranks[0].typical_step.program
+    )
 
 
 @pytest.mark.parametrize(

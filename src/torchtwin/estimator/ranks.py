@@ -91,10 +91,7 @@ def schedule_rank(
     point = settle(priced, settings.clock_mhz, settings.power_limit_w, least)
     kernel_us, lag = priced.device_us(point.costs) * point.idling * slowdown, 0.0
     if not priced.scaled_from:
-        beside = ~serial & ~transfers.paired
-        kernel_us = friction.slowed_by_transfers(
-            kernel_us, priced.transfers[beside], transfers.closed_by[beside], times[beside]
-        )
+        kernel_us = with_contention(kernel_us, priced, transfers, ~serial)
         lag = friction.lag_of_slowest(devices) if len(priced.transfers) else 0.0
     device_us, action = kernel_us * (1 + lag) + priced.unexplained_us, old.action.copy()
     opened, closed = priced.transfers[transfers.folded], transfers.closed_by[transfers.folded]
@@ -113,6 +110,17 @@ def schedule_rank(
     paid_us = float(point.costs.dynamic_uj @ priced.weights) / max(spare_w, 1e-3)
     least_us = max(least_step_us(priced, point.clock_mhz) * slowdown, paid_us)
     return ScheduledRank(priced, point, transfers, kernel_us, lag, schedule, least_us)
+
+
+def with_contention(kernel_us: Floats, priced: PricedStep, transfers: Transfers, overlapped: Mask) -> Floats:
+    """A collective that blocks a stream of its own, as FSDP's do, runs beside whatever follows on the busiest one."""
+    ops, stream = priced.transfers, priced.schedule.stream
+    aside = ~overlapped & (stream[ops] != np.bincount(stream, kernel_us, 1).argmax())
+    closed, beside = (
+        np.where(aside, len(kernel_us), transfers.closed_by),
+        (overlapped | aside) & ~transfers.paired,
+    )
+    return friction.slowed_by_transfers(kernel_us, ops[beside], closed[beside], transfers.alone_us[beside])
 
 
 def _least_times(priced: PricedStep, transfers: Transfers, times_us: Floats, serial: Mask) -> TransferTimes:

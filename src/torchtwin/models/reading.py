@@ -28,7 +28,9 @@ def parse_model(values: Mapping[str, Any], source: str = "the config") -> Model:
         shared = {key: outer[key] for key in ("tie_word_embeddings", "quantization_config") if key in outer}
         own = {"model_type": outer.get("model_type")} | shared
         own |= {plain_key(key): value for key, value in nested.items()}
-        if shared.get("tie_word_embeddings") is False:  # Releases of `transformers` differ in which they follow.
+        if (
+            shared.get("tie_word_embeddings") is False
+        ):  # Releases of `transformers` differ in which they follow.
             own["tie_word_embeddings"] = False
     guess = "gpt2" if "n_embd" in own else "llama" if "rms_norm_eps" in own else ""
     family = plain_key(shown(own.get("model_type") or guess)).removesuffix("_text")

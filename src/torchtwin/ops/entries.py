@@ -132,7 +132,7 @@ def written_bytes(call: Call) -> int:
 def each_once(call: Call) -> Traffic:
     """It reads its inputs and writes its results."""
     read = total_bytes(call.input_tensors)
-    if call.writes and call.output_tensors and "out" in (call.overload or ""):
+    if call.writes and "out" in (call.overload or ""):
         read -= total_bytes(destinations(call))
     return Traffic(read, written_bytes(call))
 

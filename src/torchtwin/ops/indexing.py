@@ -161,6 +161,7 @@ _SCATTER = Operator(
     Family.SCATTER, traffic=partial(_scattering, _elements), kernels=_indexed, controls=_along_dim
 )
 _SCATTER.define("scatter scatter_add scatter_reduce")
+_SCATTER.define("torchtitan::deterministic_scatter_add", "self index src", controls=None)
 _SCATTER.define("put", controls=_flat)
 _SCATTER.define("index_fill", traffic=partial(_scattering, _slices))
 _SCATTER.define("index_add index_copy index_reduce", traffic=partial(_scattering, None))

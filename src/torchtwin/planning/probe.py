@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from torchtwin.estimator import Job, Machine, Simulation
 from torchtwin.estimator.fabric import Fabric
+from torchtwin.estimator.power import allowed_power_w
 from torchtwin.estimator.simulator import Action, Timeline, simulate
 from torchtwin.ops import Call, Family, family
 from torchtwin.planning.blocks import Library, Line, join
@@ -47,6 +49,7 @@ class Part(IntEnum):
     HOST = 13
 
 
+OF_KERNELS = np.isin(list(Part), (*range(Part.OPTIMIZER + 1), Part.CONTENTION, Part.STRAGGLERS))
 _FAMILIES = {Family.GEMM: Part.GEMM, Family.ATTENTION: Part.ATTENTION}
 _GROUPS = {
     **dict.fromkeys((On.TENSOR, On.EXPERT_TENSOR), Part.TENSOR_PARALLEL),
@@ -75,6 +78,14 @@ class Cost(NamedTuple):
     """Its time on the device."""
     energy_uj: float
     """Above idle."""
+
+
+class Pace(NamedTuple):
+    """A clock, and the passes' kernels at that against the probe's."""
+
+    clock_mhz: float
+    time: float
+    energy: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +125,27 @@ class Probe:
             passes[key] = range(len(costs), len(costs) + len(condensed))
             costs += condensed
         return cls(simulation, costs, passes)
+
+    def pace(self, other_us: float, other_uj: float) -> Pace:
+        """Copies between the passes draw less power, which lets the clock rise. They are given for each microsecond of
+        the passes' kernels."""
+        clocks, kernels_us, energies_uj, spare_w = self._by_clock
+        step_us = self.simulation.step_us + kernels_us - kernels_us[0]
+        over_uj = energies_uj - spare_w * step_us
+        over_uj = over_uj - over_uj[0] + (other_uj - spare_w * other_us) * kernels_us[0]
+        figures = clocks, kernels_us / kernels_us[0], energies_uj / energies_uj[0]
+        return Pace(*(float(np.interp(0, over_uj, each)) for each in figures))
+
+    @cached_property
+    def _by_clock(self) -> Floats:
+        rank, machine = self.simulation.ranks[0], self.simulation.job.machine
+        priced, allowed_w = rank.priced, allowed_power_w(machine.gpu, machine.settings.power_limit_w)
+        rows = []
+        for clock in np.unique(np.linspace(rank.point.clock_mhz, machine.gpu.spec.clock_mhz, 4)).tolist():
+            costs, idle_w = priced.prices.at(clock), float(machine.gpu.curve.idle_at(clock))
+            energy_uj = costs.dynamic_uj @ priced.weights
+            rows.append((clock, priced.device_us(costs).sum(), energy_uj, allowed_w - idle_w))
+        return np.array(rows).T
 
     def lines(self, piece: Piece, way: Way) -> list[Line]:
         return [Line(Call(PASS, None, (number,))) for number in self.passes[piece, way]]

@@ -24,21 +24,27 @@ def _for_each(name: str, *tensors: Tensor) -> Line:
 
 
 class Replicas:
-    """The lines for one unit. `stays` says that weights which are gathered for forward are kept for backward."""
+    """The lines for one unit. `stays` says that weights which are gathered for forward are kept for backward.
+    Weights that have several `names` are gathered once for each."""
 
-    def __init__(self, state: UnitState, stays: bool) -> None:
+    def __init__(self, state: UnitState, stays: bool, names: int = 1) -> None:
         layout = state.layout
         self._state, self._layout, self._wide = state, layout, layout.wide_dtype
         self._overlaps = layout.overlaps_replicas
-        # torchtitan's pipelines gather once in a step, and reduce once.
-        self._once = layout.trainer.always_sharded and layout.pp > 1
-        self._stays = stays or self._once
+        # torchtitan's loss gathers and reduces the head by itself. Its pipelines do so once a step for the rest.
+        self._in_chunks = state.of_head and layout.trainer.loss == "chunked"
+        self._once = layout.trainer.always_sharded and layout.pp > 1 and not self._in_chunks
+        self._stays = (stays or self._once) and not self._in_chunks
+        self._is_there = self._in_chunks and (layout.pp > 1 or names > 1)
+        """The forward pass finds it gathered."""
+        self._names = names
 
     def used_as(self, buffer: Buffer, forward: bool) -> Buffer:
         """What a pass's buffer for the weights or the gradient stands for."""
         state = self._state
         if buffer.name == ("weights", state.key):
-            return (self._gathered(forward) if state.splits_weights else state.weights).buffer
+            is_gathered = state.splits_weights and not (forward and self._is_there)
+            return (self._gathered(forward) if is_gathered else state.weights).buffer
         if buffer.name == ("gradient", state.key):
             return (self._fresh if state.splits_gradient else state.gradient).buffer
         return buffer
@@ -57,13 +63,14 @@ class Replicas:
         return lines
 
     def prefetch(self, forward: bool, first: bool) -> list[Line]:
+        return self._gathering(forward) if self._gathers(forward, first) else []
+
+    def _gathering(self, use: object) -> list[Line]:
         state = self._state
-        if not self._gathers(forward, first):
-            return []
-        arriving, handle = self._arriving(forward), self._handle(("gathering", forward), per_micro_batch=True)
-        part, lines = arriving.view(state.share), [_made(arriving)]
+        arriving, handle = self._arriving(use), self._handle(("gathering", use), per_micro_batch=True)
+        part, lines = arriving.view(state.share * self._names), [_made(arriving)]
         if state.weights.spec.device == "cpu":
-            issued = self._handle(("issued", forward), per_micro_batch=True)
+            issued = self._handle(("issued", use), per_micro_batch=True)
             beside = [Line(STREAM_WAIT_EVENT, (issued,)), op("copy_", (part, state.weights, True), [part])]
             beside.append(transfer("all_gather", state.among, part, arriving, handle))
             return [
@@ -72,7 +79,8 @@ class Replicas:
                 *(each._replace(stream=_COPY_STREAM) for each in beside),
             ]
         if state.is_fsdp2:
-            lines.append(_made(part, "_to_copy", state.weights))
+            lines.append(_made(part, "_to_copy", state.weights.view(*part.shape)))
+            lines += [_in_place("copy_", part, part)] * (state.shards > 1)
         if state.shards > 1:
             sent = part if state.is_fsdp2 else state.weights
             lines.append(
@@ -80,14 +88,17 @@ class Replicas:
             )
         return lines
 
+    def _arrival(self, use: object) -> list[Line]:
+        state, lines = self._state, []
+        if (state.shards > 1 and self._overlaps) or state.weights.spec.device == "cpu":
+            lines.append(wait(self._handle(("gathering", use), per_micro_batch=True)))
+        if self._arriving(use).buffer != self._gathered(use).buffer:
+            lines.append(_made(self._gathered(use), "split_with_sizes_copy", self._arriving(use)))
+        return lines
+
     def open(self, forward: bool, first: bool) -> list[Line]:
         """Before a pass."""
-        state, lines = self._state, []
-        if self._gathers(forward, first):
-            if (state.shards > 1 and self._overlaps) or state.weights.spec.device == "cpu":
-                lines.append(wait(self._handle(("gathering", forward), per_micro_batch=True)))
-            if self._arriving(forward).buffer != self._gathered(forward).buffer:
-                lines.append(_made(self._gathered(forward), "clone", self._arriving(forward)))
+        state, lines = self._state, self._arrival(forward) if self._gathers(forward, first) else []
         if forward and first and self._publishes and self._overlaps:
             lines.append(wait(self._handle("published")))
         if forward and first and state.narrow_weights:
@@ -102,6 +113,14 @@ class Replicas:
 
     def reduce(self, first: bool, last: bool) -> list[Line]:
         """Once a micro-batch has given its gradient."""
+        lines = self._reducing(first, last)
+        if (
+            self._in_chunks
+        ):  # The last norm shares the head's group, and gathers it for its own backward pass.
+            lines += [*self._gathering("norm"), *self._arrival("norm")]
+        return lines
+
+    def _reducing(self, first: bool, last: bool) -> list[Line]:
         state, lines = self._state, []
         if not state.trains:
             return []
@@ -121,6 +140,7 @@ class Replicas:
                 return lines
         if state.is_fsdp2:
             lines.append(op("_chunk_cat", ((sent,),), [sent := self._packed]))
+            lines += [hold(self._gathered(False))] * self._in_chunks
         if state.shards == 1:
             return lines
         handle = self._handle("reducing", per_micro_batch=True) if self._overlaps else None
@@ -145,17 +165,22 @@ class Replicas:
             lines.append(_in_place("add_", gradient, reduced))
         else:
             lines += [_made(gradient), hold(reduced)]
-        if last and state.copies > 1:
-            lines.append(transfer("all_reduce", state.across, gradient, gradient, self._handle("copies")))
+        if self._joins_copies(last):
+            handle = self._handle("copies", per_micro_batch=True)
+            lines.append(transfer("all_reduce", state.across, gradient, gradient, handle))
         return lines
+
+    def end_pass(self, last: bool) -> list[Line]:
+        return [wait(self._handle("copies", per_micro_batch=True))] * self._joins_copies(last)
+
+    def _joins_copies(self, last: bool) -> bool:
+        state = self._state
+        is_due = last or (state.is_fsdp2 and not self._once)
+        return is_due and state.trains and state.splits_gradient and state.copies > 1
 
     def settle_step(self) -> list[Line]:
         state = self._state
-        if not state.trains:
-            return []
-        if state.splits_gradient:
-            return [wait(self._handle("copies"))] * (state.copies > 1)
-        if state.shards == 1:
+        if not state.trains or state.splits_gradient or state.shards == 1:
             return []
         lines = [wait(self._handle("under way"))] if self._overlaps else self._reduce_whole()
         return lines + ([_for_each("copy_", state.gradient, state.bucket)] if state.bucket else [])
@@ -197,31 +222,37 @@ class Replicas:
         return self._state.trains and self._state.splits_state and not self._state.splits_weights
 
     def _gathers(self, forward: bool, first: bool) -> bool:
-        return self._state.splits_weights and (forward and (first or not self._once) if self._stays else True)
+        if not self._state.splits_weights or (forward and self._is_there):
+            return False
+        return forward and (first or not self._once) if self._stays else True
 
-    def _gathered(self, forward: bool) -> Tensor:
+    def _gathered(self, use: object) -> Tensor:
+        """`use` is True for the forward pass, and False for the backward one."""
         state = self._state
         if self._once:
             return state.of_step("gathered", state.whole, self._wide)
-        return state.of_micro_batch(("gathered", forward or self._stays), state.whole, self._wide)
+        use = True if use is False and self._stays else use
+        return state.of_micro_batch(("gathered", use), state.whole * self._names, self._wide)
 
-    def _arriving(self, forward: bool) -> Tensor:
+    def _arriving(self, use: object) -> Tensor:
         state = self._state
         if state.is_fsdp2 and state.shards > 1:
-            return state.of_micro_batch(("arriving", forward), state.whole, self._wide)
-        return self._gathered(forward)
+            return state.of_micro_batch(("arriving", use), state.whole * self._names, self._wide)
+        return self._gathered(use)
 
     @property
     def _fresh(self) -> Tensor:
         """One micro-batch's whole gradient."""
         state = self._state
-        return state.of_micro_batch(
-            "fresh", state.whole, self._wide if state.is_fsdp2 else state.gradient_dtype
-        )
+        is_narrow = state.is_fsdp2 and not self._in_chunks
+        return state.of_micro_batch("fresh", state.whole, self._wide if is_narrow else state.gradient_dtype)
 
     @property
     def _packed(self) -> Tensor:
-        return self._state.of_micro_batch("packed", self._state.whole, self._state.gradient_dtype)
+        """FSDP keeps one until it makes the next, which in a pipeline is the head's again."""
+        state = self._state
+        make = state.of_step if self._in_chunks and self._layout.pp > 1 else state.of_micro_batch
+        return make("packed", state.whole, state.gradient_dtype)
 
     @property
     def _reduced(self) -> Tensor:
@@ -235,7 +266,7 @@ class Replicas:
         return state.of_step("master gradient", state.owned, master.dtype, "gradient", master.device == "cpu")
 
     def _handle(self, name: object, per_micro_batch: bool = False) -> Buffer:
-        return Buffer((name, self._state.key), None, self._state.depth, per_micro_batch)
+        return Buffer((name, self._state.key, self._state.of_head), None, self._state.depth, per_micro_batch)
 
 
 def _in_optimizer(lines: list[Line]) -> list[Line]:

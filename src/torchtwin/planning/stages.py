@@ -32,11 +32,11 @@ def depths_of(layout: Layout, stage: int, chunk: int) -> range:
 
 def states_of(piece: Piece, layout: Layout) -> list[UnitState]:
     """On one stage, the words that the head shares count as the embedding's."""
-    shares = piece.label == "head" and layout.pp == 1
+    is_head = piece.label == "head"
     return [
-        UnitState(key, unit, layout)
+        UnitState(key, unit, layout, is_head)
         for key, unit in piece.units.items()
-        if not (shares and key.holds == "words")
+        if not (is_head and layout.pp == 1 and key.holds == "words")
     ]
 
 
@@ -47,18 +47,30 @@ class Stages:
         self._passes = passes or (lambda piece, way: piece.lines[way])
         self._blocks: dict[Hashable, Block] = {}
         self._chunk_pass = cache(self._make_chunk_pass)
+        self._pass_end = cache(self._make_pass_end)
         first, last = pieces.kinds[0], pieces.kinds[-1]
         self._is_tied = any(key.holds == "words" for key in last.units)
-        self._owned: dict[Piece, list[Replicas]] = {}
+        self._owned = {piece: list(map(self._replicas, states_of(piece, layout))) for piece in pieces.kinds}
+        self._in_passes = dict(self._owned)
         self._shared: list[Replicas] = []
-        for piece in pieces.kinds:
-            stays = layout.trainer.always_sharded and (layout.shard == "gradients" or piece is last)
-            self._owned[piece] = []
-            for state in states_of(piece, layout):
-                is_shared = piece is first and state.key.holds == "words" and self._is_tied and layout.pp == 1
-                self._owned[piece].append(replicas := Replicas(state, stays or is_shared or piece is first))
-                self._shared += [replicas] * is_shared
+        if self._is_tied and layout.pp == 1:
+            key, unit = next(each for each in first.units.items() if each[0].holds == "words")
+            if layout.trainer.always_sharded:  # The head gathers and reduces them again.
+                self._in_passes[last] = [
+                    *self._owned[last],
+                    self._replicas(UnitState(key, unit, layout, True)),
+                ]
+            else:
+                self._shared = self._owned[first][:1]
         self._last_way = Way.WEIGHTS if layout.schedule == "zero-bubble" else Way.BACKWARD
+
+    def _replicas(self, state: UnitState) -> Replicas:
+        layout, is_words = self._layout, state.key.holds == "words"
+        if not layout.trainer.always_sharded:
+            return Replicas(state, stays=is_words)
+        if is_words and self._is_tied and layout.pp == 1:
+            return Replicas(state, stays=True, names=2)
+        return Replicas(state, stays=layout.shard == "gradients")
 
     def twin(self, micro_batches: int) -> Twin:
         """It holds the first rank of each stage, which stands for the others."""
@@ -89,11 +101,8 @@ class Stages:
             ends = (number == 0, number == last)
             placed.append((self._chunk_pass(stage, chunk, way, *ends), 0, number))
             if way is self._last_way:
-                depth = depths_of(layout, stage, chunk)[:1]
                 placed += unsettled
-                unsettled = [
-                    (self._around(self._pieces.at[d], "settle_pass", *ends), d, number) for d in depth
-                ]
+                unsettled = [(self._pass_end(stage, chunk, *ends), 0, number)]
             elif way is Way.FORWARD and layout.pp == 1:
                 placed, unsettled = [*placed[:-1], *unsettled, placed[-1]], []
             if sending := links("send", way, chunk):
@@ -141,8 +150,13 @@ class Stages:
                 placed.append((self._around(at[depth], "reduce", first, last), depth, 0))
         return join(placed)
 
+    def _make_pass_end(self, stage: int, chunk: int, first: bool, last: bool) -> Block:
+        depths, at = depths_of(self._layout, stage, chunk), self._pieces.at
+        settling = [(self._around(at[depth], "settle_pass", first, last), depth, 0) for depth in depths[:1]]
+        return join(settling + [(self._around(at[depth], "end_pass", last), depth, 0) for depth in depths])
+
     def _compute(self, piece: Piece, way: Way) -> Block:
-        owners = self._owned[piece] + self._shared
+        owners = self._in_passes[piece] + self._shared
 
         @cache
         def bound(buffer: Buffer) -> Buffer:
@@ -153,20 +167,19 @@ class Stages:
         lines = (line._replace(buffers=tuple(map(bound, line.buffers))) for line in self._passes(piece, way))
         return self._block((piece, way), f"{piece.label} {_LABELS[way]}", lines)
 
-    def _around(self, piece: Piece, method: str, *arguments: bool, label: str = "data parallel") -> Block:
+    def _around(self, piece: Piece, method: str, *arguments: bool) -> Block:
         if (key := (piece, method, arguments)) in self._blocks:
             return self._blocks[key]
-        owners = self._owned[piece]
+        owners = self._in_passes[piece]
         if (
             method == "open_gradient"
         ):  # The head is the first to add to the gradient of the words that it shares.
-            owners = [each for each in owners if each not in self._shared] + self._shared * (
-                piece.label == "head"
-            )
+            owners = [each for each in owners if each not in self._shared]
+            owners += self._shared * (piece.label == "head")
         lines = [line for replicas in owners for line in getattr(replicas, method)(*arguments)]
-        if method in ("open_gradient", "reduce", "settle_pass", "settle_step") or arguments[:1] == (False,):
+        if not (method in ("prefetch", "open") and arguments[0]):
             lines = [line._replace(phase=Phase.BACKWARD) for line in lines]
-        return self._block(key, label, lines)
+        return self._block(key, "data parallel", lines)
 
     def _for_units(self, stage: int, method: str, label: str) -> list[Placed]:
         layout, at = self._layout, self._pieces.at

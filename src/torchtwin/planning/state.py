@@ -11,9 +11,10 @@ from torchtwin.twin import Role
 
 
 class UnitState:
-    def __init__(self, key: UnitKey, unit: Unit, layout: Layout) -> None:
+    def __init__(self, key: UnitKey, unit: Unit, layout: Layout, of_head: bool = False) -> None:
         trainer, of_experts, wide = layout.trainer, key.holds == "experts", layout.wide_dtype
         self.key, self.unit, self.layout, self.trains = key, unit, layout, not key.frozen
+        self.of_head = of_head
         self.shards, self.copies = replica_counts(layout, of_experts)
         self.among, self.across = (
             (On.EXPERT_SHARDS, On.EXPERT_COPIES) if of_experts else (On.SHARDS, On.COPIES)
@@ -101,7 +102,7 @@ class UnitState:
         )
 
     def of_micro_batch(self, name: object, length: int, dtype: str) -> Tensor:
-        return Tensor.named((name, self.key), (length,), dtype, depth=self.depth)
+        return Tensor.named((name, self.key, self.of_head), (length,), dtype, depth=self.depth)
 
     @property
     def depth(self) -> int | None:

@@ -1,7 +1,8 @@
 """A layout's step, simulated over all its stages with each pass condensed."""
 
+from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,13 +12,13 @@ from torchtwin.estimator.channels import Member, topology
 from torchtwin.estimator.fabric import Fabric, Traffic
 from torchtwin.estimator.likeness import as_in_a_cluster, likeness_together, network_factors
 from torchtwin.estimator.priced_step import PricedStep
-from torchtwin.estimator.ranks import Transfers, transfers_of, uses_of
+from torchtwin.estimator.ranks import Transfers, transfers_of, uses_of, with_contention
 from torchtwin.estimator.simulator import Action, Schedule, Timeline, simulate
 from torchtwin.estimator.traffic import Messages, ports_of, traffic_on
 from torchtwin.hardware.network import Network
 from torchtwin.planning.blocks import Library, join
 from torchtwin.planning.layout import Layout
-from torchtwin.planning.probe import PASS, Cost, Part, Probe, part_of, stalls_us
+from torchtwin.planning.probe import OF_KERNELS, PASS, Cost, Part, Probe, part_of, stalls_us
 from torchtwin.planning.stages import Stages
 from torchtwin.twin import NONE, Floats, Ints, Phase, Program, Rank, Step, Twin
 
@@ -43,7 +44,7 @@ def time_step(stages: Stages, layout: Layout, probe: Probe, machine: Machine, ne
     """`stages` run the probe's passes."""
     counts = simulated_counts(layout)
     twins = [stages.twin(count) for count in counts]
-    costs = _CallCosts(stages.library, probe, machine)
+    costs = _CallCosts(stages.library, probe, machine, twins[-1])
     runs = [_Run(twin, costs, machine, network) for twin in twins]
     figures, last = runs[-1].figures(), runs[-1]
     if runs[1:]:
@@ -52,7 +53,7 @@ def time_step(stages: Stages, layout: Layout, probe: Probe, machine: Machine, ne
         )
     step_us, dynamic_uj, parts_us = float(figures[0]), float(figures[1]), np.maximum(figures[2:], 0)
     parts_us *= step_us / parts_us.sum()
-    idle_w = float(machine.gpu.curve.idle_at(probe.simulation.ranks[0].point.clock_mhz))
+    idle_w = float(machine.gpu.curve.idle_at(costs.pace.clock_mhz))
 
     likeness = likeness_together(probe.simulation)
     if layout.world_size > 1:
@@ -66,25 +67,46 @@ def time_step(stages: Stages, layout: Layout, probe: Probe, machine: Machine, ne
 
 
 class _CallCosts:
-    """For each call of a library: a condensed pass has the probe's cost, and any other is priced at its clock."""
+    """For each call of a library: a condensed pass has the probe's cost, and any other is priced at the same clock."""
 
-    def __init__(self, library: Library, probe: Probe, machine: Machine) -> None:
-        plain, own = Library(), [line for line in library.lines if line.call.name != PASS]
-        twin = Twin((Rank(0, (Step(plain.program(join([(plain.block("", own), 0, 0)]))),)),), "fake")
-        self.priced = priced = price(twin, machine.gpu, machine.settings.host_us, networked=True)
+    def __init__(self, library: Library, probe: Probe, machine: Machine, twin: Twin) -> None:
+        plain, self._own = Library(), [line for line in library.lines if line.call.name != PASS]
+        program = plain.program(join([(plain.block("", self._own), 0, 0)]))
+        alone = Twin((Rank(0, (Step(program),)),), "fake")
+        self.priced = price(alone, machine.gpu, machine.settings.host_us, networked=True)
         rank = probe.simulation.ranks[0]
-        kernels = priced.prices.at(rank.point.clock_mhz)
-        parts = np.zeros((len(own), len(Part)))
-        for row, line, time_us in zip(parts, own, priced.device_us(kernels).tolist(), strict=True):
-            part = Part.OPTIMIZER if line.phase == Phase.OPTIMIZER else part_of(line.call)
-            row[part] = time_us
-        columns = priced.schedule.action, priced.schedule.host_us, parts, kernels.dynamic_uj[priced.item]
-        plain_costs = map(Cost, *columns)
-        self.lag = 0.0 if rank.lag else friction.lag_of_slowest(probe.simulation.job.twin.world_size)
-        self._costs = {
-            id(line.call): probe.costs[line.call.args[0]] if line.call.name == PASS else next(plain_costs)  # type: ignore[index]
+        self.lag = 0.0 if rank.lag else friction.lag_of_slowest(twin.world_size)
+
+        counts = Counter[int]()
+        for each in twin.ranks:
+            counts.update({id(call): count for call, count in each.steps[0].program.counted_calls()})
+        passes = {
+            id(line.call): probe.costs[cast(int, line.call.args[0])]
             for line in library.lines
+            if line.call.name == PASS
         }
+        passes_us = sum(counts[key] * cost.parts_us @ OF_KERNELS for key, cost in passes.items())
+        # The optimizer runs for too long in one stretch for the passes to gain by it.
+        between = [counts[id(line.call)] * (line.phase != Phase.OPTIMIZER) for line in self._own]
+        others = [(each.parts_us @ OF_KERNELS, each.energy_uj) for each in self._plain(rank.point.clock_mhz)]
+        self.pace = pace = probe.pace(*np.dot(between, others) / passes_us)
+
+        self._costs = dict(
+            zip((id(line.call) for line in self._own), self._plain(pace.clock_mhz), strict=True)
+        )
+        for key, cost in passes.items():
+            parts_us = cost.parts_us * np.where(OF_KERNELS, pace.time, 1)
+            self._costs[key] = cost._replace(parts_us=parts_us, energy_uj=cost.energy_uj * pace.energy)
+
+    def _plain(self, clock_mhz: float) -> list[Cost]:
+        priced, parts = self.priced, np.zeros((len(self._own), len(Part)))
+        kernels = priced.prices.at(clock_mhz)
+        kinds = [
+            Part.OPTIMIZER if line.phase == Phase.OPTIMIZER else part_of(line.call) for line in self._own
+        ]
+        parts[np.arange(len(kinds)), kinds] = priced.device_us(kernels)
+        schedule = priced.schedule
+        return list(map(Cost, schedule.action, schedule.host_us, parts, kernels.dynamic_uj[priced.item]))
 
     def of(self, program: Program) -> list[np.ndarray]:
         """A column for each field of `Cost`, with an entry for each of the program's calls."""
@@ -143,10 +165,7 @@ class _Run:
     @staticmethod
     def _schedule(stage: _Stage, transfers: Transfers) -> Schedule:
         old, ops = stage.priced.schedule, stage.priced.transfers
-        beside = (transfers.closed_by > ops) & ~transfers.paired
-        device_us = friction.slowed_by_transfers(
-            old.device_us, ops[beside], transfers.closed_by[beside], transfers.alone_us[beside]
-        )
+        device_us = with_contention(old.device_us, stage.priced, transfers, transfers.closed_by > ops)
         places: Ints = np.zeros((2, len(old.action)), np.int64)
         places[:, ops] = transfers.channel, transfers.turn
         return replace(old, host_us=transfers.added_to_host(stage.priced), device_us=device_us, places=places)

@@ -78,6 +78,8 @@ _TORCHTITAN = Trainer(
         "attention": ("eager",),
         "dtype": ("float16", "nvfp4"),
         "grad_dtype": ("bfloat16",),
+        "schedule": ("zero-bubble",),  # Its compiled layers cannot split their backward pass.
+        "lora": (),  # In 0.3 its frozen weights thaw when the model is parallelized.
         "quantize": (),
         "mtp": (),
         "expert_tp": (),

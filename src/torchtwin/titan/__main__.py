@@ -1,19 +1,19 @@
 """Train a model of this shape with torchtitan 0.3, on made-up text. All other flags are torchtitan's own."""
 
 import json
+import logging
 import os
 import sys
 import tempfile
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.models import config_path, read_model
 from torchtwin.models.torchtitan import torchtitan_family
-
-_TEXTS_OF_A_RANK = 1
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -22,7 +22,6 @@ def main(arguments: Sequence[str]) -> int:
         "model", metavar="MODEL", help="a Hugging Face config, its folder, or a name on the hub"
     )
     parser.add_argument("--dtype", choices=["fp8", "mxfp8"], help="of the layers' GEMMs")
-    parser.add_argument("--lora", type=int, metavar="RANK")
     parser.add_argument("--dispatcher", choices=["standard", "deepep"], default="standard")
     parser.add_argument("--training.seq_len", dest="seq", type=int, default=2048)
     options, others = parser.parse_known_args(arguments)
@@ -36,9 +35,13 @@ def main(arguments: Sequence[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     from torchtitan import train
+    from torchtitan.components.tokenizer import HuggingFaceTokenizer
 
     from torchtwin.titan import jobs
 
+    # Each rank has one text, and would be warned of every time that it comes round.
+    logging.getLogger().addFilter(lambda record: "re-looped" not in record.getMessage())
+    HuggingFaceTokenizer.encode = cache(HuggingFaceTokenizer.encode)  # A plan is without loading.
     with tempfile.TemporaryDirectory() as folder:
         _make_up_text(Path(folder), options.seq)
         jobs.current = jobs.job_for(model, options, Path(folder))
@@ -56,7 +59,7 @@ def _make_up_text(folder: Path, seq: int) -> None:
     words.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
     (folder / "texts").mkdir()
-    count = _TEXTS_OF_A_RANK * int(os.environ.get("WORLD_SIZE", "1"))
+    count = int(os.environ.get("WORLD_SIZE", "1"))
     (folder / "texts/data.json").write_text((json.dumps({"text": "word " * (seq - 1)}) + "\n") * count)
 
 

@@ -43,9 +43,8 @@ def job_for(model: Model, options: Namespace, assets: Path) -> Any:
     job.model_spec = family.model_registry("planned", converters=_converters(model, options))
     job.loss.loss_fn.global_vocab_size, job.training.seq_len = model.vocabulary, options.seq
     job.hf_assets_path, job.dataloader.dataset_path = str(assets), str(assets / "texts")
-    job.debug.moe_force_load_balance = bool(
-        model.experts
-    )  # One word over and over would go to the same experts.
+    # One word over and over would go to the same experts.
+    job.debug.moe_force_load_balance = bool(model.experts)
     job.metrics.log_freq = 10
     return job
 
@@ -91,7 +90,7 @@ def _layers(family: Any, model: Model, options: Namespace, **sizes: Any) -> Any:
 
 
 def _converters(model: Model, options: Namespace) -> list[Any]:
-    from torchtitan.components import lora, quantization
+    from torchtitan.components import quantization
 
     found, compiled = [], {"model_compile_enabled": True}
     if options.dtype == "fp8":
@@ -104,9 +103,4 @@ def _converters(model: Model, options: Namespace) -> list[Any]:
             quantization.MXFP8LinearConverter.Config(fqns=["attention", "feed_forward", "shared"], **compiled)
         )
         found += [quantization.MXFP8GroupedExpertsConverter.Config(**compiled)] if model.experts else []
-    return found + (
-        [lora.LoRAConverter.Config(rank=options.lora, target_modules=_PROJECTIONS)] if options.lora else []
-    )
-
-
-_PROJECTIONS = ["wqkv", "wq", "wq_a", "wq_b", "wkv_a", "wkv_b", "wo", "w1", "w2", "w3"]
+    return found

@@ -44,7 +44,7 @@ def _rows_of(writer: Writer, table: Weight, rows: int) -> Tensor:
 
     def rule(grad: Tensor) -> list[Tensor]:
         assert table.gradient
-        is_apart = writer.trainer.accumulates or writer.model.tied
+        is_apart = writer.trainer.accumulates or (writer.model.tied and not writer.trainer.always_sharded)
         dense = tape.like(table.value) if is_apart else table.gradient
         tape.run("embedding_dense_backward", dense, grad, indices, table.value.rows)
         if is_apart:
@@ -75,15 +75,16 @@ def loss(writer: Writer, x: Tensor, table: Weight) -> Tensor:
                 tape.run("clone", tape.new((rows, x.width), x.dtype), whole.view(rows, x.width)),
             )
             chunk.needs_grad = True
-            own = table._replace(gradient=tape.like(table.gradient)) if number and table.gradient else table
+            own = table._replace(gradient=table.gradient and tape.like(table.gradient))
             part = _cross_entropy(writer, _logits(writer, chunk, own, None), tape.like(total))
             part.grad = part
             tape.unwind(nodes)
             assert chunk.grad
             tape.run("copy_", summed.view(rows, x.width), summed.view(rows, x.width), chunk.grad)
-            if own.gradient and table.gradient and own is not table:
+            if own.gradient and table.gradient:
+                wide = table.gradient.view(*table.gradient.shape, dtype="float32")
                 with tape.writing_to(tape.deferred or tape.backward):
-                    tape.run("add_", table.gradient, table.gradient, own.gradient)
+                    tape.run("add_" if number else "copy_", wide, wide, own.gradient)
         writer.flops = flops
         return [tape.run("_to_copy", tape.like(whole), summed)]
 
@@ -108,19 +109,27 @@ def _cross_entropy(writer: Writer, logits: Tensor, total: Tensor) -> Tensor:
         for _ in range(times * (layout.tp > 1)):
             tape.add(transfer("all_reduce", On.TENSOR, rows, rows))
 
-    if kind != "float32":
+    if kind == "fused":  # The gradient takes the logits' place at once, and backward only scales it.
         tape.fuse([logits], [rows])
-        agree(1 if kind == "fused" else 3)
-        if kind == "fused":  # The gradient takes the logits' place at once, and backward only scales it.
-            tape.fuse([logits, rows], [logits, total])
-        else:
-            tape.fuse([logits, rows], [total])
+        agree(1)
+        tape.fuse([logits, rows], [logits, total])
+        tape.record([logits], [total], lambda _: [tape.run("mul_", logits, logits)])
+        return total
+    if kind == "chunked":
+        tape.fuse([logits], [rows])
+        kept = logits
+        if layout.tp > 1:  # The ranks agree between the steps of the softmax, so those cannot be fused.
+            tape.fuse([logits, rows], [rows])
+            agree(3)
+            tape.fuse([logits, rows], [kept := tape.like(logits, "float32")])
 
-        def scaled(_: Tensor) -> list[Tensor]:
-            tape.fuse([logits], [grad := logits if kind == "fused" else tape.like(logits)])
+        def from_kept(_: Tensor) -> list[Tensor]:
+            zeros = [tape.run("zeros", tape.like(kept))] if layout.tp > 1 else []
+            tape.fuse([kept, *zeros], [grad := tape.like(logits)])
             return [grad]
 
-        tape.record([logits], [total], scaled)
+        tape.fuse([rows], [total])
+        tape.record([logits], [total], from_kept)
         return total
     wide = cast(tape, logits, "float32")
     if writer.is_eager:

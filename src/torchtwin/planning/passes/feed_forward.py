@@ -100,7 +100,9 @@ def _routed(writer: Writer, layer: Experts, x: Tensor, shares: Tensor) -> Tensor
     if layout.dispatcher == "deepep":
         return _all_to_all(writer, y, x.rows)
     y = _all_to_all(writer, y, y.rows)
-    return fused(tape, [y, shares], tape.like(x), [y] * weighs_outputs)
+    if weighs_outputs:  # A kernel of its own, before the rows are scattered to their tokens.
+        y = fused(tape, [y, shares], tape.like(y), [y])
+    return fused(tape, [y, shares], tape.like(x))
 
 
 def _copies(writer: Writer, layer: Experts) -> float:

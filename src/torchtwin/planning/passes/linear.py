@@ -227,7 +227,8 @@ class Linear:
             stored = value.view(math.ceil(value.spec.numel * weight.bits / 8), dtype="uint8")
             tape.fuse([stored], [value := tape.like(value)])
         if self._narrow and not self._writer.trainer.accumulates:
-            tape.fuse([value], [value := self._narrow_like(value)], kernels=1)
+            self._find_scale(value)
+            tape.fuse([value], [value := self._narrow_like(value)])
         return value
 
     @property
@@ -245,8 +246,20 @@ class Linear:
         if not self._narrow:
             return _Operand(x, x)
         copies = [self._narrow_like(x) for _ in range(1 + (self._keeps_two and self._trains))]
+        self._find_scale(x)
         self._tape.fuse([x], copies)
         return _Operand(copies[0], copies[-1])
+
+    def _find_scale(self, x: Tensor) -> None:
+        """torchao reads a tensor once more for its largest value. Megatron takes that of the steps before."""
+        if self._writer.layout.dtype == "fp8" and not self._writer.trainer.accumulates:
+            self._tape.fuse([x], [self._tape.new((1,), "float32")], kernels=2)
+
+    def _reordered(self, x: Tensor) -> Tensor:
+        """torchtitan has the batch outermost, so the ranks' parts of several sequences are not laid end to end."""
+        layout = self._writer.layout
+        is_mixed = layout.trainer.kernels == "compiled" and layout.splits_sequence and layout.micro_batch > 1
+        return self._tape.run("clone", self._tape.like(x), x) if is_mixed else x
 
     def _start(self, kind: CollectiveKind, x: Tensor, rows: int, handles: list[Buffer]) -> Tensor:
         tape = self._tape
@@ -262,7 +275,7 @@ class Linear:
         if not self._writer.layout.splits_sequence:
             return use(x)
         if not self._overlaps:
-            return use(moved(tape, "all_gather", On.TENSOR, x, (self._rows, x.width)))
+            return use(self._reordered(moved(tape, "all_gather", On.TENSOR, x, (self._rows, x.width))))
         with tape.statement("gemm"):
             found = use(self._start("all_gather", x, self._rows, handles))
             tape.add(wait(handles[0]))
@@ -274,7 +287,7 @@ class Linear:
         shape = (writer.own_tokens, width or self._widths[0])
         if not self._overlaps:
             kind: CollectiveKind = "reduce_scatter" if writer.layout.splits_sequence else "all_reduce"
-            return moved(tape, kind, On.TENSOR, make(None), shape)
+            return moved(tape, kind, On.TENSOR, self._reordered(make(None)), shape)
         with tape.statement("transfer"):
             partial, total = tape.empty((self._rows, shape[1]), writer.dtype), tape.empty(shape, writer.dtype)
             last, handle = self._rows // tp, tape.handle()

@@ -13,7 +13,6 @@ _SCHEDULES = {
     ("gpipe", False): "GPipe",
     ("1f1b", False): "1F1B",
     ("1f1b", True): "Interleaved1F1B",
-    **dict.fromkeys((("zero-bubble", False), ("zero-bubble", True)), "InterleavedZeroBubble"),
 }
 
 
@@ -56,7 +55,6 @@ def recipe(model: Model, layout: Layout, launch: Launch) -> tuple[str, str | Non
     # These are choices of torchtitan's Python config, which has no flags for them.
     ours = {
         "--dtype": layout.dtype in ("fp8", "mxfp8") and layout.dtype,
-        "--lora": layout.lora or None,
         "--dispatcher": layout.dispatcher == "deepep" and "deepep",
     }
     words = (launch.torchrun, "-m torchtwin.titan", shlex.quote(launch.source), spelled(ours), settings)

@@ -280,16 +280,21 @@ def _mark_origin(marks: Marks, nodes: Iterable[Any]) -> None:
     marks.origins.append(origin)
 
 
+_ALLOCATORS: dict[str, dict[str, Any]] = {
+    "empty_strided_cpu": {"device": "cpu"},
+    "empty_strided_cpu_pinned": {"device": "cpu", "pin_memory": True},
+    "empty_strided_cuda": {"device": "cuda"},
+}
+
+
 def _binding(compile_to_module: Function) -> Function:
     def compiled(graph: Any) -> Any:
         module = compile_to_module(graph)
         if (marks := vars(graph).get(_NAME)) is not None:
             names = module.__dict__
             names[_NAME] = marks
-            for device in ("cpu", "cuda"):
-                names[f"empty_strided_{device}"] = partial(
-                    _allocate, names.get(f"empty_strided_{device}"), device
-                )
+            for name, place in _ALLOCATORS.items():
+                names[name] = partial(_allocate, names.get(name), place)
         return module
 
     return compiled
@@ -300,12 +305,14 @@ def is_allocating() -> bool:
     return bool(_allocations)
 
 
-def _allocate(unseen: Any, device: str, size: Sequence[int], stride: Sequence[int], dtype: Any) -> Any:
+def _allocate(
+    unseen: Any, place: dict[str, Any], size: Sequence[int], stride: Sequence[int], dtype: Any
+) -> Any:
     if not mode_count():
         return unseen(size, stride, dtype)
-    _allocations.append(device)
+    _allocations.append(place["device"])
     try:
-        return torch.empty_strided(size, stride, dtype=dtype, device=device)
+        return torch.empty_strided(size, stride, dtype=dtype, **place)
     finally:
         _allocations.pop()
 
