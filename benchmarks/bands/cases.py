@@ -2,13 +2,11 @@
 
 import csv
 import random
-import tempfile
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import permutations
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,8 +14,8 @@ import numpy as np
 from msgspec import structs
 
 from benchmarks import vision
-from benchmarks.cluster.__main__ import planned
-from benchmarks.cluster.runs import SETS, write_clusters
+from benchmarks.cluster.predictions import planned
+from benchmarks.cluster.runs import SETS
 from benchmarks.estimation import power_limits
 from benchmarks.estimation.fitting.timm_runs import captured_runs
 from benchmarks.fake import neusight
@@ -164,27 +162,23 @@ def host_paces(data):
 
 
 def plans(data):
-    with tempfile.TemporaryDirectory() as folder:
-        write_clusters(Path(folder))
-        for source, read in SETS.items():
-            runs = list(read(data))
-            for run in random.Random(0).sample(runs, min(len(runs), _PLANS_OF_A_SET)):
-                with likenesses() as found:
-                    result = planned(run, Path(folder))
-                (layout,), group = result.layouts, f"{source} {run.config}"
-                ratio = run.measured_ms / layout.step_ms
-                if run.reserved_gib:  # What lies outside PyTorch's allocator is taken as estimated.
-                    needed = catalog.boards()[result.target].memory_bytes - layout.headroom_bytes
-                    held = needed + run.reserved_gib * _GIB - layout.reserved_memory_bytes
-                    yield Case(source, f"{group} {layout.tp}", "memory", held / needed, bands.PLANNED_MEMORY)
-                yield Case(source, group, "time", ratio, found[0].time_kind, found[0])
-                # Hardly any step of one such GPU is public. These come nearest: one node that only shares gradients.
-                is_plain = run.flags["gpus"] == run.flags["dp"] <= 8
-                if is_plain and found[0].time_kind == "a cluster, Hopper or later":
-                    alone = replace(
-                        found[0], device_kinds=("dense, Hopper or later",), network=bands.Factors()
-                    )
-                    yield Case(source, group, "time", ratio, alone.time_kind, alone)
+    for source, read in SETS.items():
+        runs = list(read(data))
+        for run in random.Random(0).sample(runs, min(len(runs), _PLANS_OF_A_SET)):
+            with likenesses() as found:
+                result = planned(run)
+            (layout,), group = result.layouts, f"{source} {run.config}"
+            ratio = run.measured_ms / layout.step_ms
+            if run.reserved_gib:  # What lies outside PyTorch's allocator is taken as estimated.
+                needed = catalog.boards()[result.target].memory_bytes - layout.headroom_bytes
+                held = needed + run.reserved_gib * _GIB - layout.reserved_memory_bytes
+                yield Case(source, f"{group} {layout.tp}", "memory", held / needed, bands.PLANNED_MEMORY)
+            yield Case(source, group, "time", ratio, found[0].time_kind, found[0])
+            # Hardly any step of one such GPU is public. These come nearest: one node that only shares gradients.
+            is_plain = run.flags["gpus"] == run.flags["dp"] <= 8
+            if is_plain and found[0].time_kind == "a cluster, Hopper or later":
+                alone = replace(found[0], device_kinds=("dense, Hopper or later",), network=bands.Factors())
+                yield Case(source, group, "time", ratio, alone.time_kind, alone)
 
 
 def finetuning_runs(data, folder):

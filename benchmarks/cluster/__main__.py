@@ -1,113 +1,88 @@
 """Measured training steps against what `plan` predicts for them.
 
-TORCHTWIN_DATA=... python -m benchmarks.cluster [SET...] [--sample N] [--rows]
+TORCHTWIN_DATA=... python -m benchmarks.cluster [SET...] [--rows]
 
 Each step goes through `plan` with its model, layout and flags. The vTrain tables say only "A100", and are priced
-on dgx-a100, held to 800 Gbit/s a node. vTrain's published errors are for its whole sets, of which these are parts.
-llm-foundry's error grows with the sequence length, which points to slower attention kernels than those priced.
-torchtitan's 8B runs recompute some products, for which `plan` has no flag, and two of them are not compiled. Its
-H100s are unusual (500 W, HBM2e), and are described by a target file.
+on dgx-a100, held to 800 Gbit/s a node. llm-foundry's error grows with the sequence length, since its attention
+kernel is older than those priced.
 """
 
 import argparse
 import json
 import os
-import random
 import statistics
-import tempfile
 from collections import defaultdict
+from itertools import combinations, pairwise
 from pathlib import Path
 
-from benchmarks.cluster.runs import SETS, write_clusters
-from torchtwin.api.plan import plan
+from benchmarks.cluster.predictions import errors_of, predicted, summary
+from benchmarks.cluster.runs import SETS
 
-TARGETS = {
-    "single": "target 8%; vTrain 8.37%",
-    "multi": "target 10%; vTrain 14.73%",
-    "korthikanti": "target 8% for each; Calculon 3.65%",
-}
-DEGREES = ("tp", "pp", "dp", "micro_batch")
-ROWS_ALWAYS_SHOWN = 8
-
-
-def planned(run, folder, cluster=None):
-    (folder / "config.json").write_text(json.dumps(run.config))
-    own = folder / ("own.toml" if "\n" in run.cluster else f"{run.cluster}.toml")
-    if "\n" in run.cluster:
-        own.write_text(run.cluster)
-    return plan(folder / "config.json", cluster or (own if own.exists() else run.cluster), **run.flags)
-
-
-def predict_ms(run, folder, cluster=None):
-    return planned(run, folder, cluster).layouts[0].step_ms
+DEGREES = ("gpus", "tp", "pp", "dp", "micro_batch", "batch", "seq")
+LEADS = (0, 2, 5, 10, 15, 25, 50)
 
 
 def job_of(run):
     """Runs of one job differ only in their layout."""
-    return json.dumps([run.config, run.cluster, run.flags["gpus"], run.flags["batch"]])
+    same = [run.flags.get(flag) for flag in ("gpus", "batch", "seq", "dtype")]
+    return json.dumps([run.config, "\n" in run.cluster or run.cluster, same])
 
 
-def sampled(runs, size, seed):
-    """Whole jobs where that leaves several of them, so that first choices can still be judged."""
-    jobs, whole = defaultdict(list), len(set(map(job_of, runs))) > 10
-    for number, run in enumerate(runs):
-        jobs[job_of(run) if whole else number].append(run)
-    chosen = []
-    for job in random.Random(seed).sample(list(jobs.values()), len(jobs)):
-        chosen += job if len(chosen) < size else []
-    return chosen
+def report(name, runs, layouts, rows):
+    errors = errors_of(runs, layouts)
+    print(f"{name}\n  {'time':22}{summary(errors)}")
+    for column, field in (("allocated_gib", "peak_memory_bytes"), ("reserved_gib", "reserved_memory_bytes")):
+        pairs = [
+            (getattr(each, field), getattr(run, column)) for run, each in zip(runs, layouts, strict=True)
+        ]
+        if memory := [100 * (ours / 2**30 / theirs - 1) for ours, theirs in pairs if theirs]:
+            print(f"  {column.removesuffix('_gib'):22}{summary(memory)}")
+    models = defaultdict(list)
+    for run, each, error in zip(runs, layouts, errors, strict=True):
+        models[run.model].append(error)
+        if rows:
+            layout = " ".join(f"{flag}={run.flags[flag]}" for flag in DEGREES)
+            print(
+                f"    {run.model:22} {layout:68} {run.measured_ms:9.1f} ms {each.step_ms:9.1f} ms {error:+6.1f}%"
+            )
+    for model in sorted(models):
+        print(f"    {model:20}{summary(models[model])}")
 
 
-def summary(errors):
-    absolute = [abs(error) for error in errors]
-    return (
-        f"{len(errors):4} runs  mean {statistics.mean(absolute):5.1f}%  median {statistics.median(absolute):5.1f}%  "
-        f"worst {max(absolute):5.1f}%  bias {statistics.mean(errors):+5.1f}%"
+def jobs_of(runs, layouts):
+    """For each job with several layouts, their predicted and measured times."""
+    jobs = defaultdict(list)
+    for run, each in zip(runs, layouts, strict=True):
+        jobs[job_of(run)].append((each.step_ms, run.measured_ms))
+    return [sorted(job) for job in jobs.values() if job[1:]]
+
+
+def report_choices(jobs):
+    losses = [100 * (job[0][1] / min(measured for _, measured in job) - 1) for job in jobs]
+    print(
+        f"  first choice within 5% of the fastest in {sum(loss <= 5 for loss in losses)} of {len(jobs)} jobs; "
+        f"median {statistics.median(losses):.1f}% slower, worst {max(losses):.1f}%"
     )
-
-
-def report(name, everything, runs, predicted, rows):
-    errors = [100 * (ms / run.measured_ms - 1) for run, ms in zip(runs, predicted, strict=True)]
-    print(f"{name}: {len(runs)} of {len(everything)} runs ({TARGETS.get(name, 'no target')})")
-    print(f"  {'all':14}{summary(errors)}")
-    if rows or len(runs) <= ROWS_ALWAYS_SHOWN:
-        for run, ms, error in zip(runs, predicted, errors, strict=True):
-            layout = " ".join(f"{flag}={run.flags[flag]}" for flag in (*DEGREES, "batch", "seq"))
-            print(f"  {run.model:30} {layout:58} {run.measured_ms:9.1f} ms {ms:9.1f} ms {error:+6.1f}%")
-    parts, jobs = defaultdict(list), defaultdict(list)
-    for run, ms, error in zip(runs, predicted, errors, strict=True):
-        jobs[job_of(run)].append((ms, run.measured_ms))
-        for part in (run.model, *(f"{flag}={run.flags[flag]:2}" for flag in ("tp", "pp"))):
-            parts[part].append(error)
-    for part in sorted(parts) if len(runs) > ROWS_ALWAYS_SHOWN else ():
-        if len(parts[part]) < len(runs):
-            print(f"  {part:14}{summary(parts[part])}")
-    regrets = [
-        100 * (min(job)[1] / min(measured for _, measured in job) - 1) for job in jobs.values() if job[1:]
-    ]
-    if regrets:
-        close = sum(regret <= 5 for regret in regrets)
-        print(
-            f"  first choice within 5% of the fastest in {close} of {len(regrets)} jobs; "
-            f"mean {statistics.mean(regrets):.1f}% slower, worst {max(regrets):.1f}%"
-        )
+    pairs = [(100 * (b[0] / a[0] - 1), a[1] <= b[1]) for job in jobs for a, b in combinations(job, 2)]
+    bins = {
+        (low, high): [right for lead, right in pairs if low <= lead < high] for low, high in pairwise(LEADS)
+    }
+    shares = (
+        f"{low}-{high}%: {statistics.mean(own):.0%} of {len(own)}" for (low, high), own in bins.items() if own
+    )
+    print(f"  pairs in the measured order, by the predicted lead: {', '.join(shares)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", metavar="SET", help=f"any of {', '.join(SETS)} (default: all)")
-    parser.add_argument("--sample", type=int, metavar="N", help="about this many runs of each set")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cluster", help="a cluster file in place of each set's own")
     parser.add_argument("--rows", action="store_true", help="print every run")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write_clusters(Path(folder))
-        for name in options.sets or SETS:
-            everything = list(SETS[name](Path(os.environ["TORCHTWIN_DATA"])))
-            runs = sampled(everything, options.sample, options.seed) if options.sample else everything
-            predicted = [predict_ms(run, Path(folder), options.cluster) for run in runs]
-            report(name, everything, runs, predicted, options.rows)
+    for name in options.sets or SETS:
+        runs = list(SETS[name](Path(os.environ["TORCHTWIN_DATA"])))
+        report(name, runs, layouts := predicted(runs), options.rows)
+        if jobs := jobs_of(runs, layouts):
+            report_choices(jobs)
 
 
 if __name__ == "__main__":

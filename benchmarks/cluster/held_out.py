@@ -1,68 +1,74 @@
-"""The two fitted constants, each judged on runs that were left out of its fit.
+"""The fitted constants, each judged on whole models that were left out of its fit.
 
-TORCHTWIN_DATA=... python -m benchmarks.cluster.held_out [host|spread] [--sample N]
+TORCHTWIN_DATA=... python -m benchmarks.cluster.held_out [CONSTANT...] [--sample N]
 
-HOST_FACTOR was fitted on 100 one-node runs. Those all have a width of 1,024, and most are bound by the host, so
-they say more about one machine's CPU than about kernels. The many-node runs alone would put DEVICE_SPREAD at 2.5%.
-It is held to 1.5% to keep Korthikanti's 1T runs within 8%, so those are not independent of it. TRANSFER_SHARE is
-assumed, from the SMs that NCCL's channels hold. Where the host waits was chosen with all three sets in view.
+Each is the time of one stack's host for a kernel, but for DEVICE_SPREAD. vTrain's one-node runs all have a width of
+1,024, and most are bound by the host, so they say more about one machine's CPU than about kernels. Its many-node runs
+alone would put DEVICE_SPREAD higher. It is held to 1.5% to keep Korthikanti's 1T runs within 8%, so those are not
+independent of it. TRANSFER_SHARE is assumed, from the SMs that NCCL's channels hold. Which kernels a trainer runs, and
+where its host waits, was chosen with all the sets in view.
 """
 
 import argparse
 import os
 import random
-import tempfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from benchmarks.cluster.__main__ import predict_ms, summary
-from benchmarks.cluster.runs import SETS, write_clusters
+from benchmarks.cluster.predictions import errors_of, predicted, summary
+from benchmarks.cluster.runs import SETS
 
-# The constant, the values at which it is simulated, the set that it is fitted on, and what is left out in turn.
+# The values at which each is simulated, and the sets that it is fitted on.
 FITS = {
-    "host": ("torchtwin.api.plan.HOST_FACTOR", (2.1, 2.4, 2.7), "single", ("tp", "pp", "micro_batch")),
-    "spread": (
-        "torchtwin.estimator.friction.DEVICE_SPREAD",
-        (0.0, 0.04),
-        "multi",
-        ("model", "tp", "pp"),
-    ),
+    "megatron": ((100, 140, 180, 220), ("simumax", "dgxc", "bridge")),
+    "megatron-eager": ((60, 72, 84), ("single",)),
+    "nanotron": ((100, 125, 150), ("nanotron",)),
+    "spread": ((0.0, 0.04), ("multi",)),
 }
 
 
-def errors_over(constant, values, runs, folder):
-    """A fine grid of the constant, and each run's error in percent along it. Steps are nearly linear in it."""
-    simulated = []
-    for value in values:
-        with mock.patch(constant, value):
-            simulated.append([100 * (predict_ms(run, folder) / run.measured_ms - 1) for run in runs])
-    grid = np.linspace(values[0], values[-1], 41)
-    return grid, np.array([np.interp(grid, values, errors) for errors in zip(*simulated, strict=True)])
+def errors_at(constant, value, runs):
+    if constant != "spread":
+        runs = [
+            run._replace(flags=run.flags | {"host_us": value * (not run.flags.get("cuda_graphs"))})
+            for run in runs
+        ]
+        return errors_of(runs, predicted(runs))
+    with mock.patch("torchtwin.estimator.friction.DEVICE_SPREAD", value):
+        return errors_of(runs, predicted(runs))
+
+
+def fit(constant, sample):
+    values, names = FITS[constant]
+    found = [(name, run) for name in names for run in SETS[name](Path(os.environ["TORCHTWIN_DATA"]))]
+    sets, runs = zip(*random.Random(0).sample(found, min(sample, len(found))), strict=True)
+    # A step is nearly linear in the constant between the values.
+    grid, simulated = (
+        np.linspace(values[0], values[-1], 41),
+        [errors_at(constant, each, runs) for each in values],
+    )
+    errors = np.array([np.interp(grid, values, own) for own in zip(*simulated, strict=True)])
+    models = np.array([run.model for run in runs])
+    chosen = {model: np.abs(errors[models != model]).mean(axis=0).argmin() for model in np.unique(models)}
+    fits = grid[list(chosen.values())]
+    best = grid[np.abs(errors).mean(axis=0).argmin()]
+    print(f"{constant}: {best:.3g} on all; from {fits.min():.3g} to {fits.max():.3g} with a model left out")
+    left_out = np.array([row[chosen[model]] for row, model in zip(errors, models, strict=True)])
+    for name in names:
+        print(f"  {name:12}{summary(left_out[np.array(sets) == name].tolist())}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("constant", choices=FITS)
-    parser.add_argument("--sample", type=int, metavar="N")
+    parser.add_argument(
+        "constants", nargs="*", metavar="CONSTANT", help=f"of {', '.join(FITS)} (default: all)"
+    )
+    parser.add_argument("--sample", type=int, default=10_000, metavar="N")
     options = parser.parse_args()
-    constant, values, name, splits = FITS[options.constant]
-    everything = list(SETS[name](Path(os.environ["TORCHTWIN_DATA"])))
-    runs = random.Random(0).sample(everything, min(options.sample or len(everything), len(everything)))
-    with tempfile.TemporaryDirectory() as folder:
-        write_clusters(Path(folder))
-        grid, errors = errors_over(constant, values, runs, Path(folder))
-    best = np.abs(errors).mean(axis=0).argmin()
-    print(f"{name}: {len(runs)} of {len(everything)} runs")
-    print(f"  at {grid[0]:<22.3g}{summary(errors[:, 0].tolist())}")
-    print(f"  fitted on all: {grid[best]:<10.3g}{summary(errors[:, best].tolist())}")
-    for split in splits:
-        parts = np.array([run.model if split == "model" else run.flags[split] for run in runs])
-        chosen = {part: np.abs(errors[parts != part]).mean(axis=0).argmin() for part in np.unique(parts)}
-        left_out = [row[chosen[part]] for row, part in zip(errors, parts, strict=True)]
-        fits = ", ".join(f"{grid[at]:.3g}" for at in chosen.values())
-        print(f"  leaving out {split:13}{summary(left_out)}  (fits: {fits})")
+    for constant in options.constants or FITS:
+        fit(constant, options.sample)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torchtwin.hardware.cluster_files import PRESETS, load_cluster, cluster_text
+from torchtwin.hardware.cluster_files import PRESETS, cluster_text, load_cluster
 from torchtwin.hardware.clusters import Layout
 from torchtwin.hardware.network import Network
 
@@ -61,24 +61,24 @@ class Run(NamedTuple):
     model: str
     config: dict
     cluster: str
-    """A preset, one of `write_clusters`, or the text of a cluster file."""
+    """A preset, one that `cluster_file` knows, or the text of a cluster file."""
     flags: dict
     measured_ms: float
     reserved_gib: float | None = None
     allocated_gib: float | None = None
 
 
-def write_clusters(folder: Path) -> None:
-    """The machines that are not presets, as their sources describe them."""
-    a100, h100 = ((PRESETS / f"{name}.toml").read_text() for name in ("dgx-a100", "dgx-h100"))
-    files = {
+def cluster_file(cluster: str, folder: Path) -> str | Path:
+    """Machines that are not presets are written into the folder, as their sources describe them."""
+    a100 = (PRESETS / "dgx-a100.toml").read_text()
+    text = {
         "a100-800gbit": a100.replace('"23.5 GB/s"', '"23.5 GB/s"\nnode_bandwidth = "94 GB/s"'),
         "dgx-a100-40gb": a100.replace("a100-sxm4-80gb", "a100-sxm4-40gb"),
-        "h100-500w": h100.replace('"h100-sxm"', '"h100-hbm2e.toml"'),
-        "h100-hbm2e": 'base = "h100-sxm"\nmemory = "95 GiB"\nmemory_bandwidth = "2.4 TB/s"\n',
-    }
-    for name, text in files.items():
-        (folder / f"{name}.toml").write_text(text)
+    }.get(cluster, cluster)
+    if "\n" not in text:
+        return cluster
+    (path := folder / "cluster.toml").write_text(text)
+    return path
 
 
 def gpt(hidden, heads, layers, seq, **more):

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 LINKS = """gpus_per_node = 2
@@ -16,11 +14,4 @@ latency = "1 us"
 def cluster_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("cluster") / "cluster.toml"
     path.write_text(f'target = "a100-sxm4-40gb"\n{LINKS}')
-    return path
-
-
-@pytest.fixture(scope="session")
-def config_file(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "my model.json"
-    path.write_text(json.dumps({"model_type": "gpt2", "n_embd": 4096, "n_head": 32, "n_layer": 12}))
     return path

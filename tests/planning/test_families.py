@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from tests.planning.jobs import layout, pricer
 from torchtwin.models import parse_model
 from torchtwin.models.reading import families
 from torchtwin.ops import flops
 from torchtwin.planning.passes.pieces import size_of
 from torchtwin.recorder.fake.in_process import record_rank
 from torchtwin.twin import Phase, lifetimes
-
-from tests.planning.jobs import layout, pricer
 
 transformers = pytest.importorskip("transformers")
 
@@ -22,7 +21,8 @@ SIZES = {
     256: "hidden_size n_embd word_embed_proj_dim max_position_embeddings n_positions",
     512: "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size vocab_size",
     4: "num_attention_heads n_head linear_num_value_heads index_n_heads",
-    2: "num_hidden_layers n_layer num_key_value_heads num_kv_heads linear_num_key_heads num_experts_per_tok moe_k top_k_experts n_group",
+    2: "num_hidden_layers n_layer num_key_value_heads num_kv_heads linear_num_key_heads "
+    "num_experts_per_tok moe_k top_k_experts n_group",
     8: "num_local_experts num_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads num_heads",
     64: "head_dim v_head_dim qk_nope_head_dim kv_lora_rank q_lora_rank linear_key_head_dim linear_value_head_dim "
     "index_head_dim index_topk mamba_d_head mamba_head_dim chunk_size mamba_chunk_size",

@@ -89,17 +89,14 @@ def plan(
     GPUs, the result is that of the cheapest, with all of them in `options`. `timeline` is a Perfetto file to write for
     the best layout.
     """
-    arguments, counts, clusters = dict(locals()), listed(gpus), list(map(os.fspath, listed(cluster)))
+    arguments, counts, clusters = dict(locals()), listed(gpus), [str(each) for each in listed(cluster)]
     if objective not in ("time", "energy"):
         raise TorchtwinError(f"there is no objective {objective!r}. Choose time or energy.")
     if not counts or not clusters:
         raise TorchtwinError("give at least one --cluster, and one number of --gpus.")
     numbers = [*(("--gpus", count) for count in counts), ("--batch", batch), ("--seq", seq), ("--top", top)]
     for flag, count in numbers + [("--tokens", tokens)] * (tokens is not None):
-        if (
-            not (isinstance(count, int) or (flag == "--tokens" and isinstance(count, float)))
-            or not 1 <= count <= _MOST[flag]
-        ):
+        if not isinstance(count, int | float if flag == "--tokens" else int) or not 1 <= count <= _MOST[flag]:
             raise TorchtwinError(f"{flag} cannot be {count}. Give a whole number from 1 to {_MOST[flag]:,}.")
     if timeline is not None:
         check_output(timeline, force=force, keep=[config, *clusters, *listed(target)])
@@ -135,15 +132,11 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
         given["stage_layers"] = counts = tuple(given["stage_layers"])
         if min(counts, default=-1) < 0:
             raise TorchtwinError("--stage-layers takes a count of 0 or more for each stage, such as 7,9,9,7.")
-    if (
-        name := given.get(
-            "trainer",
-            "transformers"
-            if given.get("lora")
-            and not {"tp", "pp", "cp", "ep"} & {name for name in given if given[name] != 1}
-            else "megatron",
-        ).lower()
-    ) not in TRAINERS:
+    splits_model = any(given.get(name, 1) > 1 for name in ("tp", "pp", "cp", "ep"))
+    name = given.get(
+        "trainer", "transformers" if given.get("lora") and not splits_model else "megatron"
+    ).lower()
+    if name not in TRAINERS:
         raise TorchtwinError(f"there is no trainer {name}. {suggestion(name, TRAINERS)}")
     return given | {"trainer": TRAINERS[name]}
 

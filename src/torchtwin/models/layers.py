@@ -142,7 +142,13 @@ def _mlp(keys: ConfigKeys, width: int) -> Mlp:
 
 
 def _dense(keys: ConfigKeys, hidden: int) -> Mlp:
-    names = ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim", "ffn_hidden_size")
+    names: tuple[str, ...] = (
+        "intermediate_size",
+        "intermediate_size_mlp",
+        "n_inner",
+        "ffn_dim",
+        "ffn_hidden_size",
+    )
     if keys.has("intermediate_size_mlp"):
         names = names[1:]
     mlp = _mlp(keys, 0)

@@ -7,10 +7,10 @@ from torchtwin.models.description import Attention, Experts, LatentAttention, La
 
 def torchtitan_family(model: Model) -> str | None:
     plain = Model(hidden=model.hidden, vocabulary=model.vocabulary, layers=model.layers, tied=model.tied)
-    if (
-        replace(model, prediction_depth=0, quantization=None, norm=model.norm.removesuffix("_float32"))
-        != plain
-    ):  # type: ignore[arg-type]
+    if replace(model, prediction_depth=0, quantization=None) not in (
+        plain,
+        replace(plain, norm="rms_float32"),
+    ):
         return None
     (mixer, *others), experts = model.mixers, model.experts
     if isinstance(mixer, Attention) and mixer.sinks:

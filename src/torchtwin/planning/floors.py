@@ -21,7 +21,7 @@ _UPDATE_PASSES = 9
 
 
 class Floor(NamedTuple):
-    time_us: float
+    step_us: float
     energy_j: float
     """Of one device."""
 
@@ -70,8 +70,8 @@ class Floors:
         times = self._passes(layout.of_one_pass())[:, : len(Way)].sum(axis=1).tolist()
         return replace(layout, stage_layers=balanced_cuts(times, layout.pp * layout.interleave))
 
-    def _floor(self, layout: Layout, time_us: float, energy_uj: float) -> Floor:
-        return Floor(time_us, (layout.micro_batches * energy_uj + self._idle_w * time_us) * 1e-6)
+    def _floor(self, layout: Layout, step_us: float, energy_uj: float) -> Floor:
+        return Floor(step_us, (layout.micro_batches * energy_uj + self._idle_w * step_us) * 1e-6)
 
     def _make_passes(self, layout: Layout) -> Floats:
         """For each depth: the device's time in each way, the host's time, and the energy."""

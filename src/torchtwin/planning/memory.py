@@ -1,5 +1,6 @@
 """What a layout needs of a GPU: roughly, by adding up, and exactly, by the allocator."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import structs
@@ -11,15 +12,15 @@ from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.hardware.nccl_buffers import buffer_bytes
 from torchtwin.planning.groups import On, groups_of
 from torchtwin.planning.layout import Layout
-from torchtwin.planning.passes.pieces import Piece, Pieces, Way
+from torchtwin.planning.passes.pieces import Piece, Pieces
 from torchtwin.planning.schedules import order
 from torchtwin.planning.stages import Stages, depths_of, states_of
 from torchtwin.results.estimate import Memory
 from torchtwin.twin import Group, Rank, Step, Twin
 from torchtwin.twin.allocator_settings import AllocatorSettings
 
-_CLOSE = 0.9
-"""A stage whose rough figure is within this of the fullest's may be fuller."""
+_TRANSIENT_COPIES = 8
+"""Of a piece's weights, at most, while they are gathered and their gradient is reduced."""
 
 
 class Needs(NamedTuple):
@@ -39,28 +40,29 @@ def rough_bytes(pieces: Pieces, layout: Layout, micro_batches: int = 0) -> list[
     for stage in range(layout.pp):
         chunks = _chunks(pieces, layout, stage)
         own = [piece for chunk in chunks for piece in chunk]
-        saved = _in_flight(
-            layout, stage, [sum(piece.held.saved for piece in chunk) for chunk in chunks], micro_batches
-        )
-        found.append(
-            sum(map(state.__getitem__, own))
-            + saved
-            + max((piece.held.working for piece in own), default=0) // 2
-        )
+        saved = _in_flight(layout, stage, _of_chunks(chunks, "saved", "deferred"), micro_batches)
+        working = max((piece.held.working for piece in own), default=0)
+        found.append(sum(map(state.__getitem__, own)) + saved + working // 2)
     return found
 
 
-def needs_of(pieces: Pieces, layout: Layout, hidden: int, gpu: Gpu, only: int | None = None) -> Needs:
-    """Of the fullest stage, or `only` of one."""
+def needs_of(pieces: Pieces, layout: Layout, hidden: int, gpu: Gpu) -> Needs:
+    """Of the fullest stage."""
     stages, rough = Stages(pieces, layout, hidden), rough_bytes(pieces, layout)
-    fullest = rough.index(max(rough))
-    # The head's logits and gathered weights are what the rough figure misses most.
-    rivals = {fullest, *[layout.pp - 1] * (rough[-1] >= _CLOSE * rough[fullest] - pieces.at[-1].held.working)}
-    found = [
-        _needs(stages, pieces, layout, stage, gpu, rough[stage])
-        for stage in (rivals if only is None else [only])
-    ]
+    found: list[Needs] = []
+    seen: list[set[Piece]] = []
+    for stage in sorted(range(layout.pp), key=lambda each: -rough[each]):
+        kinds = {piece for chunk in _chunks(pieces, layout, stage) for piece in chunk}
+        # The rough figure misses only what comes and goes, which depends on the kinds of piece.
+        most = rough[stage] + max(map(_transient_bytes, kinds), default=0)
+        if not any(kinds <= each for each in seen) and all(most > each.peak_bytes for each in found):
+            seen.append(kinds)
+            found.append(_needs(stages, pieces, layout, stage, gpu, rough[stage]))
     return min(found, key=lambda each: each.memory.headroom_bytes)
+
+
+def _transient_bytes(piece: Piece) -> int:
+    return piece.held.working + _TRANSIENT_COPIES * sum(unit.nbytes for unit in piece.units.values())
 
 
 def _needs(stages: Stages, pieces: Pieces, layout: Layout, stage: int, gpu: Gpu, rough: int) -> Needs:
@@ -90,7 +92,7 @@ def _needs(stages: Stages, pieces: Pieces, layout: Layout, stage: int, gpu: Gpu,
         )
         memory = structs.replace(memory, headroom_bytes=memory.headroom_bytes - more, parts=parts)
     chunks = _chunks(pieces, layout, stage)
-    parked = _in_flight(layout, stage, [sum(piece.held.parked for piece in chunk) for chunk in chunks])
+    parked = _in_flight(layout, stage, _of_chunks(chunks, "parked", "parked"))
     state = sum(
         each.lasting_bytes("cpu") for chunk in chunks for piece in chunk for each in states_of(piece, layout)
     )
@@ -102,16 +104,17 @@ def _chunks(pieces: Pieces, layout: Layout, stage: int) -> list[list[Piece]]:
     return [pieces.at[span.start : span.stop] for span in spans]
 
 
-def _in_flight(layout: Layout, stage: int, chunk_bytes: list[int], micro_batches: int = 0) -> int:
-    count = micro_batches or layout.micro_batches
+def _of_chunks(chunks: list[list[Piece]], *fields: str) -> list[list[int]]:
+    return [[sum(getattr(piece.held, field) for piece in chunk) for field in fields] for chunk in chunks]
+
+
+def _in_flight(layout: Layout, stage: int, chunk_bytes: list[list[int]], micro_batches: int = 0) -> int:
+    """For each chunk: what its forward pass leaves, and what its backward pass leaves for the weights' gradients."""
+    count, defers = micro_batches or layout.micro_batches, layout.schedule == "zero-bubble"
     if layout.schedule == "gpipe" and layout.pp > 1:
-        return count * chunk_bytes[0]
-    if layout.interleave == 1 and layout.schedule != "zero-bubble":
-        return min(count, layout.pp - stage) * chunk_bytes[0]
-    frees, live, peak = Way.WEIGHTS if layout.schedule == "zero-bubble" else Way.BACKWARD, 0, 0
-    for way, chunk, _ in order(
-        layout.schedule, layout.pp, stage, min(count, 2 * layout.pp), layout.interleave
-    ):
-        live += chunk_bytes[chunk] * ((way is Way.FORWARD) - (way is frees))
-        peak = max(peak, live)
-    return peak
+        return count * chunk_bytes[0][0]
+    if layout.interleave == 1 and not defers:
+        return min(count, layout.pp - stage) * chunk_bytes[0][0]
+    changes = [(saved, left * defers - saved, -left) for saved, left in chunk_bytes]
+    works = order(layout.schedule, layout.pp, stage, min(count, 2 * layout.pp), layout.interleave)
+    return max(accumulate(changes[chunk][way] for way, chunk, _ in works))

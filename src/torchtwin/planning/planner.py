@@ -7,8 +7,9 @@ from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.estimator import Machine
 from torchtwin.estimator.bands import PLANNED_MEMORY, bands_of
 from torchtwin.hardware.arithmetic import rated_flops
-from torchtwin.models import Attention, DeltaNet, LatentAttention, Mamba, Mamba2, Model
+from torchtwin.models import Attention, LatentAttention, Model
 from torchtwin.ops.kernels import MissingPrecisionError
+from torchtwin.planning.caveats import caveats
 from torchtwin.planning.choices import Choices
 from torchtwin.planning.layout import NARROW_DTYPES, Layout, clashes, flag
 from torchtwin.planning.passes.pieces import size_of
@@ -56,7 +57,8 @@ class Planner:
         self.size = size_of(request.model, self.usual)
 
     def find(self) -> Findings:
-        request, self._peak_flops = self.request, self._rated_flops()
+        request = self.request
+        self._rated_flops()  # Refused before any search.
         if all(name in request.given for name in DEGREES):
             self._check(self.usual)
             return Findings([price(self.pricer, self._within_limits([self.usual])[0])], considered=1)
@@ -72,35 +74,14 @@ class Planner:
         return rows
 
     def warnings(self, found: Findings) -> list[Notice]:
-        model, gpu, layout = (
-            self.request.model,
-            self.pricer.machine.gpu,
-            found.priced[0].layout if found.priced else self.usual,
-        )
-        texts = {
-            "spec-sheet": gpu.time.basis == "spec sheet"
-            and f"No measurement of {gpu.name} is at hand: its times come from its spec sheet.",
-            "beyond-trainer": (lacking := layout.beyond_trainer())
-            and f"{layout.trainer.name} cannot run {', '.join(lacking)}. That is priced with its kernels, and has no settings.",
-            "dequantized": model.quantization
-            and not layout.lora
-            and f"The checkpoint is in {model.quantization.format}, which cannot be trained. The plan is for its weights in "
-            f"{layout.wide_dtype}. With --lora, they stay as they are.",
-            "balanced-routing": model.experts
-            and "Every expert is taken to get as many tokens. Uneven routing costs time and memory on the busiest rank.",
-            "unmeasured-kernels": any(
-                isinstance(each, DeltaNet | Mamba | Mamba2)
-                or (isinstance(each, LatentAttention) and each.indexer)
-                for each in model.mixers
-            )
-            and "No measurement stands behind the kernels of this model's recurrent or sparse attention. They are priced "
-            "by their products, with their authors' packages installed, and the error band leaves them out.",
-        }
+        gpu = self.pricer.machine.gpu
+        notices = caveats(self.request.model, gpu, found.priced[0].layout if found.priced else self.usual)
         if found.nearest_miss:
-            texts["nothing-fits"] = (
-                f"No layout fits on {gpu.name}. {self.shortfall(found)} Use more GPUs, --offload or --lora, or leave more choices to the search."
+            remedy = "Use more GPUs, --offload or --lora, or leave more choices to the search."
+            notices.insert(
+                0, Notice("nothing-fits", f"No layout fits on {gpu.name}. {self.shortfall(found)} {remedy}")
             )
-        return [*model.notes, *(Notice(code, str(text)) for code, text in texts.items() if text)]
+        return notices
 
     @staticmethod
     def shortfall(found: Findings) -> str:
@@ -130,6 +111,7 @@ class Planner:
         bill = bill_for(
             request.tokens, self.price_per_hour, self.gpus, layout.batch * layout.seq, step_ms, energy_j
         )
+        flops_per_s = self.size.flops_per_sequence * layout.batch / step_ms * 1000
         return PlannedLayout(
             **{name: getattr(layout, name) for name in _SHOWN},
             shard_size=layout.shard_size or None,
@@ -137,11 +119,7 @@ class Planner:
             step_ms=step_ms,
             time=dict(zip(TIME_PARTS, (timing.parts_us / 1000).tolist(), strict=True)),
             tokens_per_s=layout.batch * layout.seq / step_ms * 1000,
-            model_flop_utilization=self.size.flops_per_sequence
-            * layout.batch
-            / step_ms
-            * 1000
-            / self._peak_flops,
+            model_flop_utilization=flops_per_s / self._rated_flops(),
             energy_j=energy_j,
             **bill._asdict(),
             peak_memory_bytes=needs.peak_bytes,
@@ -177,13 +155,15 @@ class Planner:
     def _beyond_limits(self, layout: Layout) -> str | None:
         model = self.request.model
         if len(model.layers) * simulated_counts(layout)[-1] > _MOST_CHUNK_PASSES:
-            return f"{len(model.layers):,} layers with --pp {layout.pp} take more than {_MOST_CHUNK_PASSES:,} passes to simulate"
+            return (
+                f"{len(model.layers):,} layers with --pp {layout.pp} take over {_MOST_CHUNK_PASSES:,} passes"
+            )
         heads = max(
             (each.heads for each in model.mixers if isinstance(each, Attention | LatentAttention)), default=0
         )
         widest = max(model.vocabulary, model.hidden, heads * layout.seq * (layout.attention == "eager"))
         if 4 * layout.micro_batch * layout.seq // layout.cp * widest > _MOST_BYTES:
-            return f"with --micro-batch {layout.micro_batch} and --seq {layout.seq}, one tensor has over {_MOST_BYTES >> 40} TiB"
+            return f"--micro-batch {layout.micro_batch} × --seq {layout.seq} makes a tensor of {_MOST_BYTES >> 40} TiB"
         return None
 
     def _nothing_divides(self) -> TorchtwinError:

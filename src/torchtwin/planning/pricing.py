@@ -47,8 +47,8 @@ class Pricer:
         stages = Stages(self.pieces(layout), layout, self.model.hidden, probe.lines)
         return time_step(stages, layout, probe, self._machine_for(layout), self.network)
 
-    def needs(self, layout: Layout, stage: int | None = None) -> Needs:
-        return needs_of(self.pieces(layout), layout, self.model.hidden, self.machine.gpu, stage)
+    def needs(self, layout: Layout) -> Needs:
+        return needs_of(self.pieces(layout), layout, self.model.hidden, self.machine.gpu)
 
     def twin(self, layout: Layout, micro_batches: int = 0) -> Twin:
         """With every op."""

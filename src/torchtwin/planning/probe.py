@@ -161,7 +161,7 @@ class Probe:
 
 
 def stalls_us(timeline: Timeline) -> tuple[Ints, Floats, Floats]:
-    """The ops of the main stream, how long it stands still after each, and how much of that the host is to blame for."""
+    """The ops of the main stream, how long it stands still after each, and the host's part in that."""
     schedule = timeline.schedule
     ops, (issued, ends) = schedule.active[schedule.stream[schedule.active] == 0], timeline.op_times()
     starts = np.append((ends - schedule.device_us)[ops[1:]], timeline.ended_us)

@@ -25,17 +25,12 @@ def _reason(row: PlannedLayout, following: PlannedLayout, figure: str) -> str:
         ((following.time[key] - row.time[key], name) for key, name in TIME_PARTS.items()), reverse=True
     )
     least = _NOTABLE * max(abs(gain) for gain, _ in gains)
-    less = [
-        f"{gain:,.3g} ms less on {name}" if gain < 100 else f"{gain:,.0f} ms less on {name}"
-        for gain, name in gains[:2]
-        if gain > least
-    ]
-    more = [
-        f"{-gain:,.3g} ms more on {name}" if gain > -100 else f"{-gain:,.0f} ms more on {name}"
-        for gain, name in gains[-1:]
-        if -gain > least
-    ]
-    lead = f"{getattr(following, figure) / getattr(row, figure) - 1:.1%}" + " in energy" * (
-        figure == "energy_j"
-    )
+    less = [f"{_ms(gain)} less on {name}" for gain, name in gains[:2] if gain > least]
+    more = [f"{_ms(-gain)} more on {name}" for gain, name in gains[-1:] if -gain > least]
+    lead = f"{getattr(following, figure) / getattr(row, figure) - 1:.1%}"
+    lead += " in energy" * (figure == "energy_j")
     return lead + ": " * bool(less or more) + ", against ".join(filter(None, (" and ".join(less), *more)))
+
+
+def _ms(time: float) -> str:
+    return f"{time:.3g} ms" if time < 100 else f"{time:,.0f} ms"

@@ -48,7 +48,7 @@ class Search:
 
     def __init__(self, pricer: Pricer, choices: Choices, objective: Objective, top: int) -> None:
         self._pricer, self._choices, self._floors, self._top = pricer, choices, Floors(pricer), top
-        self._cost: Callable[[Floor | Timing], float] = lambda each: each[objective == "energy"]  # type: ignore[return-value]
+        self._objective = objective
         spec = pricer.machine.gpu.spec
         self._room = spec.memory_bytes - context_bytes(spec)
         self._found, self._order = Findings(), count()
@@ -73,20 +73,15 @@ class Search:
                 if self._has_its_split(layout):
                     continue
             done += 1
-            if len(found.priced) >= self._top:
-                left = (
-                    sum(each[0] < self._bar for each in self._queue)
-                    + self._top
-                    + _MOST_NEAR
-                    - len(found.priced)
-                )
-                progress.report("Simulating the most promising layouts", done, done + left)
-            else:
-                progress.report("Simulating the most promising layouts", done, done + len(self._queue))
+            left = sum(each[0] < self._bar for each in self._queue) + _MOST_NEAR
+            progress.report("Simulating the most promising layouts", done, done + left)
             advance(layout)
         if not found.priced and (smallest := self._smallest[1]):
             found.nearest_miss = -self._pricer.needs(smallest).memory.headroom_bytes, smallest
         return found
+
+    def _cost(self, figures: Floor | Timing) -> float:
+        return figures.step_us if self._objective == "time" else figures.energy_j
 
     @property
     def _bar(self) -> float:
@@ -125,7 +120,7 @@ class Search:
         for usual in self._choices.variants(split):
             balanced = self._floors.balanced(usual) if is_free else usual
             is_better = (
-                balanced != usual and self._floors.of(balanced).time_us < self._floors.of(usual).time_us
+                balanced != usual and self._floors.of(balanced).step_us < self._floors.of(usual).step_us
             )
             if not (is_better and self._consider(balanced) == usual.recompute):
                 self._consider(usual)

@@ -89,7 +89,7 @@ class _CallCosts:
         # The optimizer runs for too long in one stretch for the passes to gain by it.
         between = [counts[id(line.call)] * (line.phase != Phase.OPTIMIZER) for line in self._own]
         others = [(each.parts_us @ OF_KERNELS, each.energy_uj) for each in self._plain(rank.point.clock_mhz)]
-        self.pace = pace = probe.pace(*np.dot(between, others) / passes_us)
+        self.pace = pace = probe.pace(*np.array(between) @ np.array(others) / passes_us)
 
         self._costs = dict(
             zip((id(line.call) for line in self._own), self._plain(pace.clock_mhz), strict=True)

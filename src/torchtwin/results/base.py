@@ -26,7 +26,7 @@ class Context:
 
     ledger: Ledger
     """What its command read and ran."""
-    make_view: "Callable[[], StepView | None]" = lambda: None  # noqa: E731
+    make_view: "Callable[[], StepView | None]" = lambda: None
 
     @cached_property
     def view(self) -> "StepView | None":

@@ -14,7 +14,7 @@ def attention(writer: Writer, layer: Attention, x: Tensor) -> Tensor:
     tape, tp, size = writer.tape, writer.layout.tp, layer.head_size
     own = layer.heads // tp, layer.kv_heads // tp
     heads = Heads(*own, layer.window, layer.chunked, layer.softcap, layer.dropout, layer.float32_softmax)
-    widths = [heads.count * size, *[heads.kv_count * size] * (2 - layer.keys_as_values)]
+    widths = [heads.q_count * size, *[heads.kv_count * size] * (2 - layer.keys_as_values)]
     packed = writer.trainer.packs_qkv or layer.packed
     parts = columns(writer, x, widths + widths[: layer.gated], packed=packed, bias=layer.qkv_bias)
     q, k, v = parts[0], parts[1], parts[len(widths) - 1]
@@ -30,7 +30,7 @@ def attention(writer: Writer, layer: Attention, x: Tensor) -> Tensor:
         is_copied = writer.layout.attention == "eager" if writer.is_eager else writer.trainer.native_attention
         v = copy(tape, v) if packed and is_copied and not layer.qk_norm else v
     if layer.sinks:
-        writer.vector(heads.count)
+        writer.vector(heads.q_count)
     y = attend(writer, heads, q, k, v)
     y = _by_tokens(writer, y) if 0 < layer.rotary < size and not layer.gated else y
     y = gate(writer, y, parts[-1]) if layer.gated else y

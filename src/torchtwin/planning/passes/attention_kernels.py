@@ -16,7 +16,7 @@ _SOFTCAP_OPS = 6
 class Heads(NamedTuple):
     """A rank's own."""
 
-    count: int
+    q_count: int
     kv_count: int
     window: int = 0
     chunked: bool = False
@@ -29,7 +29,7 @@ def attend(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Ten
     layout, tape = writer.layout, writer.tape
     reach, sizes = (
         min(heads.window or layout.seq, layout.seq),
-        q.width + v.width * heads.count // heads.kv_count,
+        q.width + v.width * heads.q_count // heads.kv_count,
     )
     writer.flops += 6 * writer.tokens * reach * sizes
     if layout.cp > 1 and layout.cp_mode == "all-to-all":
@@ -37,7 +37,7 @@ def attend(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Ten
         widths = (q.width // cp, *(each.width // heads.kv_count * kv_count for each in (k, v)))
         q, k, v = (by_heads(writer, each, width) for each, width in zip((q, k, v), widths, strict=True))
         return by_positions(
-            writer, _core(writer, heads._replace(count=heads.count // cp, kv_count=kv_count), q, k, v)
+            writer, _core(writer, heads._replace(q_count=heads.q_count // cp, kv_count=kv_count), q, k, v)
         )
     if layout.cp > 1 and (layout.attention == "eager" or writer.trainer.kernels == "compiled"):
         k, v = (
@@ -81,8 +81,8 @@ def _core(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tens
 
 def _flash(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     tape, batch = writer.tape, writer.layout.micro_batch
-    y = tape.new((q.rows, v.width * heads.count // heads.kv_count), q.dtype)
-    sums = tape.new((q.rows, heads.count), "float32")
+    y = tape.new((q.rows, v.width * heads.q_count // heads.kv_count), q.dtype)
+    sums = tape.new((q.rows, heads.q_count), "float32")
     launch = _launcher(writer, heads, q.rows // batch, k.rows // batch, causal=True)
     launch([q, k, v], [y, sums])
 
@@ -109,7 +109,7 @@ def _launcher(
         of_keys = inputs[2:4] if is_backward else inputs[1:]
 
         def shaped(x: Tensor, is_key: bool) -> Tensor:
-            length, count = (keys, heads.kv_count) if is_key else (queries, heads.count)
+            length, count = (keys, heads.kv_count) if is_key else (queries, heads.q_count)
             return x.view(batch, *((count, length) if is_flex else (length, count)), x.width // count)
 
         args: list[object] = [shaped(each, each in of_keys) for each in inputs]
@@ -163,8 +163,8 @@ def _ring(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tens
         )
     ] * hops
     packed = tape.new((k.rows, k.width + v.width), k.dtype)
-    y = tape.new((q.rows, v.width * heads.count // heads.kv_count), q.dtype)
-    sums = tape.new((q.rows, heads.count), "float32")
+    y = tape.new((q.rows, v.width * heads.q_count // heads.kv_count), q.dtype)
+    sums = tape.new((q.rows, heads.q_count), "float32")
 
     def around(inputs: list[Tensor], outputs: list[Tensor], returned: Tensor | None) -> None:
         everyone, handles = (
@@ -197,13 +197,13 @@ def _ring(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tens
 
 def _eager(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     tape, batch = writer.tape, writer.layout.micro_batch
-    if heads.kv_count < heads.count:
-        repeats = heads.count // heads.kv_count
+    if heads.kv_count < heads.q_count:
+        repeats = heads.q_count // heads.kv_count
         k, v = (
             fused(tape, [each], tape.new((each.rows, each.width * repeats), each.dtype)) for each in (k, v)
         )
-    count, queries, keys = batch * heads.count, q.rows // batch, k.rows // batch
-    scores = product(writer, q, k, count, queries, keys, q.width // heads.count)
+    count, queries, keys = batch * heads.q_count, q.rows // batch, k.rows // batch
+    scores = product(writer, q, k, count, queries, keys, q.width // heads.q_count)
     if writer.is_eager:
         scores = unary(tape, "mul", scores)
         if heads.softcap:
@@ -213,15 +213,17 @@ def _eager(writer: Writer, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Ten
     backward = "_softmax_backward_data" if writer.is_eager else "megatron::scaled_masked_softmax_backward"
     tape.record([scores], [weights], lambda grad: [tape.run(backward, tape.like(scores), grad, weights)])
     dropped = dropout(tape, cast(tape, weights, q.dtype), heads.dropout)
-    mixed = reshape(tape, product(writer, dropped, v, count, queries, v.width // heads.count, keys), v.width)
+    mixed = reshape(
+        tape, product(writer, dropped, v, count, queries, v.width // heads.q_count, keys), v.width
+    )
     y = tape.run(
         "clone",
         tape.like(mixed),
         mixed.view(
             q.rows,
-            heads.count,
-            v.width // heads.count,
-            strides=(v.width // heads.count, q.rows * v.width // heads.count, 1),
+            heads.q_count,
+            v.width // heads.q_count,
+            strides=(v.width // heads.q_count, q.rows * v.width // heads.q_count, 1),
         ),
     )
     tape.record([mixed], [y], lambda grad: [grad])

@@ -1,6 +1,6 @@
 """Holding less between a layer's two passes: by computing it again, or by parking it on the host."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 
 from torchtwin.ops import RECORD_EVENT, STREAM_WAIT_EVENT
@@ -36,13 +36,17 @@ def recomputed(
         if not kept[number] and (to_the_end or number in needed):
             needed.update(reads[number])
             again.append(forward[number])
-    fresh = {name: -1 - name for name, number in makers.items() if isinstance(name, int) and not kept[number]}
+    fresh: dict[Hashable, Hashable] = {
+        name: -1 - name for name, number in makers.items() if isinstance(name, int) and not kept[number]
+    }
     first = [line for statement in reversed(again) for line in statement.lines] + later[0]
     return [[renamed(line, fresh) for line in lines] for lines in (first, *later[1:])]
 
 
-def renamed(line: Line, names: dict[int, int]) -> Line:
-    buffers = (each._replace(name=names[each.name]) if each.name in names else each for each in line.buffers)  # type: ignore[index]
+def renamed(line: Line, names: Mapping[Hashable, Hashable]) -> Line:
+    if not any(each.name in names for each in line.buffers):
+        return line
+    buffers = (each._replace(name=names.get(each.name, each.name)) for each in line.buffers)
     return line._replace(buffers=tuple(buffers))
 
 

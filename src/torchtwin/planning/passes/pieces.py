@@ -11,12 +11,11 @@ from torchtwin.planning.blocks import Buffer, Line
 from torchtwin.planning.layout import Layout
 from torchtwin.planning.passes import attention, ends, feed_forward, recurrence
 from torchtwin.planning.passes.linear import linear
-from torchtwin.planning.passes.memory_savers import every_other_gemm, offloaded, recomputed
+from torchtwin.planning.passes.memory_savers import every_other_gemm, offloaded, recomputed, renamed
 from torchtwin.planning.passes.operators import add, fused
 from torchtwin.planning.passes.pointwise import norm, residual
 from torchtwin.planning.passes.tape import Tensor, wait
-from torchtwin.planning.passes.writer import Site, Unit, UnitKey, Writer, is_local
-from torchtwin.planning.trainers import TRAINERS
+from torchtwin.planning.passes.writer import Site, Unit, UnitKey, Writer
 
 HIDDEN, HIDDEN_GRADIENT = "hidden", "hidden gradient"
 """What a piece gives to the next one, in forward and in backward. Each lies at the depth of the piece that made it."""
@@ -42,6 +41,8 @@ class Held(NamedTuple):
 
     saved: int
     """Between the passes."""
+    deferred: int
+    """Between the backward pass and the weights' gradients."""
     working: int
     """The most that comes on top of that in a pass."""
     parked: int
@@ -75,8 +76,11 @@ class Piece:
         live = peak = 0
         for step in change:
             peak = max(peak, live := live + step)
-        saved = sum(nbytes for first, last, nbytes in spans.values() if first < turn <= last)
-        return Held(saved, peak - saved, sum(parked.values()))
+        saved, deferred = (
+            sum(nbytes for first, last, nbytes in spans.values() if first < at <= last)
+            for at in (turn, turn + len(self.lines[Way.BACKWARD]))
+        )
+        return Held(saved, deferred, peak - saved, sum(parked.values()))
 
 
 class Pieces:
@@ -102,7 +106,7 @@ class Size(NamedTuple):
 
 def size_of(model: Model, layout: Layout) -> Size:
     """On one rank, where nothing is padded or done twice."""
-    trainer = replace(TRAINERS["megatron"], vocabulary_multiple=1)
+    trainer = replace(layout.trainer, vocabulary_multiple=1)
     whole = Layout(batch=1, seq=layout.seq, trainer=trainer)
     plain, trained = (
         Pieces(model, each, Site()).at for each in (whole, replace(whole, lora=layout.lora, mtp=layout.mtp))
@@ -138,20 +142,10 @@ def _piece(
     passes = [forward, *later]
     if label == "layer" and layout.offload == "activations":
         passes = offloaded(forward, later, x.buffer)
-    handed = {y.buffer.name: HIDDEN} if label != "head" else {}
+    handed: dict[Hashable, Hashable] = {y.buffer.name: HIDDEN} if label != "head" else {}
     handed |= {x.grad.buffer.name: HIDDEN_GRADIENT} if x.grad else {}
-    lines = [_beside_others([_handing_on(line, handed) for line in own]) for own in passes]
+    lines = [_beside_others([renamed(line, handed) for line in own]) for own in passes]
     return Piece(label, lines, dict(writer.units), writer.lasting, writer.flops)
-
-
-def _handing_on(line: Line, names: dict[Hashable, str]) -> Line:
-    if not any(each.name in names for each in line.buffers):
-        return line
-    buffers = (
-        each._replace(name=names.get(each.name, each.name)) if is_local(each) else each
-        for each in line.buffers
-    )
-    return line._replace(buffers=tuple(buffers))
 
 
 def _beside_others(lines: list[Line]) -> list[Line]:

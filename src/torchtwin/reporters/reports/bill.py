@@ -25,12 +25,12 @@ def bill_facts(tokens: int | None, bill: PlannedLayout | ClusterEstimateResult) 
         return facts
     whole = joined(
         days(bill.days),
-        f"{_amount(bill.gpu_hours)} GPU-hours",
-        None if bill.energy_kwh is None else f"{_amount(bill.energy_kwh)} kWh in the GPUs",
+        f"{amount(bill.gpu_hours)} GPU-hours",
+        None if bill.energy_kwh is None else f"{amount(bill.energy_kwh)} kWh in the GPUs",
         "no --price given" if bill.cost is None else f"a cost of {cost(bill.cost)}",
     )
     return {f"{abbreviated(tokens)} tokens": whole, **facts}
 
 
-def _amount(value: float) -> str:
+def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

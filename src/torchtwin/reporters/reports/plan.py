@@ -1,7 +1,7 @@
 """`plan`: the layouts that a search found, and the best one's step."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 
 from torchtwin.reporters.charts import Axis, Chart, Point, Series
@@ -24,7 +24,7 @@ from torchtwin.reporters.document import (
     figure,
     known,
 )
-from torchtwin.reporters.reports.bill import abbreviated, bill_facts, days
+from torchtwin.reporters.reports.bill import abbreviated, amount, bill_facts, days
 from torchtwin.reporters.reports.colours import SERIES
 from torchtwin.reporters.reports.estimate import band
 from torchtwin.reporters.reports.figures import step_sections
@@ -33,25 +33,21 @@ from torchtwin.reporters.wording import cost, counted, duration, joined, joules,
 from torchtwin.results import PlanResult
 from torchtwin.results.plan import TIME_PARTS, Option, PlannedLayout
 
-_PART_COLOURS = dict(
-    zip(
-        TIME_PARTS,
-        (
-            "blue",
-            "purple",
-            "teal",
-            "green",
-            "green",
-            *["orange"] * 4,
-            "pink",
-            "yellow",
-            "yellow",
-            "grey",
-            "grey",
-        ),
-        strict=True,
-    )
-)
+_PART_COLOURS = {
+    **dict.fromkeys(TIME_PARTS, "orange"),
+    **{"gemm_ms": "blue", "attention_ms": "purple", "other_kernels_ms": "teal", "pipeline_ms": "pink"},
+    **dict.fromkeys(("recomputation_ms", "optimizer_ms"), "green"),
+    **dict.fromkeys(("offloading_ms", "contention_ms"), "yellow"),
+    **dict.fromkeys(("stragglers_ms", "host_ms"), "grey"),
+}
+_OF_AN_OPTION: dict[str, tuple[str, Callable[[float], str]]] = {
+    "Step": ("step_ms", duration),
+    "Run": ("days", days),
+    "GPU-hours": ("gpu_hours", amount),
+    "kWh": ("energy_kwh", amount),
+    "Cost": ("cost", cost),
+    "A billion tokens": ("cost_per_billion_tokens", cost),
+}
 _LEGEND = [
     ("GEMMs", "blue"),
     ("attention", "purple"),
@@ -143,12 +139,10 @@ def _options(result: PlanResult) -> Iterator[Section]:
             "Cluster": option.cluster,
             "GPUs": figure(option.devices),
             "Layout": _degrees(best) if best else "none",
-            "Step": known(best and best.step_ms, duration),
-            "Run": known(best and best.days, days),
-            "GPU-hours": known(best and best.gpu_hours),
-            "kWh": known(best and best.energy_kwh),
-            "Cost": known(best and best.cost, cost),
-            "A billion tokens": known(best and best.cost_per_billion_tokens, cost),
+            **{
+                title: known(getattr(best, field, None), spell)
+                for title, (field, spell) in _OF_AN_OPTION.items()
+            },
             "Note": joined(*marks, option.why_not) or None,
         }
 
@@ -165,7 +159,7 @@ def _layouts(result: PlanResult) -> Iterator[Section]:
         ties = sum(row.ties_with_first for row in rows)
         blocks += [
             Paragraph(
-                f"The first {ties} are too close to tell apart: time them, or take the one with the most memory to spare."
+                f"The first {ties} are too close to tell apart: time them, or take the roomiest."
                 if ties > 1
                 else "The first is ahead by more than the error."
             ),
