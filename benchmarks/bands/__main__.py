@@ -1,6 +1,6 @@
 """The error band of each kind of job, and how often it holds a measurement that it was not taken from.
 
-TORCHTWIN_DATA=... python -m benchmarks.bands [--keep FOLDER] [--write]
+TORCHTWIN_DATA=... python -m benchmarks.bands [--keep FOLDER] [--write] [--clusters]
 
 A band is the narrowest range around the estimate that holds 80% of a new family's cases. Each source counts
 alike. To score a case, every band is taken again without that case's family of models. The last column leaves
@@ -28,9 +28,10 @@ COVERAGE = 0.8
 _LEVELS = np.linspace(0.7, 1, 31)
 _FULL_SOURCE = 5
 """A source with fewer families counts for less."""
+_OF_CLUSTERS = ("plans", "finetuning", "titan")
 
 
-def collect(data, folder):
+def collect(data, folder, only=None):
     validation = cache(lambda: Validation(data, Corpus.read(data), catalog.shipped()))
     sources = {
         "energaizer": lambda: cases.energaizer(validation()),
@@ -44,9 +45,9 @@ def collect(data, folder):
         "titan": lambda: cases.titan_runs(data, folder / "titan"),
     }
     found = []
-    for name, read in sources.items():
+    for name in only or sources:
         if not (path := folder / f"{name}.cases").exists():
-            path.write_bytes(pickle.dumps(list(read())))
+            path.write_bytes(pickle.dumps(list(sources[name]())))
         found += pickle.loads(path.read_bytes())
     return [*found, *cases.scaled(found)]
 
@@ -102,11 +103,15 @@ def main():
         "--keep", type=Path, metavar="FOLDER", help="keep twins and cases there, and use them again"
     )
     parser.add_argument("--write", action="store_true", help="replace the package's bands")
+    parser.add_argument(
+        "--clusters", action="store_true", help="only the kinds of clusters, plans and memory"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := options.keep or Path(scratch)).mkdir(exist_ok=True)
-        found = collect(Path(os.environ["TORCHTWIN_DATA"]), folder)
-    table = table_of(found)
+        found = collect(Path(os.environ["TORCHTWIN_DATA"]), folder, options.clusters and _OF_CLUSTERS)
+    found = [case for case in found if not options.clusters or case.kind.startswith(("a cluster", "memory"))]
+    table, shipped = table_of(found), msgspec.json.decode(BANDS_PATH.read_bytes(), type=dict[str, Factors])
     without = cache(lambda field, left: table_of([case for case in found if getattr(case, field) != left]))
     print("| Kind | Cases | Sources | Band | Holds, without the family | without the source |")
     print("|---|--:|---|--:|--:|--:|")
@@ -114,7 +119,7 @@ def main():
         own, shares = [case for case in found if case.kind == kind], []
         for field in ("group", "source"):
             tables = [without(field, getattr(case, field)) for case in own]
-            held = [holds(case, table | each) for case, each in zip(own, tables, strict=True)]
+            held = [holds(case, shipped | table | each) for case, each in zip(own, tables, strict=True)]
             is_scored = all(kind in each for each in tables)
             shares.append(f"{np.average(held, weights=weights_of(own)):.0%}" if is_scored else "")
         sources = ", ".join(dict.fromkeys(case.source for case in own))
@@ -122,7 +127,9 @@ def main():
             f"| {kind} | {len(own):,} | {sources} | {low - 1:+.0%} to {high - 1:+.0%} | {' | '.join(shares)} |"
         )
     if options.write:
-        rows = (f" {msgspec.json.encode(kind).decode()}: {list(band)}" for kind, band in table.items())
+        rows = (
+            f" {msgspec.json.encode(kind).decode()}: {list(band)}" for kind, band in (shipped | table).items()
+        )
         BANDS_PATH.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 

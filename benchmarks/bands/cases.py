@@ -199,7 +199,6 @@ def finetuning_runs(data, folder):
 def titan_runs(data, folder):
     """From fake captures. One node that only shards its weights also stands for one GPU."""
     folder.mkdir(exist_ok=True)
-    write_clusters(folder)
     for row in (row for row in titan.rows(data) if row["status"] == "ok"):
         with likenesses() as found:
             result = titan.estimated(row, folder)

@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import mean
 
 import torchtwin
-from benchmarks.cluster import runs
+from torchtwin.hardware.cluster_files import PRESETS
 
 # The GPU that the script sees, the cluster, and the power limit.
 MACHINES = {
@@ -63,7 +63,13 @@ def estimated(row, folder):
     if not twin.exists():
         command = [sys.executable, str(Path(__file__).with_name("train.py")), json.dumps(settings_of(row))]
         torchtwin.capture(command, twin, fake=True, target=target, world_size=int(row["gpus"]))
-    cluster = folder / cluster if cluster.endswith(".toml") else cluster
+    if cluster.endswith(".toml"):
+        (folder / "hbm2e.toml").write_text(
+            'base = "h100-sxm"\nmemory = "95 GiB"\nmemory_bandwidth = "2.4 TB/s"\n'
+        )
+        (cluster := folder / cluster).write_text(
+            (PRESETS / "dgx-h100.toml").read_text().replace("h100-sxm", "hbm2e.toml")
+        )
     return torchtwin.estimate(twin, cluster=cluster, power_limit=power_limit)
 
 
@@ -77,7 +83,6 @@ def main():
     print("| Run | Time | Reserved | Ran | Fits |\n|---|--:|--:|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := options.keep or Path(scratch)).mkdir(exist_ok=True)
-        runs.write_clusters(folder)
         for row in rows(Path(os.environ["TORCHTWIN_DATA"])):
             if not re.search(options.match, name_of(row)):
                 continue

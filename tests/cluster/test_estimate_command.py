@@ -2,9 +2,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from torchtwin.api.estimate import estimate
 from torchtwin.errors import TorchtwinError
+from torchtwin.recorder.fake.in_process import record_rank
+from torchtwin.twin import file
 
 
 @pytest.fixture(scope="module")
@@ -77,3 +80,25 @@ def test_bad_requests_say_what_to_change(cli, two_ranks, tmp_path):
     assert "--rank is for one GPU" in cli.error(
         "estimate", *two_ranks, "--cluster", "dgx-a100", "--rank", "0"
     )
+
+
+def test_the_bill_counts_the_words_that_replicas_look_up(cli, tmp_path):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Embedding(1000, 64), torch.nn.Linear(64, 64)).cuda()
+        words = torch.zeros(4, 128, dtype=torch.long, device="cuda")
+        replica = torch.nn.parallel.DistributedDataParallel(model)
+        return lambda: replica(words).sum().backward()
+
+    file.save(record_rank(build, world_size=8, skip=2), path := tmp_path / "job.twin")
+    result = cli.json("estimate", path, "--cluster", "dgx-h100", "--tokens", "2T", "--price", "3")
+    hours = 2e12 / (8 * 4 * 128) * result["step_ms"] / 3.6e6
+    assert result["tokens_per_step"] == 8 * 4 * 128
+    assert (result["days"], result["cost"]) == pytest.approx((hours / 24, hours * 8 * 3), rel=1e-4)
+    assert result["energy_kwh"] == pytest.approx(hours * 8 * result["power_w"] / 1000, rel=1e-3)
+
+
+def test_a_split_model_needs_to_be_told_its_tokens(megatron):
+    with pytest.raises(TorchtwinError, match="Give --batch"):
+        estimate(megatron[:2], cluster="dgx-a100", tokens=10**9)
+    result = estimate(megatron[:2], cluster="dgx-a100", tokens=10**9, batch=10, seq=1000)
+    assert (result.days, result.cost) == (pytest.approx(1e5 * result.step_ms / 8.64e7), None)

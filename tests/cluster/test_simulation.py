@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator import Job, Machine, Settings, estimate_on_gpu, for_cuda, friction, gpu_of, summarise
@@ -124,6 +125,20 @@ def test_a_hidden_collective_still_slows_compute_and_the_slowest_device_sets_the
     assert result.waiting_ms == pytest.approx(
         result.compute_ms * friction.DEVICE_SPREAD / np.sqrt(np.pi), rel=0.06
     )
+
+
+def test_a_collective_on_a_stream_of_its_own_slows_compute_too(machine, product_ms, monkeypatch):
+    monkeypatch.setattr(friction, "DEVICE_SPREAD", 0.0)
+    writer = Writer()
+    writer.start("all_reduce", 100 * MB, blocking=True, stream=1)
+    step_ms = Job(job_of([writer.products(4).step()] * 2), machine).simulate().step_us / 1000
+    assert step_ms == pytest.approx(4 * product_ms + friction.TRANSFER_SHARE * 1.0, rel=0.01)
+
+
+def test_a_host_may_spend_time_on_each_peer_of_a_collective(machine, frictionless):
+    checked = replace(machine, cluster=structs.replace(machine.cluster, host_per_peer=1e-3))
+    twin = job_of([Writer().block("all_reduce", 8).block("all_reduce", 8).step()] * 4)
+    assert Job(twin, checked).simulate().step_us == pytest.approx(2 * 3 * 1000, rel=0.02)
 
 
 def test_transfers_share_a_link_but_not_different_links(machine, frictionless):

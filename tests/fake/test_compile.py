@@ -42,6 +42,11 @@ def test_a_norm_and_what_follows_it_are_one_kernel_that_moves_each_tensor_once()
     assert kernel.call.name == "inductor::kernel" and ops.family(kernel.call) is ops.Family.REDUCTION
 
 
+def test_compiled_code_may_copy_to_the_host_through_pinned_memory():
+    ops_run = working(inference(lambda x: x.sum(0).to("cpu", non_blocking=True), (ROWS, WIDTH)))
+    assert [op.call.input_tensors[0].device for op in ops_run][-1] == "cpu"
+
+
 def test_nothing_is_fused_across_a_graph_break_or_without_inductor():
     def broken(x):
         x = x.sin().cos()

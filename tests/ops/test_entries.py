@@ -57,3 +57,9 @@ def test_a_name_like_one_of_atens_does_not_make_an_operator_known(name):
 def test_an_operator_without_an_entry_is_unknown_and_not_free():
     call = Call("acme::mystery", "", (tensor_spec("float32", (256,), None, "cuda"),))
     assert operator_named(call.name).family is Family.OTHER and moved_bytes(call) == 2048
+
+
+def test_a_list_of_destinations_is_written_and_not_read():
+    whole, half = tensor_spec("float32", (1024,)), tensor_spec("float32", (512,))
+    call = Call("aten::split_with_sizes_copy", "out", (whole, (512, 512), 0, (half, half)), (), writes=(3,))
+    assert moved_bytes(call) == 2 * whole.nbytes

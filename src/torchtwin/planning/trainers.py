@@ -96,6 +96,7 @@ _TRANSFORMERS = Trainer(
     buckets=True,
     lacks={
         **dict.fromkeys(("tp", "pp", "cp", "ep", "mtp", "cuda_graphs"), ()),
+        "shard": ("hybrid",),
         "recompute": ("selective",),
         "overlap": ("none", "all"),
         "dtype": ("fp8", "mxfp8", "nvfp4"),

@@ -30,10 +30,8 @@ def recipe(model: Model, layout: Layout, launch: Launch) -> tuple[str, str]:
         "--activation_offloading": layout.offload == "activations",
         "--loss_type": "nll",
     }
-    if layout.shard in ("full", "hybrid"):
-        offloads = (
-            {"cpu_offload": True} if layout.offload != "none" and layout.offload != "activations" else {}
-        )
+    if layout.shard == "full":
+        offloads = {"cpu_offload": True} if layout.offload in ("optimizer", "parameters") else {}
         flags |= {"--fsdp": True, "--fsdp_config": json.dumps({"version": 2, **offloads})}
     elif layout.shard != "none" or layout.offload == "optimizer":
         zero: dict[str, object] = {"stage": max(_ZERO_STAGES[layout.shard], 1), "overlap_comm": True}
@@ -57,6 +55,8 @@ def recipe(model: Model, layout: Layout, launch: Launch) -> tuple[str, str]:
                 "--load_in_8bit": layout.quantize == "int8",
             }
     settings = spelled(flags)
-    name = str(Path(launch.source).parent) if launch.source == launch.config else launch.source
-    script = f"-m trl.scripts.sft --model_name_or_path {shlex.quote(name)} --dataset_name $DATASET"
+    config = Path(launch.config)
+    name = shlex.quote(launch.source if launch.source != launch.config else str(config.parent))
+    name = name if config.name == "config.json" else "$MODEL"
+    script = f"-m trl.scripts.sft --model_name_or_path {name} --dataset_name $DATASET"
     return settings, f"{launch.torchrun} {script} {settings}"

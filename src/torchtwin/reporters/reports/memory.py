@@ -1,6 +1,7 @@
 """What a job needs of a GPU's memory and of the host's, for `estimate` and `plan`."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from torchtwin.reporters.document import Block, Paragraph, Row, Section, Table, bar, figure
 from torchtwin.reporters.wording import joined, share, size
@@ -81,7 +82,8 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
         place = f" of {parts.module}" * bool(parts.module)
         blocks.append(Paragraph(f"The step is fullest in {parts.op}{place} ({parts.phase})."))
         if any(each.module for each in parts.activations_by_module):
-            blocks.append(Table(parts.activations_by_module, _module_row, shown=5))
+            is_counted = any(each.modules > 1 for each in parts.activations_by_module)
+            blocks.append(Table(parts.activations_by_module, partial(_module_row, is_counted), shown=5))
     rows += [
         ("NCCL's buffers", "orange", memory.communication_bytes),
         ("context", "grey", memory.context_bytes),
@@ -102,11 +104,11 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
     yield Section(f"Memory needed{where}", ["estimated"], blocks, f"{headroom(memory)}.", wide=False)
 
 
-def _module_row(each: ModuleMemory) -> Row:
+def _module_row(is_counted: bool, each: ModuleMemory) -> Row:
     return {
         "Activations of": each.module or "no module",
         "Class": each.type,
         "": bar(each.bytes, "teal"),
-        "Modules": figure(each.modules),
+        "Modules": figure(each.modules) if is_counted else None,
         "Size": figure(each.bytes, size),
     }
