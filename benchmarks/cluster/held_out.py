@@ -24,7 +24,7 @@ from benchmarks.cluster.runs import SETS
 FITS = {
     "megatron": ((100, 140, 180, 220), ("simumax", "dgxc", "bridge")),
     "megatron-eager": ((60, 72, 84), ("single",)),
-    "nanotron": ((100, 125, 150), ("nanotron",)),
+    "nanotron": ((130, 165, 200), ("nanotron",)),
     "spread": ((0.0, 0.04), ("multi",)),
 }
 

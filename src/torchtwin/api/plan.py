@@ -113,9 +113,10 @@ def plan(
         )
         check_settings(machines[name].gpu, settings)
     hourly = prices_of([(name, machine.gpu) for name, machine in machines.items()], price)
-    places = list(product(zip(machines.values(), hourly, strict=True), dict.fromkeys(counts)))
+    places = list(product(zip(machines, hourly, strict=True), dict.fromkeys(counts)))
     outcomes = [
-        _outcome(Planner(request, machine, count, own), len(places) == 1) for (machine, own), count in places
+        _outcome(name, Planner(request, machines[name], count, own), len(places) == 1)
+        for (name, own), count in places
     ]
     return _result(outcomes, timeline, force)
 
@@ -148,7 +149,7 @@ class _Outcome(NamedTuple):
     option: Option
 
 
-def _outcome(planner: Planner, is_only: bool) -> _Outcome:
+def _outcome(cluster: str, planner: Planner, is_only: bool) -> _Outcome:
     try:
         found, why_not = planner.find(), None
     except CannotPlanError as error:
@@ -158,7 +159,7 @@ def _outcome(planner: Planner, is_only: bool) -> _Outcome:
     rows, machine = planner.rows(found), planner.pricer.machine
     best = rows[0] if rows and rows[0].fits else None
     option = Option(
-        cluster=machine.cluster.source,
+        cluster=cluster,
         target=machine.gpu.name,
         devices=planner.gpus,
         price_per_hour=planner.price_per_hour,
@@ -182,7 +183,7 @@ def _result(outcomes: list[_Outcome], timeline: PathLike | None, force: bool) ->
     planner, found, rows, option = outcomes[0]
     request, size = planner.request, planner.size
     result = PlanResult(
-        cluster=option.cluster,
+        cluster=planner.pricer.machine.cluster.source,
         target=option.target,
         devices=option.devices,
         trainer=planner.usual.trainer.name,

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 from torchtwin.results.plan import TIME_PARTS, PlannedLayout
 
-TIE = 0.04
-"""Of two layouts of one job that are closer than this, the measured order is too often the other one.
+TIE = 0.1
+"""Of two layouts of one job that are closer than this, the measured order is the other one in over a fifth of pairs.
 `python -m benchmarks.cluster` shows how often."""
 
 _NOTABLE = 0.2

@@ -12,6 +12,7 @@ def recipe(model: Model, layout: Layout, launch: Launch) -> tuple[str, str]:
             "pp_engine": "afab" if layout.schedule == "gpipe" else "1f1b",
             "tp_mode": "REDUCE_SCATTER" if layout.sequence_parallel else "ALL_REDUCE",
             "tp_linear_async_communication": layout.sequence_parallel,
+            "tp_recompute_allgather": False,
             "recompute_layer": layout.recompute == "full",
         },
         "tokens": {
