@@ -255,6 +255,7 @@ def nanotron_run(row):
     if row["status"] != "ok":
         return Run(row["model"], config_of(row), "aws-p5", flags, None)
     measured = float(row["step_s_derived"]) * 1000, float(row["rank0_reserved_gib"])
+    measured = measured[: 1 + (row["pp"] == "1")]  # In a pipeline, rank 0 need not be the fullest.
     return Run(row["model"], config_of(row), nanotron_cluster(row), flags, *measured)
 
 

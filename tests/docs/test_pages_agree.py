@@ -22,7 +22,9 @@ def flags_in(path):
     """The flags that the Python files at or under a path spell out."""
     files = path.rglob("*.py") if path.is_dir() else [path]
     texts = (file.read_text(encoding="utf-8") for file in files)
-    return {flag for text in texts for flag in re.findall(r'"(?:-\w )?(--[a-z][a-z0-9-]*)(?: \w+)?"', text)}
+    return {
+        flag for text in texts for flag in re.findall(r'"(?:-\w )?(--[a-z][a-z0-9-]*)(?: \w+)?["/]', text)
+    }
 
 
 @each_page

@@ -100,9 +100,13 @@ def _routed(writer: Writer, layer: Experts, x: Tensor, shares: Tensor) -> Tensor
     if layout.dispatcher == "deepep":
         return _all_to_all(writer, y, x.rows)
     y = _all_to_all(writer, y, y.rows)
-    if weighs_outputs:  # A kernel of its own, before the rows are scattered to their tokens.
-        y = fused(tape, [y, shares], tape.like(y), [y])
-    return fused(tape, [y, shares], tape.like(x))
+    if not weighs_outputs:
+        return fused(tape, [y, shares], tape.like(x))
+    y = fused(tape, [y, shares], tape.like(y), [y])
+    total, tokens = tape.run("zeros", tape.like(x)), tape.run("empty", tape.new((y.rows,), "int64"))
+    total = tape.run("scatter_add", tape.like(x), total, 0, tokens.view(*y.shape, strides=(1, 0)), y)
+    tape.record([y], [total], lambda grad: [tape.run("index_select", tape.like(y), grad, 0, tokens)])
+    return total
 
 
 def _copies(writer: Writer, layer: Experts) -> float:

@@ -227,8 +227,7 @@ class Linear:
             stored = value.view(math.ceil(value.spec.numel * weight.bits / 8), dtype="uint8")
             tape.fuse([stored], [value := tape.like(value)])
         if self._narrow and not self._writer.trainer.accumulates:
-            self._find_scale(value)
-            tape.fuse([value], [value := self._narrow_like(value)])
+            tape.fuse([self._scaled(value, widens=False)], [value := self._narrow_like(value)])
         return value
 
     @property
@@ -246,14 +245,17 @@ class Linear:
         if not self._narrow:
             return _Operand(x, x)
         copies = [self._narrow_like(x) for _ in range(1 + (self._keeps_two and self._trains))]
-        self._find_scale(x)
-        self._tape.fuse([x], copies)
+        self._tape.fuse([self._scaled(x)], copies)
         return _Operand(copies[0], copies[-1])
 
-    def _find_scale(self, x: Tensor) -> None:
-        """torchao reads a tensor once more for its largest value. Megatron takes that of the steps before."""
-        if self._writer.layout.dtype == "fp8" and not self._writer.trainer.accumulates:
-            self._tape.fuse([x], [self._tape.new((1,), "float32")], kernels=2)
+    def _scaled(self, x: Tensor, widens: bool = True) -> Tensor:
+        """torchao first finds a tensor's largest value, where Inductor leaves an activation in float32. Megatron takes
+        that of the steps before."""
+        if self._writer.layout.dtype != "fp8" or self._writer.trainer.accumulates:
+            return x
+        wide = [self._tape.like(x, "float32")] * widens
+        self._tape.fuse([x], [*wide, self._tape.new((1,), "float32")], kernels=2)
+        return next(iter(wide), x)
 
     def _reordered(self, x: Tensor) -> Tensor:
         """torchtitan has the batch outermost, so the ranks' parts of several sequences are not laid end to end."""

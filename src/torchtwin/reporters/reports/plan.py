@@ -85,7 +85,7 @@ def plan(result: PlanResult) -> Document:
     yield _facts(result, best)
     yield from _options(result)
     yield from _layouts(result)
-    parts = sorted(((ms, key) for key, ms in best.time.items() if ms >= best.step_ms / 1000), reverse=True)
+    parts = [part for part in sorted(_parts(best), reverse=True) if part[0] >= best.step_ms / 1000]
 
     def part_row(part: tuple[float, str]) -> Row:
         ms, key = part
@@ -111,6 +111,10 @@ def plan(result: PlanResult) -> Document:
     yield PageOnly(step_sections(result, " of the first layout"))
     if result.timeline:
         yield Paragraph(f"Wrote {result.timeline}. Open it at https://ui.perfetto.dev.")
+
+
+def _parts(layout: PlannedLayout) -> list[tuple[float, str]]:
+    return [(layout.time[key], key) for key in TIME_PARTS if layout.time.get(key)]
 
 
 def _facts(result: PlanResult, best: PlannedLayout) -> Facts:
@@ -205,9 +209,7 @@ def _wrapped(command: str) -> str:
 def _row(numbered: tuple[int, PlannedLayout]) -> Row:
     number, each = numbered
     segments = [
-        Segment(ms, _PART_COLOURS[key], f"{TIME_PARTS[key]}: {duration(ms)}")
-        for key, ms in each.time.items()
-        if ms
+        Segment(ms, _PART_COLOURS[key], f"{TIME_PARTS[key]}: {duration(ms)}") for ms, key in _parts(each)
     ]
     tone: Tone = "" if each.fits else "bad"
     return {
