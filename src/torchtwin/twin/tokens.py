@@ -33,5 +33,5 @@ def tokens_per_step(twin: Twin, batch: int | None, seq: int | None) -> int | Non
     words = max(shape for shape, _, _ in lookups)
     own = [(indices, count) for shape, indices, count in lookups if shape == words and indices.shape]
     if batch and len(lengths := {indices.shape[-1] for indices, _ in own}) == 1:
-        return batch * lengths.pop()
+        return batch * int(lengths.pop())
     return int(sum(indices.numel * count for indices, count in own)) * twin.world_size or None
