@@ -17,6 +17,8 @@ from torchtwin.twin import Phase, lifetimes
 transformers = pytest.importorskip("transformers")
 
 BATCH, SEQ = 2, 192
+# Without their kernels these loop over the positions, which is slow to record.
+SHORTER = dict.fromkeys(("mamba", "falcon_mamba", "jamba"), 32)
 SIZES = {
     256: "hidden_size n_embd word_embed_proj_dim max_position_embeddings n_positions",
     512: "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size vocab_size",
@@ -86,7 +88,7 @@ def figures(program):
     return sum(flops(op.call) for op in program), spans.nbytes[saved].sum()
 
 
-def captured(config, attention):
+def captured(config, attention, seq):
     """With the count of its language model's parameters."""
     counts, is_nested = [], config.get_text_config() is not config
     kind = transformers.AutoModelForImageTextToText if is_nested else transformers.AutoModelForCausalLM
@@ -95,7 +97,7 @@ def captured(config, attention):
         kernel = "sdpa" if attention == "flash" else attention
         with torch.device("cuda"):
             model = kind.from_config(config, dtype=torch.bfloat16, attn_implementation=kernel)
-            words = torch.zeros(BATCH, SEQ, dtype=torch.long)
+            words = torch.zeros(BATCH, seq, dtype=torch.long)
         counts.append(sum(each.numel() for name, each in model.named_parameters() if "visual" not in name))
         return lambda: model.train()(words, labels=words).loss.backward()
 
@@ -103,9 +105,9 @@ def captured(config, attention):
     return counts[0], *figures(program)
 
 
-def described(config, attention):
+def described(config, attention, seq):
     model = parse_model(json.loads(config.to_json_string(use_diff=False)))
-    chosen = layout(model, "transformers", batch=BATCH, micro_batch=BATCH, seq=SEQ, attention=attention)
+    chosen = layout(model, "transformers", batch=BATCH, micro_batch=BATCH, seq=seq, attention=attention)
     return size_of(model, chosen).parameters, *figures(
         pricer(model).twin(chosen).ranks[0].typical_step.program
     )
@@ -117,6 +119,6 @@ def described(config, attention):
     + [(family, "flash") for family in UNMASKED],
 )
 def test_parameters_flops_and_activations_are_those_of_the_class(family, attention):
-    config = small_config(family)
-    ratios = np.divide(described(config, attention), captured(config, attention))
+    config, seq = small_config(family), SHORTER.get(family, SEQ)
+    ratios = np.divide(described(config, attention, seq), captured(config, attention, seq))
     assert (abs(ratios - 1) <= WIDER.get(family, (0.001, 0.005, 0.035))).all(), ratios

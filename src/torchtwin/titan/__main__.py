@@ -8,12 +8,14 @@ import tempfile
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.models import config_path, read_model
 from torchtwin.models.torchtitan import torchtitan_family
+from torchtwin.titan import jobs
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,14 +36,11 @@ def main(arguments: Sequence[str]) -> int:
     except TorchtwinError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    from torchtitan import train
-    from torchtitan.components.tokenizer import HuggingFaceTokenizer
-
-    from torchtwin.titan import jobs
-
+    train = import_module("torchtitan.train")
+    tokenizer = import_module("torchtitan.components.tokenizer").HuggingFaceTokenizer
     # Each rank has one text, and would be warned of every time that it comes round.
     logging.getLogger().addFilter(lambda record: "re-looped" not in record.getMessage())
-    HuggingFaceTokenizer.encode = cache(HuggingFaceTokenizer.encode)  # A plan is without loading.
+    tokenizer.encode = cache(tokenizer.encode)  # A plan is without loading.
     with tempfile.TemporaryDirectory() as folder:
         _make_up_text(Path(folder), options.seq)
         jobs.current = jobs.job_for(model, options, Path(folder))
@@ -52,8 +51,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _make_up_text(folder: Path, seq: int) -> None:
     """Each text fills a sequence, so that no mask spares any attention."""
-    import tokenizers
-
+    tokenizers = import_module("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "</s>": 1, "word": 2}, "word"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.save(str(folder / "tokenizer.json"))

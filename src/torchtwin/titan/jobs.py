@@ -90,8 +90,7 @@ def _layers(family: Any, model: Model, options: Namespace, **sizes: Any) -> Any:
 
 
 def _converters(model: Model, options: Namespace) -> list[Any]:
-    from torchtitan.components import quantization
-
+    quantization = import_module("torchtitan.components.quantization")
     found, compiled = [], {"model_compile_enabled": True}
     if options.dtype == "fp8":
         found.append(
