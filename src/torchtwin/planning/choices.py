@@ -14,7 +14,7 @@ _MOST_TOKENS = 1 << 16
 """In a micro-batch. Kernels gain nothing from more."""
 _SHORTEST_CONTEXT = 4096
 """Of a rank's part of a sequence. A ring's hops outlast the attention of a shorter one."""
-_MOST_CHUNKS, _WIDEST_TP = 4, 16
+MOST_CHUNKS, _WIDEST_TP = 4, 16
 
 
 def divisors(number: int) -> list[int]:
@@ -102,7 +102,7 @@ class Choices:
     def variants(self, split: Layout) -> Iterator[Layout]:
         """With each sharding and each interleaving."""
         kept = ("tp", "cp", "pp", "dp", "ep", "expert_tp", "micro_batch", "sequence_parallel", "recompute")
-        most = min(_MOST_CHUNKS, len(self.model.layers) // split.pp) if split.pp > 1 else 1
+        most = min(MOST_CHUNKS, len(self.model.layers) // split.pp) if split.pp > 1 else 1
         for shard, chunks in product(
             self._shards(split.pp, split.dp * split.cp),
             self._among("interleave", list(range(1, max(most, 1) + 1))),

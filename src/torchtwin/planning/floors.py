@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtwin.estimator.friction import TRANSFER_SHARE
+from torchtwin.planning.choices import MOST_CHUNKS
 from torchtwin.planning.cuts import balanced_cuts
 from torchtwin.planning.groups import groups_of
 from torchtwin.planning.layout import Layout
@@ -15,7 +16,6 @@ from torchtwin.planning.pricing import Pricer
 from torchtwin.planning.stages import depths_of, states_of
 from torchtwin.twin import Floats
 
-_MOST_CHUNKS = 4
 _UPDATE_PASSES = 9
 """Over a tensor of the master weights' size: the norm, clipping, and AdamW's reads and writes."""
 
@@ -36,7 +36,7 @@ class Floors:
     def of_split(self, layout: Layout) -> Floor:
         """However it is sharded, cut and interleaved."""
         forward, backward, weights, host, energy = self._passes(layout.of_one_pass()).sum(axis=0) / layout.pp
-        bubble = (layout.pp - 1) / max(_MOST_CHUNKS, layout.interleave) * forward
+        bubble = (layout.pp - 1) / max(MOST_CHUNKS, layout.interleave) * forward
         return self._floor(
             layout, layout.micro_batches * max(forward + backward + weights, host) + bubble, energy
         )

@@ -3,11 +3,9 @@
 from torchtwin.ops import RECORD_EVENT, STREAM_WAIT_EVENT, CollectiveKind
 from torchtwin.planning.blocks import Buffer, Line
 from torchtwin.planning.groups import On
-from torchtwin.planning.passes.tape import Tensor, hold, op, transfer, wait
+from torchtwin.planning.passes.tape import COPY_STREAM, Tensor, hold, op, transfer, wait
 from torchtwin.planning.state import UnitState
 from torchtwin.twin import Phase
-
-_COPY_STREAM = 1
 
 
 def _made(tensor: Tensor, name: str = "empty", *sources: Tensor) -> Line:
@@ -76,7 +74,7 @@ class Replicas:
             return [
                 *lines,
                 Line(RECORD_EVENT, (issued,)),
-                *(each._replace(stream=_COPY_STREAM) for each in beside),
+                *(each._replace(stream=COPY_STREAM) for each in beside),
             ]
         if state.is_fsdp2:
             lines.append(_made(part, "_to_copy", state.weights.view(*part.shape)))
@@ -160,7 +158,7 @@ class Replicas:
         if state.shards > 1 and self._overlaps:
             lines += [wait(self._handle("reducing", per_micro_batch=True)), hold(sent)]
         if gradient.spec.device == "cpu":
-            lines.append(op("copy_", (gradient, reduced, True), [gradient])._replace(stream=_COPY_STREAM))
+            lines.append(op("copy_", (gradient, reduced, True), [gradient])._replace(stream=COPY_STREAM))
         elif state.keeps_gradient or not (first or self._once):
             lines.append(_in_place("add_", gradient, reduced))
         else:

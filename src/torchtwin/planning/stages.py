@@ -184,11 +184,8 @@ class Stages:
     def _for_units(self, stage: int, method: str, label: str) -> list[Placed]:
         layout, at = self._layout, self._pieces.at
         depths = [depth for chunk in range(layout.interleave) for depth in depths_of(layout, stage, chunk)]
-        own = {
-            piece: [line for each in owners for line in getattr(each, method)()]
-            for piece, owners in self._owned.items()
-        }
-        lines = (moved_to(depth, line) for depth in depths for line in own[at[depth]])
+        own = cache(lambda piece: [line for each in self._owned[piece] for line in getattr(each, method)()])
+        lines = (moved_to(depth, line) for depth in depths for line in own(at[depth]))
         return [(self._block((stage, method), label, coalesced(lines)), 0, 0)]
 
     def _ending(self, stage: int) -> list[Placed]:

@@ -5,10 +5,9 @@ from itertools import count
 
 from torchtwin.ops import RECORD_EVENT, STREAM_WAIT_EVENT
 from torchtwin.planning.blocks import Buffer, Line
-from torchtwin.planning.passes.tape import Statement, Tensor, hold, op
+from torchtwin.planning.passes.tape import COPY_STREAM, Statement, Tensor, hold, op
 from torchtwin.planning.passes.writer import is_local
 
-_COPY_STREAM = 1
 _WORTH_OFFLOADING = 1 << 20
 
 
@@ -75,7 +74,7 @@ def offloaded(forward: list[Line], later: Sequence[list[Line]], source: Buffer) 
     def park(buffer: Buffer) -> list[Line]:
         return [
             *follow(0),
-            op("_to_copy", (on_gpu(buffer), True), [on_host(buffer)])._replace(stream=_COPY_STREAM),
+            op("_to_copy", (on_gpu(buffer), True), [on_host(buffer)])._replace(stream=COPY_STREAM),
         ]
 
     leaving, first = set(saved) - {source}, park(source) if source in saved else []
@@ -84,17 +83,17 @@ def offloaded(forward: list[Line], later: Sequence[list[Line]], source: Buffer) 
         for buffer in leaving.intersection(line.buffers):
             leaving.remove(buffer)
             first += park(buffer)
-    first += [*follow(_COPY_STREAM), hold(*map(on_gpu, saved))]
+    first += [*follow(COPY_STREAM), hold(*map(on_gpu, saved))]
 
     back = {buffer: Buffer(("fetched", buffer.name), buffer.nbytes) for buffer in saved}
     fetching, arrivals = follow(0), {}
     for buffer, fetched in back.items():
         fetch = op("copy_", (on_gpu(fetched), on_host(buffer), True), [on_gpu(fetched)])
-        record, arrivals[buffer] = follow(_COPY_STREAM)
+        record, arrivals[buffer] = follow(COPY_STREAM)
         fetching = [
             op("empty", (), [on_gpu(fetched)]),
             *fetching,
-            fetch._replace(stream=_COPY_STREAM),
+            fetch._replace(stream=COPY_STREAM),
             record,
         ]
     passes = [first]

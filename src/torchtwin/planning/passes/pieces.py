@@ -55,7 +55,6 @@ class Piece:
     lines: list[list[Line]]
     """For each way."""
     units: dict[UnitKey, Unit]
-    lasting: dict[object, int]
     flops: int
 
     @cached_property
@@ -145,7 +144,7 @@ def _piece(
     handed: dict[Hashable, Hashable] = {y.buffer.name: HIDDEN} if label != "head" else {}
     handed |= {x.grad.buffer.name: HIDDEN_GRADIENT} if x.grad else {}
     lines = [_beside_others([renamed(line, handed) for line in own]) for own in passes]
-    return Piece(label, lines, dict(writer.units), writer.lasting, writer.flops)
+    return Piece(label, lines, dict(writer.units), writer.flops)
 
 
 def _beside_others(lines: list[Line]) -> list[Line]:

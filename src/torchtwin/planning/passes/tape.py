@@ -13,6 +13,9 @@ from torchtwin.twin import Phase
 Mark = Literal["", "gemm", "attention", "transfer"]
 """What selective recomputation tells apart."""
 
+COPY_STREAM = 1
+"""For copies to and from the host."""
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:

@@ -34,7 +34,6 @@ class Unit:
     elements: int = 0
     nbytes: int = 0
     """As they are computed with, or as they are stored if they are quantized."""
-    tensors: int = 0
     narrow_bytes: int = 0
     """Of the copies in 8 or 4 bits that are kept for a step."""
 
@@ -51,8 +50,6 @@ class Writer:
         self.model, self.layout, self.site, self.trainer = model, layout, site, layout.trainer
         self.tape, self.dtype = Tape(), layout.wide_dtype
         self.units = defaultdict[UnitKey, Unit](Unit)
-        self.lasting: dict[object, int] = {}
-        """The bytes of what all pieces of a stage share."""
         self.flops = 0
         """Those that count towards MFU."""
         self.length = layout.seq // layout.cp
@@ -70,7 +67,6 @@ class Writer:
         unit, elements = self.units[key], math.prod(shape)
         unit.elements += elements
         unit.nbytes += math.ceil(elements * bits / 8) or elements * item_bytes(self.dtype)
-        unit.tensors += 1
         value = Tensor.named(("weights", key), shape, self.dtype)
         dtype = layout.grad_dtype if self.trainer.accumulates and self.dtype == "bfloat16" else self.dtype
         return Weight(value, None if key.frozen else Tensor.named(("gradient", key), shape, dtype), bits)
@@ -82,9 +78,8 @@ class Writer:
         return weight.value
 
     def constant(self, name: object, shape: tuple[int, ...], dtype: str) -> Tensor:
-        tensor = Tensor.named((name, shape, dtype), shape, dtype, depth=None, per_micro_batch=False)
-        self.lasting[tensor.buffer.name] = tensor.spec.nbytes
-        return tensor
+        """One that all pieces of a stage share."""
+        return Tensor.named((name, shape, dtype), shape, dtype, depth=None, per_micro_batch=False)
 
 
 def is_local(buffer: Buffer) -> bool:
