@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from torchtwin.api.record import Recording, record
     from torchtwin.api.replay import replay
     from torchtwin.api.report import report
+    from torchtwin.api.serving import serving
     from torchtwin.api.show import show
     from torchtwin.api.targets import targets
     from torchtwin.api.verify import verify
@@ -57,6 +58,7 @@ __all__ = [
     "replay",
     "report",
     "results",
+    "serving",
     "show",
     "targets",
     "verify",

@@ -17,8 +17,12 @@ TRANSFER_SHARE = 0.2
 
 def lag_of_slowest(devices: int) -> float:
     """How much longer than the mean the slowest of some GPUs takes. It sets the pace of them all."""
-    # Blom's approximation of the expected largest of several normal draws.
-    return DEVICE_SPREAD * NormalDist().inv_cdf((devices - 0.375) / (devices + 0.25))
+    return DEVICE_SPREAD * largest_of(devices)
+
+
+def largest_of(draws: int) -> float:
+    """The expected largest of several draws from the standard normal distribution, as Blom approximates it."""
+    return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
 
 
 def slowed_by_transfers(kernel_us: Floats, opened: Ints, closed: Ints, transfer_us: Floats) -> Floats:

@@ -18,7 +18,7 @@ _SETTLED_W = 0.002
 _MOST_TRIES = 30
 _PARTS = 50
 _CLOCKS_SWEPT = 24
-_CLOCK_STEP_MHZ = 15  # NVIDIA's GPUs take only multiples of it.
+CLOCK_STEP_MHZ = 15  # NVIDIA's GPUs take only multiples of it.
 
 
 class OperatingPoint(NamedTuple):
@@ -149,9 +149,7 @@ def sweep_clocks(step: PricedStep, limit_w: float | None, within_percent: float,
     """From the clock that the GPU settles at by itself, down to its lowest."""
     fastest, lowest = settle(step, None, limit_w), step.gpu.spec.min_clock_mhz
     allowed_us = fastest.step_us * (1 + within_percent / 100)
-    settable = np.arange(
-        np.ceil(lowest / _CLOCK_STEP_MHZ) * _CLOCK_STEP_MHZ, fastest.clock_mhz, _CLOCK_STEP_MHZ
-    )
+    settable = np.arange(np.ceil(lowest / CLOCK_STEP_MHZ) * CLOCK_STEP_MHZ, fastest.clock_mhz, CLOCK_STEP_MHZ)
     stride = max(len(settable) // _CLOCKS_SWEPT, 1)
     tried = {clock: at_clock(step, clock) for clock in settable[::stride].tolist()} | {
         fastest.clock_mhz: fastest
@@ -162,7 +160,7 @@ def sweep_clocks(step: PricedStep, limit_w: float | None, within_percent: float,
             (each for each in tried.values() if each.step_us <= allowed_us), key=lambda each: each.energy_j
         )
 
-    close = np.abs(settable - cheapest().clock_mhz) < stride * _CLOCK_STEP_MHZ
+    close = np.abs(settable - cheapest().clock_mhz) < stride * CLOCK_STEP_MHZ
     tried |= {clock: at_clock(step, clock) for clock in settable[close].tolist()}
     points = {
         clock: ClockPoint(clock, each.step_us / 1000, each.power_w, each.energy_j * devices)

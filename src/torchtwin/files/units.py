@@ -97,6 +97,25 @@ def parse_price(value: object) -> float:
     return parse_number(value.strip(" $€£¥") if isinstance(value, str) else value)
 
 
+def parse_share(value: object) -> float:
+    """From "0.6" or "60%"."""
+    is_percent = isinstance(value, str) and value.rstrip().endswith("%")
+    return parse_number(value, "%") / 100 if is_percent else parse_number(value)
+
+
+def parse_rate(value: object) -> float:
+    """Requests a second, from "40", "40 rps", "40 req/s" or "600/min"."""
+
+    def factor(unit: str) -> float | None:
+        per = re.fullmatch(
+            r"(?:req\w* ?)?(?:/ ?|per )(\w+)",
+            {"": "/s", "rps": "/s", "qps": "/s", "rpm": "/min"}.get(unit.lower(), unit.lower()),
+        )
+        return 1 / _SECONDS[per[1]] if per and per[1] in _SECONDS else None
+
+    return _parse(value, factor, "a rate of requests", '"40" or "600/min"')
+
+
 def parse_bytes(value: object, *, bare: bool = False) -> int:
     """Bytes, from "80 GB" (powers of 1000) or "80 GiB" (of 1024).
 

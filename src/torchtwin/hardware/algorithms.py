@@ -86,6 +86,17 @@ def routes(cluster: Cluster, operation: Operation, layout: Layout) -> list[Route
     return [route._replace(latency=route.latency + cluster.launch) for route in found]
 
 
+def peer_routes(cluster: Cluster, layout: Layout) -> Iterator[Route]:
+    """Each rank reads all of every peer's buffer; or it adds up its own share, and then reads the others' sums."""
+    link = _Group(cluster, layout).intra
+    if cluster.peer_all_reduce is None or layout.nodes > 1 or link.is_pcie:
+        return
+    latency, efficiency = cluster.peer_all_reduce
+    rate = link.bandwidth * efficiency
+    yield Route("one-shot", latency, (layout.ranks - 1) / rate, 0.0)
+    yield Route("two-shot", 2 * latency, bus_factor("all_reduce", layout.ranks) / rate, 0.0)
+
+
 def _depth(count: int) -> int:
     return (count - 1).bit_length()
 

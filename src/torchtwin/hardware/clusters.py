@@ -143,6 +143,15 @@ class Correction(Struct, frozen=True):
         return (least <= 2**12 or least / 2 <= nbytes) and nbytes <= 2 * self.ratios[-1][0]
 
 
+class PeerAllReduce(NamedTuple):
+    """A serving engine's own all-reduce inside a node, in which ranks read each other's buffers."""
+
+    latency: float
+    """Seconds for each time that the ranks meet."""
+    efficiency: float
+    """Its share of the link's bandwidth."""
+
+
 class Cluster(Struct, frozen=True, kw_only=True):
     gpus_per_node: int
     intra_node: Link | None = None
@@ -155,6 +164,8 @@ class Cluster(Struct, frozen=True, kw_only=True):
     """Seconds that every collective takes before its first hop."""
     host_per_peer: float = 0.0
     """Seconds that the host spends on a collective for each other rank, as when it checks that they agree."""
+    peer_all_reduce: PeerAllReduce | None = None
+    """Used wherever it is quicker than the library's. No file holds it."""
     corrections: tuple[Correction, ...] = ()
     cores: float | None = None
     """Of one rank, where its compute and its transfers compete for them."""

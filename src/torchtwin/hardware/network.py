@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from torchtwin.hardware.algorithms import Route, bus_factor, routes, steps
+from torchtwin.hardware.algorithms import Route, bus_factor, peer_routes, routes, steps
 from torchtwin.hardware.clusters import Cluster, Correction, Layout, Operation, interpolate
 
 
@@ -43,6 +43,9 @@ class Network:
             return Transfer(0.0)
         plan = self._plan(operation, layout)
         route, seconds = plan.quickest(nbytes), plan.seconds(nbytes)
+        for own in peer_routes(self.cluster, layout) if operation == "all_reduce" else ():
+            if own.seconds(nbytes) < seconds:
+                route, seconds = own, own.seconds(nbytes)
         limit = math.inf if self.cluster.link(layout.side).burst else seconds
         intra_s, inter_s = min(nbytes * route.intra, limit), min(nbytes * route.inter, limit)
         sent = nbytes * bus_factor(operation, layout.ranks)

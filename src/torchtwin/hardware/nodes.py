@@ -1,9 +1,11 @@
-"""The link that a GPU usually has inside its node, for what a calibration does not show."""
+"""The node that a GPU usually stands in, for what no cluster file or calibration shows."""
 
 import re
 
-from torchtwin.hardware.cluster_files import load_preset
-from torchtwin.hardware.clusters import Link
+from msgspec import structs
+
+from torchtwin.hardware.cluster_files import load_preset, preset_names
+from torchtwin.hardware.clusters import USUAL_GPUS_PER_NODE, Cluster, Link
 from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.topologies import topology_of
 
@@ -43,3 +45,14 @@ def usual_link(gpu: str) -> Link | None:
         if re.search(pattern, name):
             return Link(bandwidth=_USABLE * rate, latency=1e-6, topology=topology_of(name))
     return None
+
+
+def usual_cluster(board: str) -> Cluster:
+    """Its maker's own preset, or else one node with the usual link. A GPU that has none stands alone."""
+    for name in sorted(preset_names(), key=lambda name: not name.startswith("dgx")):
+        if (preset := load_preset(name)).target == board:
+            return structs.replace(preset, source=name)
+    link, source = usual_link(board), f"a node of {board}"
+    return Cluster(
+        gpus_per_node=USUAL_GPUS_PER_NODE if link else 1, intra_node=link, library="nccl", source=source
+    )

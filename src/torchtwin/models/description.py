@@ -134,6 +134,8 @@ class Quantization:
     bits: float
     """For a weight, with its share of the scales."""
     experts_only: bool = False
+    blocks: bool = False
+    """Each block of a matrix has a scale of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

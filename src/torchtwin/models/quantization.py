@@ -30,7 +30,8 @@ def quantization_of(value: Any) -> Quantization | None:
         method = keys.values.get("quant_method", value)
         raise UnknownWordError(f"{shown(method)} is a quantization that is not understood.")
     left_out = keys.each(" ".join(_LEFT_OUT), str) or []
-    return Quantization(found, BITS[found], any(map(_ALL_ATTENTION.fullmatch, left_out)))
+    experts_only = any(map(_ALL_ATTENTION.fullmatch, left_out))
+    return Quantization(found, BITS[found], experts_only, bool(keys.values.get("weight_block_size")))
 
 
 def _format(keys: ConfigKeys) -> str:

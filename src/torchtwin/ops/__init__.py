@@ -63,4 +63,5 @@ from torchtwin.ops.questions import (
     traffic,
     uncounted_flops,
 )
+from torchtwin.ops.serving import PACKED_LINEAR, PAGED_ATTENTION
 from torchtwin.ops.steering import Control, ControlKind

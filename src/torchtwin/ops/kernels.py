@@ -35,6 +35,13 @@ class GemmKernel(NamedTuple):
     """How much of the gain of Winograd's method it can have, from 0 to 1."""
     launches: int = 1
     """It runs this many times, one after another."""
+    slowdown: float = 1.0
+    memory_slowdown: float = 1.0
+    """Of its arithmetic and of its loads, against cuBLAS's."""
+    activity: float = 1.0
+    """Scales the energy of its work on the chip."""
+    packing: float = 1.0
+    """The bytes that it loads, over those of its operands once they are widened."""
 
 
 class AttentionKernel(NamedTuple):
@@ -57,6 +64,7 @@ class AttentionKernel(NamedTuple):
     """The work on each score, as a multiple of that of a plain softmax."""
     slowdown: float = 1.0
     launches: int = 1
+    activity: float = 1.0
 
 
 class Access(IntEnum):

@@ -9,6 +9,7 @@ UNKNOWN = "unknown"
 _CONTROL_CHARACTERS = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_COMMAND_LINE = 100
 
 
 def printable(text: str) -> str:
@@ -111,3 +112,12 @@ def link_rate(gb_per_s: float) -> str:
 
 def joined(*parts: str | None) -> str:
     return ", ".join(filter(None, parts))
+
+
+def wrapped(command: str) -> str:
+    """A command, broken at flags that stand outside quotes."""
+    lines = [""]
+    for words in re.split(r" (?=-(?:[^']*'[^']*')*[^']*$)", command) if "\n" not in command else [command]:
+        lines += [""] * (len(lines[-1]) + len(words) > _COMMAND_LINE and bool(lines[-1]))
+        lines[-1] += " " * bool(lines[-1]) + words
+    return " \\\n    ".join(lines)

@@ -19,6 +19,7 @@ from torchtwin.results.hardware import (
 )
 from torchtwin.results.plan import PlanResult
 from torchtwin.results.replay import GenerateResult, ReplayResult, VerifyResult
+from torchtwin.results.serving import ServingResult
 from torchtwin.results.show import CaptureResult, ChangeResult, ConvertResult, ReportResult, ShowResult
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "ReplayResult",
     "ReportResult",
     "Result",
+    "ServingResult",
     "ShowResult",
     "SuiteResult",
     "TargetsResult",

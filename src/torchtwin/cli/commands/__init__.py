@@ -6,7 +6,12 @@ GROUPS = {
     "Get started": (recording.DEMO, recording.DOCTOR),
     "Record a step, and look at it": (recording.CAPTURE, recording.SHOW, recording.REPORT, recording.CONVERT),
     "Run it again": (replaying.REPLAY, replaying.VERIFY, replaying.GENERATE, replaying.FLEET),
-    "Predict it on other hardware": (predicting.ESTIMATE, predicting.PLAN, predicting.EMULATE),
+    "Predict it on other hardware": (
+        predicting.ESTIMATE,
+        predicting.PLAN,
+        predicting.SERVING,
+        predicting.EMULATE,
+    ),
     "Describe that hardware": (
         hardware.TARGETS,
         hardware.COLLECTIVES,

@@ -25,6 +25,8 @@ from torchtwin.files.units import (
     parse_number,
     parse_price,
     parse_ranks,
+    parse_rate,
+    parse_share,
     parse_tokens,
     split_list,
 )
@@ -165,6 +167,75 @@ PLAN = Command(
     count("--top", "layouts to rank (default: 10)"),
     option("--target", "NAME|FILE", "a GPU, in place of the cluster's"),
     *_WHAT_IF,
+    *PAGE,
+)
+SERVING = Command(
+    "serving",
+    "Find the best way to serve a model, and its latency, power and cost.\n\n"
+    "MODEL is a Hugging Face config, its folder, or a name on the hub. The load is --concurrency, --rate or "
+    "--arrivals. With none, each layout gets the most requests in flight that keep within the limits. With --tp and a "
+    "load, that one layout is priced.",
+    "Qwen/Qwen3-32B --target h100-sxm --input-len 2000 --output-len 500 --rate 40 --max-tpot 30",
+    click.Argument(["config"], metavar="MODEL"),
+    option(
+        "--target",
+        "NAME|FILE",
+        "a GPU or a target file; repeat it, or separate names with commas",
+        multiple=True,
+    ),
+    count("--gpus", "how many serve the model (default: one replica's, or as many as a rate needs)"),
+    option("--input-len", "N", "the mean tokens of a prompt", parse_tokens),
+    option("--output-len", "N", "the mean tokens of an answer", parse_tokens),
+    count("--input-sd", "the standard deviation of prompts' tokens (default: 6.5% of the mean)", least=0),
+    count("--output-sd", "the same for answers", least=0),
+    option(
+        "--prefix-hit-rate",
+        "SHARE",
+        "how much of a prompt is already cached, such as 0.6 or 60%",
+        parse_share,
+    ),
+    count("--concurrency", "requests in flight, in a closed loop"),
+    count("--requests", "how many that loop sends in all (default: 10 for each in flight)"),
+    option("--rate", "N", "requests a second, which come at random; or as in 600/min", parse_rate),
+    option("--arrivals", "FILE", "a CSV file with the columns arrival_s, input_len and output_len"),
+    number("--max-ttft", "ms", "the limit on the time to the first token"),
+    number("--max-tpot", "ms", "the limit on the time for each output token"),
+    choice("--limits-on", "mean median p99", "default: mean"),
+    choice(
+        "--objective",
+        "gpu cost energy",
+        "serve most for each (default: gpu; cost for several priced targets)",
+    ),
+    pairs(
+        "--price",
+        "[NAME=]COST",
+        "what an hour of a GPU costs: of all, or of one target",
+        value=parse_price,
+        bare=True,
+    ),
+    option("--engine", "NAME", "vllm (the default), sglang or trtllm"),
+    option(
+        "--dtype",
+        "D",
+        "of the weights: bf16, fp16, fp8, int8, int4, mxfp4 or nvfp4 (default: the checkpoint's)",
+    ),
+    option("--kv-dtype", "D", "bf16 or fp8 (default: fp8 beside fp8 or nvfp4 weights)"),
+    count("--tp", "tensor-parallel ranks"),
+    count("--pp", "pipeline stages"),
+    count("--dp", "data-parallel ranks"),
+    flag("--ep/--no-ep", "deal the experts out to the GPUs"),
+    count("--ep-size", "or to so many of them"),
+    count("--max-batch", "the most requests that a data-parallel rank runs at once"),
+    count("--max-batch-tokens", "the most tokens in a batch (default: the engine's)"),
+    option(
+        "--memory-share", "SHARE", "of a GPU's memory, what the engine takes (default: 0.92)", parse_share
+    ),
+    choice("--sampling", "greedy top-p", "default: greedy, which costs what a temperature alone does"),
+    flag("--cuda-graphs/--no-cuda-graphs", "default: with"),
+    option("--cluster", "FILE", "a cluster file or a preset (default: the GPU's usual node)"),
+    number("--clock", "MHz", "lock the clock (default: searched under --objective energy)"),
+    _WHAT_IF[0],
+    count("--top", "layouts to rank (default: 5)"),
     *PAGE,
 )
 EMULATE = Command(

@@ -18,7 +18,7 @@ _PORTABLE_RATE = 2048
 def attention_demand(columns: Floats, gpu: Gpu) -> Demand:
     """`columns` has a row for each field of `AttentionKernel`."""
     batch, heads, kv_heads, queries, keys, width, peak, tensor, moved, causal = columns[:10]
-    native, score_work, slowdown, launches = columns[10:]
+    native, score_work, slowdown, launches, activity = columns[10:]
     spec, tuning = gpu.spec, gpu.tuning
     is_native = (native > 0) & (peak > _PORTABLE_RATE)
     efficiency = np.where(is_native, tuning.native_attention_efficiency, tuning.attention_efficiency)
@@ -55,5 +55,5 @@ def attention_demand(columns: Floats, gpu: Gpu) -> Demand:
         vector_flops=flops * (1 - tensor) + scores * score_work * _INSTRUCTIONS_PER_SCORE,
         cache_bytes=np.maximum(tiles * walked * width * 2, moved),
         memory_bytes=moved,
-        activity=np.where(is_native, tuning.attention_activity, 1),
+        activity=np.where(is_native, tuning.attention_activity, 1) * activity,
     )

@@ -34,16 +34,18 @@ _MISALIGNED_RATE = 1000
 
 def gemm_demand(columns: Floats, gpu: Gpu) -> Demand:
     """`columns` has a row for each field of `GemmKernel`."""
-    batch, m, n, k, item, peak, tensor, moved, aligned, convolution, winograd, launches = columns
+    batch, m, n, k, item, peak, tensor, moved, aligned, convolution, winograd, launches = columns[:12]
+    slowdown, memory_slowdown, activity, packing = columns[12:]
     spec, tuning, on_tensor_cores = gpu.spec, gpu.tuning, tensor > 0
     short, long = np.minimum(m, n), np.maximum(m, n)
     batched = (batch > 1) & (convolution == 0)
 
     misaligned = np.minimum(peak * tuning.misaligned_efficiency, _MISALIGNED_RATE * 2 / item)
-    rate = np.where(on_tensor_cores & (aligned == 0), misaligned, peak)
+    rate = np.where(on_tensor_cores & (aligned == 0), misaligned, peak) / slowdown
     # Makers widen the paths into and out of an SM as they add tensor cores, but by less.
     widening = np.where(on_tensor_cores, peak / spec.tensor_share * item / 4096, 1)
     feed = np.where(on_tensor_cores, tuning.tensor_feed * widening**0.75, tuning.vector_feed)
+    feed /= packing * memory_slowdown
     # The rest of an SM's work hides better behind tensor cores that are held to a part of their rate.
     share = np.where(on_tensor_cores, spec.tensor_share, 1)
     efficiency = np.where(item < 2, tuning.fp8_efficiency, 1) * tuning.tensor_efficiency
@@ -77,12 +79,12 @@ def gemm_demand(columns: Floats, gpu: Gpu) -> Demand:
     cycles = np.maximum(cycles * (usual / cycles) ** rigidity, flops / (peak * spec.sms))
 
     traffic = moved + _reread_bytes(batch, short, long, k * item, gpu) * (convolution == 0)
-    fed = (tiles * (_SHORT + _LONG))[best, kernels] * k * item + batch * m * n * item
+    fed = (tiles * (_SHORT + _LONG))[best, kernels] * k * item * packing + batch * m * n * item
     return Demand(
         launches=launches,
         serial_cycles=launches * tuning.product_cycles,
         cycles=launches * cycles,
-        memory_us=launches * traffic / reached_bytes_per_us(gpu),
+        memory_us=launches * traffic * memory_slowdown / reached_bytes_per_us(gpu),
         overlap=tuning.overlap / share,
         floor_us=launches * moved / bytes_per_us(gpu),
         sm_share=np.where((options < whole)[best, kernels], 1, np.minimum(filled[best, kernels], 1)),
@@ -90,7 +92,7 @@ def gemm_demand(columns: Floats, gpu: Gpu) -> Demand:
         vector_flops=launches * flops * (1 - tensor) / gain,
         cache_bytes=launches * fed,
         memory_bytes=launches * traffic,
-        activity=np.ones_like(moved),
+        activity=activity,
     )
 
 

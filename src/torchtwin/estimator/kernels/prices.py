@@ -96,12 +96,15 @@ class Prices:
 
     def at(self, clock_mhz: float | Floats) -> Costs:
         """`clock_mhz` is one clock, or one for each kernel."""
-        clocks, totals = np.minimum(self.highest_mhz, clock_mhz), self.table.totals
+        return Costs(*map(self.table.totals, (*self.of_kernels(clock_mhz), self.demand.launches)))
+
+    def of_kernels(self, clock_mhz: float | Floats) -> tuple[Floats, Floats]:
+        """Each one's time and its energy above idle. A column of clocks gives a row for each."""
+        clocks = np.minimum(self.highest_mhz, clock_mhz)
         time = self.demand.time_us(self.gpu, clocks)
         # A kernel that slows itself also lowers the voltage, and with it the idle power.
         idle_saved = (self.gpu.curve.idle_at(clock_mhz) - self.gpu.curve.idle_at(clocks)) * time
-        energy = np.maximum(self.demand.dynamic_uj(self.gpu, clocks, time) - idle_saved, 0)
-        return Costs(totals(time), totals(energy), totals(self.demand.launches))
+        return time, np.maximum(self.demand.dynamic_uj(self.gpu, clocks, time) - idle_saved, 0)
 
     def usage(self, clock_mhz: float) -> Usage:
         spec, demand, totals = self.gpu.spec, self.demand, self.table.totals

@@ -13,20 +13,15 @@ from torchtwin.planning.passes.pointwise import norm
 from torchtwin.planning.passes.tape import Tensor
 from torchtwin.planning.passes.writer import Writer
 
-_DELTA_CHUNK = 64
+DELTA_CHUNK = 64
 
 Product = tuple[int, int, int, int]
 """How many there are in a chunk, and m, n and k."""
 
 
-def delta_net(writer: Writer, layer: DeltaNet, x: Tensor) -> Tensor:
-    tp, chunk, (dk, dv) = writer.layout.tp, _DELTA_CHUNK, (layer.key_size, layer.value_size)
-    heads, key_heads = layer.heads // tp, layer.key_heads // tp
-    widths = [2 * key_heads * dk + heads * dv, heads * dv, 2 * heads]
-    mixed, z, decays = columns(writer, x, widths, packed=writer.trainer.packs_qkv)
-    writer.vector(2 * heads)
-    mixed = _convolve(writer, mixed, layer.taps, bias=False)
-    # Keys with keys and queries, the triangular solve, and then the state's reads and its update.
+def delta_products(layer: DeltaNet, heads: int) -> list[Product]:
+    """Keys with keys and queries, the triangular solve, and then the state's reads and its update."""
+    chunk, dk, dv = DELTA_CHUNK, layer.key_size, layer.value_size
     sizes = [
         *[(chunk, chunk, dk)] * 2,
         (chunk, dk + dv, chunk // 2),
@@ -34,8 +29,28 @@ def delta_net(writer: Writer, layer: DeltaNet, x: Tensor) -> Tensor:
         (chunk, dv, chunk),
         (dk, dv, chunk),
     ]
+    return [(heads, *each) for each in sizes]
+
+
+def mamba2_products(layer: Mamba2, heads: int, groups: int) -> list[Product]:
+    chunk, size, state = layer.chunk, layer.head_size, layer.state
+    return [
+        (groups, chunk, chunk, state),
+        (heads, chunk, size, chunk),
+        (heads, size, state, chunk),
+        (heads, chunk, size, state),
+    ]
+
+
+def delta_net(writer: Writer, layer: DeltaNet, x: Tensor) -> Tensor:
+    tp, chunk, (dk, dv) = writer.layout.tp, DELTA_CHUNK, (layer.key_size, layer.value_size)
+    heads, key_heads = layer.heads // tp, layer.key_heads // tp
+    widths = [2 * key_heads * dk + heads * dv, heads * dv, 2 * heads]
+    mixed, z, decays = columns(writer, x, widths, packed=writer.trainer.packs_qkv)
+    writer.vector(2 * heads)
+    mixed = _convolve(writer, mixed, layer.taps, bias=False)
     saved = 9 * dk + 3 * dv + 5 * chunk + dk * dv // chunk if _is_plain(writer) else 2 * dk + chunk
-    y = _scan(writer, [mixed, decays], z.width, chunk, [(heads, *each) for each in sizes], heads * saved)
+    y = _scan(writer, [mixed, decays], z.width, chunk, delta_products(layer, heads), heads * saved)
     return linear(writer, _gated_norm(writer, y, z, dv), writer.model.hidden, "rows")
 
 
@@ -47,12 +62,7 @@ def mamba2(writer: Writer, layer: Mamba2, x: Tensor) -> Tensor:
     writer.vector(3 * heads)
     mixed = _convolve(writer, mixed, layer.taps, bias=layer.convolution_bias)
     is_plain = _is_plain(writer)
-    products = [
-        (heads if is_plain else groups, chunk, chunk, state),
-        (heads, chunk, size, chunk),
-        (heads, size, state, chunk),
-        (heads, chunk, size, state),
-    ]
+    products = mamba2_products(layer, heads, heads if is_plain else groups)
     saved = 6 * size + 3 * chunk + 5 * state + 2 * size * state // chunk if is_plain else 1
     y = _scan(writer, [mixed, steps], z.width, chunk, products, heads * saved)
     return linear(writer, _gated_norm(writer, y, z, z.width), writer.model.hidden, "rows", bias=layer.bias)

@@ -16,6 +16,7 @@ _REPORTS = {
     results.ClusterEstimateResult: "cluster:estimate_cluster",
     results.EmulateResult: "emulate:emulate",
     results.PlanResult: "plan:plan",
+    results.ServingResult: "serving:serving",
     results.ReplayResult: "replay:replay",
     results.VerifyResult: "replay:verify",
     results.GenerateResult: "replay:generate",

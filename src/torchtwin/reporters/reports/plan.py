@@ -1,6 +1,5 @@
 """`plan`: the layouts that a search found, and the best one's step."""
 
-import re
 from collections.abc import Callable, Iterator
 from itertools import cycle
 
@@ -29,7 +28,7 @@ from torchtwin.reporters.reports.colours import SERIES
 from torchtwin.reporters.reports.estimate import band
 from torchtwin.reporters.reports.figures import step_sections
 from torchtwin.reporters.reports.memory import capacity
-from torchtwin.reporters.wording import cost, counted, duration, joined, joules, share, size
+from torchtwin.reporters.wording import cost, counted, duration, joined, joules, share, size, wrapped
 from torchtwin.results import PlanResult
 from torchtwin.results.plan import TIME_PARTS, Option, PlannedLayout
 
@@ -58,7 +57,6 @@ _LEGEND = [
     ("overlap and offloading", "yellow"),
     ("stragglers and host", "grey"),
 ]
-_LINE = 100
 
 
 def plan(result: PlanResult) -> Document:
@@ -182,7 +180,7 @@ def _layouts(result: PlanResult) -> Iterator[Section]:
 def _recipe(result: PlanResult, best: PlannedLayout) -> Iterator[Section]:
     blocks: list[Block] = []
     if best.settings and best.settings not in (best.command or ""):
-        blocks += [Paragraph(f"For {result.trainer}:"), Code(_wrapped(best.settings))]
+        blocks += [Paragraph(f"For {result.trainer}:"), Code(wrapped(best.settings))]
     if best.command:
         purpose = (
             "To try it on made-up text"
@@ -191,19 +189,10 @@ def _recipe(result: PlanResult, best: PlannedLayout) -> Iterator[Section]:
         )
         blocks += [
             Paragraph(f"{purpose}{', on every node' * ('--nnodes' in best.command)}:"),
-            Code(_wrapped(best.command)),
+            Code(wrapped(best.command)),
         ]
     if blocks:
         yield Section("Settings of the first layout", ["estimated"], blocks)
-
-
-def _wrapped(command: str) -> str:
-    """At flags that stand outside quotes."""
-    lines = [""]
-    for words in re.split(r" (?=-(?:[^']*'[^']*')*[^']*$)", command) if "\n" not in command else [command]:
-        lines += [""] * (len(lines[-1]) + len(words) > _LINE and bool(lines[-1]))
-        lines[-1] += " " * bool(lines[-1]) + words
-    return " \\\n    ".join(lines)
 
 
 def _row(numbered: tuple[int, PlannedLayout]) -> Row:

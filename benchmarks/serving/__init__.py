@@ -1,0 +1,1 @@
+"""`serving` against public measurements of engines, and the fit of its constants."""

@@ -1,0 +1,219 @@
+"""One layout at one clock: how much load it bears, and how it fares under the user's."""
+
+import math
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from torchtwin.planning.serving.outcomes import Outcome
+from torchtwin.planning.serving.question import Objective, Place, Question
+from torchtwin.planning.serving.replica import Replica
+from torchtwin.planning.serving.steady import Steady, steady
+
+HIGHEST_LOAD = 0.95
+"""Of a server's full throughput. Nearer to it, the queue of random arrivals grows without a useful bound."""
+
+_CLOSE_ENOUGH, _MOST_TRIES = 0.96, 7
+
+
+class Answer(NamedTuple):
+    candidate: "Candidate"
+    replicas: int
+    max_batch: int
+    outcome: Outcome | None = None
+    """None if it does not fit."""
+    clients: int | None = None
+    keeps_up: bool = True
+    highest_rate_per_s: float | None = None
+    """Of all its replicas, within the limits. None if it was not asked for, or if no rate meets them."""
+    replicas_needed: int | None = None
+
+    @property
+    def gpus(self) -> int:
+        return self.replicas * self.candidate.replica.layout.gpus
+
+    @property
+    def strain(self) -> float:
+        """Above 1 if it misses a limit."""
+        return (
+            self.candidate.question.limits.strain(self.outcome)
+            if self.outcome and self.keeps_up
+            else math.inf
+        )
+
+
+class Candidate:
+    def __init__(self, question: Question, place: Place, replica: Replica, clock: int = 0) -> None:
+        self.question, self.place, self.replica, self.clock = question, place, replica, clock
+        self._limits, self._dp = question.limits, replica.layout.dp
+        self._replicas = question.gpus // replica.layout.gpus if question.gpus else 1
+        self._steady = cache(lambda batch: steady(replica, batch, clock))
+        self.full = cache(lambda batch: replica.closed_loop(batch * self._dp, 1, batch, clock))
+        """One replica, with so many requests on each of its ranks."""
+
+    def answer(self) -> Answer:
+        question, replicas = self.question, self._replicas
+        if self.replica.missing_bytes:
+            return Answer(self, replicas, self._most_batch, clients=question.concurrency)
+        if question.is_open:
+            return self._open()
+        if clients := question.concurrency:
+            batch = question.max_batch or -(-clients // (replicas * self._dp))
+            outcome = self.replica.closed_loop(clients, replicas, batch, self.clock, question.requests or 0)
+            return Answer(self, replicas, batch, outcome, clients)
+        batch = round(
+            _most(lambda each: self._limits.strain(self.full(round(each))), self.guess, 1, self._fullest, 1)
+        )
+        outcome = self.full(batch)
+        outcome = outcome._replace(
+            tokens_per_s=outcome.tokens_per_s * replicas, in_flight=outcome.in_flight * replicas
+        )
+        return Answer(self, replicas, batch, outcome, batch * self._dp * replicas)
+
+    def promise(self, objective: Objective) -> tuple[float, float, float]:
+        """Roughly how it will rank, from the least: by how far it misses a limit, its expense, and its capacity's."""
+        question, replicas, gpus = self.question, self._replicas, self.replica.layout.gpus
+        batch = (
+            min(-(-question.concurrency // (replicas * self._dp)), self._fullest)
+            if question.concurrency
+            else self.guess
+        )
+        fullest = own = self._steady(batch)
+        strain, served = own.strain(self._limits, is_closed=not question.is_open), own.requests_per_s
+        if rate := self._rate:
+            replicas = replicas if question.gpus else math.ceil(rate / (served * HIGHEST_LOAD))
+            strain, served = max(strain, rate / replicas / served), min(rate / replicas, served)
+            own = self._steady(self._batch_at(served))
+        each = gpus * ((self.place.price_per_hour or 0) if objective == "cost" else 1)
+        spent = own.energy_j if objective == "energy" else each / served
+        return max(strain, 1), float(f"{spent:.6g}"), each / fullest.requests_per_s
+
+    @cached_property
+    def guess(self) -> int:
+        """The largest batch within the limits, by mean rounds."""
+        return self._largest(lambda each: each.strain(self._limits, is_closed=not self.question.is_open) <= 1)
+
+    @property
+    def _rate(self) -> float | None:
+        arrivals = self.question.arrivals
+        return arrivals.rate_per_s if arrivals else self.question.rate_per_s
+
+    @property
+    def _most_batch(self) -> int:
+        layout = self.replica.layout
+        usual = layout.engine.usual_limits(self.replica.machine.gpu.spec)[0]
+        return self.question.max_batch or min(usual, layout.max_tokens)
+
+    @property
+    def _fullest(self) -> int:
+        return max(min(self._most_batch, self.replica.room), 1)
+
+    def _largest(self, holds: Callable[[Steady], bool]) -> int:
+        low, high = 1, self._fullest
+        if holds(self._steady(high)):
+            return high
+        while high - low > max(low // 32, 1):
+            middle = max(math.isqrt(low * high), low + 1)
+            low, high = (middle, high) if holds(self._steady(middle)) else (low, middle)
+        return low
+
+    def _batch_at(self, rate_per_s: float) -> int:
+        return self._largest(lambda each: each.requests_per_s <= rate_per_s)
+
+    @cached_property
+    def _open_batch(self) -> int:
+        """Where it is left to the search, a burst must not make the batch so large that tokens come too slowly."""
+        if self.question.max_batch or self.question.is_one_layout:
+            return self._most_batch
+        batch = self._largest(lambda each: each.tpot_ms <= self._limits.tpot_ms)
+        return batch if batch < self._fullest else self._most_batch
+
+    @cached_property
+    def _capacity(self) -> float:
+        """The highest rate that one replica keeps up with."""
+        full = self.full(min(self._open_batch, self._fullest))
+        return HIGHEST_LOAD * full.tokens_per_s / self.replica.lengths.output
+
+    def _at_rate(self, rate_per_s: float, replicas: int) -> Outcome:
+        in_flight = self._batch_at(rate_per_s / replicas) * self._dp
+        return self.replica.at_rate(rate_per_s, replicas, self._open_batch, self.clock, in_flight)
+
+    def _highest(self, replicas: int) -> float | None:
+        """Of random arrivals, for that many replicas."""
+        most = self._capacity * replicas
+        if not self._limits.are_set:
+            return _rounded_down(most)
+        strain = cache(lambda rate: self._limits.strain(self._at_rate(_rounded_down(rate), replicas)))
+        guess = min(self._steady(self.guess).requests_per_s * 0.9 * replicas, most)
+        found = _most(strain, guess, min(self._steady(1).requests_per_s / 20 * replicas, guess), most, 0)
+        return _rounded_down(found) if strain(found) <= 1 else None
+
+    def _open(self) -> Answer:
+        question, rate, limits = self.question, self._rate, self._limits
+        highest = self._highest(self._replicas)
+
+        def keeps_up(replicas: int) -> bool:
+            return not rate or rate <= self._capacity * replicas
+
+        @cache
+        def served(replicas: int, sampled: bool) -> Outcome:
+            if question.arrivals:
+                return self.replica.replay(question.arrivals, replicas, self._open_batch, self.clock, sampled)
+            assert rate
+            return self._at_rate(min(rate, self._capacity * replicas), replicas)
+
+        def suffices(replicas: int) -> bool:
+            sampled = (
+                bool(question.arrivals) and replicas > 1 and len(question.arrivals or ()) > 1000 * replicas
+            )
+            return keeps_up(replicas) and (
+                not limits.are_set or limits.strain(served(replicas, sampled)) <= 1
+            )
+
+        least = max(math.ceil((rate or 0) / self._capacity), 1)
+        needed = None
+        if highest:
+            needed = _fewest(suffices, max(math.ceil((rate or 0) / highest * self._replicas), least), least)
+        replicas = self._replicas if question.gpus else needed or least
+        outcome = served(replicas, False)
+        if not keeps_up(replicas) and not question.arrivals:  # Its queue grows for as long as the load lasts.
+            full = self.full(min(self._open_batch, self._fullest))
+            outcome = full._replace(ttft=None, tokens_per_s=full.tokens_per_s * replicas, in_flight=math.nan)
+        highest = highest and _rounded_down(highest * replicas / self._replicas * (1 + 1e-9))
+        return Answer(self, replicas, self._open_batch, outcome, None, keeps_up(replicas), highest, needed)
+
+
+def _rounded_down(rate: float) -> float:
+    """To three digits, so that the rate that is shown can be served."""
+    digits = 2 - math.floor(math.log10(rate))
+    return round(math.floor(rate * 10.0**digits) / 10.0**digits, digits)
+
+
+def _most(strain: Callable[[float], float], guess: float, least: float, most: float, step: float) -> float:
+    """About the largest load with a strain of at most 1, or else the least load. `step` is 1 for whole numbers."""
+    load, within, beyond = guess, (0.0, 0.0), (math.inf, math.inf)
+    for _ in range(_MOST_TRIES):
+        found = strain(load)
+        within, beyond = ((load, found), beyond) if found <= 1 else (within, (load, found))
+        (low, low_strain), (high, high_strain) = within, beyond
+        if low >= most or high <= least or low_strain >= _CLOSE_ENOUGH or high - low <= max(step, low / 50):
+            break
+        if low and high < math.inf:
+            load = low + (high - low) * min(max((0.985 - low_strain) / (high_strain - low_strain), 0.2), 0.8)
+        else:
+            load *= (0.98 / max(found, 0.1)) ** 1.5 * (0.9 if found > 1 else 1)
+        load = min(max(round(load) if step else load, low + step, least), high - step, most)
+    return within[0] or least
+
+
+def _fewest(suffices: Callable[[int], bool], guess: int, least: int) -> int | None:
+    """None if not even a thousand times the guess does."""
+    low, high = least - 1, guess
+    while not suffices(high):
+        if high > 1000 * guess:
+            return None
+        low, high = high, max(high + 1, high * 3 // 2)
+    while high - low > max(high // 100, 1):
+        middle = max((low + high) // 2, high - max(high // 8, 1))
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high
