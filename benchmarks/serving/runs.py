@@ -11,10 +11,13 @@ TARGETS = {
     "b300_sxm": "b300",
     "H100 80GB HBM3": "h100-sxm",
     "B200": "b200",
+    "A100-SXM4-40GB": "a100-sxm4-40gb",
 }
 DTYPES = {"": "bfloat16", "bf16": "bfloat16", "fp4": "nvfp4"}
 # ML.ENERGY gives no lengths of prompts. Its notes suggest the first; the others are assumed.
 PROMPTS = {"lm-arena-chat": 500, "gpqa": 250, "sourcegraph-fim": 2000}
+DISTINCT = {"lm-arena-chat": 1024, "gpqa": 198, "sourcegraph-fim": 1024}
+"""A task's counts of requests are multiples of these, so its prompts are taken to repeat. vLLM caches them."""
 
 
 class Run(NamedTuple):
@@ -59,7 +62,7 @@ def aiconfigurator(data):
         # InferenceX draws its lengths from 80% to 100% of those given. NVIDIA does not say.
         share = 0.9 if row["group"].startswith("inferencex") else 1
         lengths = {name: round(share * int(row[name])) for name in ("input_len", "output_len")}
-        details = {"max_batch_tokens": 8192} if share < 1 else {}
+        details = {"sampling": "greedy"} | ({"max_batch_tokens": 8192} if share < 1 else {})
         measured = {"ttft_ms": float(row["ttft_ms"]), "tpot_ms": float(row["itl_ms"])}
         flags = layout(row, int(row["tp"])) | lengths
         yield Run("aiconfigurator", row["model"], known[row["model"]], flags, details, measured)
@@ -73,13 +76,15 @@ def ml_energy(data):
             continue
         flags = layout(row, int(row["gpu_count"]) // int(row["dp"]))
         flags |= {"input_len": PROMPTS[row["task"]], "output_len": round(float(row["output_len"]))}
+        count, batch = max(int(row["requests"]), flags["concurrency"] + 1), flags["concurrency"]
         details = {
+            # Among the requests that start within the measured window.
+            "prefix_hit_rate": max(count - max(DISTINCT[row["task"]], batch), 0) / (count - batch),
             "output_sd": float(row["output_len_sd"]),
             "input_sd": PROMPTS[row["task"]] / 2,
-            "requests": max(int(row["requests"]), flags["concurrency"] + 1),
+            "requests": count,
             "max_batch_tokens": int(row["max_num_batched_tokens"]),
             "kv_dtype": "bfloat16",
-            "sampling": "top-p",
         }
         measured = {
             "power_w": float(row["power_w_per_gpu"]),

@@ -94,7 +94,7 @@ def serving(
     max_batch: int | None = None,
     max_batch_tokens: int | None = None,
     memory_share: float = choose.Layout.memory_share,
-    sampling: choose.Sampling = "greedy",
+    sampling: choose.Sampling = "top-p",
     cuda_graphs: bool = True,
     cluster: PathLike | None = None,
     clock: float | None = None,

@@ -230,7 +230,7 @@ SERVING = Command(
     option(
         "--memory-share", "SHARE", "of a GPU's memory, what the engine takes (default: 0.92)", parse_share
     ),
-    choice("--sampling", "greedy top-p", "default: greedy, which costs what a temperature alone does"),
+    choice("--sampling", "top-p greedy", "default: top-p; a temperature alone costs what greedy does"),
     flag("--cuda-graphs/--no-cuda-graphs", "default: with"),
     option("--cluster", "FILE", "a cluster file or a preset (default: the GPU's usual node)"),
     number("--clock", "MHz", "lock the clock (default: searched under --objective energy)"),

@@ -10,8 +10,8 @@ from msgspec import Struct
 from torchtwin.hardware.gpus.spec import Spec
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")
-LARGEST_GRAPH = 512
-"""In tokens. A larger batch is launched kernel by kernel."""
+LARGEST_GRAPH, LARGEST_BLACKWELL_GRAPH = 512, 2048
+"""In tokens. A larger batch is launched kernel by kernel, as in the releases that were measured."""
 
 
 class Host(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,10 +27,13 @@ class Host(Struct, frozen=True, forbid_unknown_fields=True):
     """For a kernel that no CUDA graph holds."""
     experts_us: float = 500.0
     """For a layer of experts there, beyond its launches."""
+    piecewise_share: float = 0.3
+    """What is left of those two where graphs hold all of a batch but its attention."""
     front_us: float = 15_000.0
     """What the HTTP server adds to a request's first token."""
+    accept_us: float = 1500.0
     tokenize_us: float = 1.5
-    """For each token of a prompt. Prompts take turns."""
+    """These two are its time for a request, and for each token of its prompt. Requests take turns."""
     late_batches: float = 2.0
     """The decoding batches by which a first token is late, since requests are fetched and tokens sent in bursts."""
 
@@ -80,7 +83,7 @@ class Engine:
     reserves: float = 0.0
     """The share of its output that a request must have room for in the KV cache before it starts."""
     graphs_prefill: bool = False
-    """A small batch with prefill chunks runs from CUDA graphs too."""
+    """A small batch with prefill chunks runs from piecewise CUDA graphs."""
     splits_experts: bool = True
     """It can split experts by number and each of them by width, both at once."""
     balance_rounds: int = 0

@@ -25,7 +25,7 @@ class Layout:
     kv_dtype: KvDtype = "bfloat16"
     max_tokens: int = 8192
     """In a batch."""
-    sampling: Sampling = "greedy"
+    sampling: Sampling = "top-p"
     cuda_graphs: bool = True
     memory_share: float = 0.92
     """Of a GPU's memory, what the engine takes. This is vLLM's default, and the others' commands are set to match."""

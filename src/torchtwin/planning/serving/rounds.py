@@ -8,7 +8,7 @@ import numpy as np
 from torchtwin.estimator import Job, Machine, Settings, Simulation
 from torchtwin.estimator.power import allowed_power_w
 from torchtwin.models import Experts
-from torchtwin.planning.serving.engines import LARGEST_GRAPH, Host
+from torchtwin.planning.serving.engines import LARGEST_BLACKWELL_GRAPH, LARGEST_GRAPH, Host
 from torchtwin.planning.serving.prices import CLOCKS, ENERGY, LAUNCHES, PARTS, BatchPrices
 from torchtwin.planning.serving.writer import Batch, Work
 from torchtwin.twin import Floats
@@ -34,21 +34,23 @@ class Rounds:
         self._allowed_w = allowed_power_w(machine.gpu, machine.settings.power_limit_w)
         layers = passes.model.layers
         self._stage_share = max(map(len, self.layout.stage_layers(len(layers)))) / len(layers)
+        is_blackwell = machine.gpu.spec.chip == "gb100"
+        self._largest_graph = (
+            LARGEST_BLACKWELL_GRAPH if is_blackwell else LARGEST_GRAPH
+        ) * self.layout.cuda_graphs
         self._expert_layers = sum(isinstance(layer.mlp, Experts) for layer in layers)
 
     def of(self, batches: Sequence[Batch], clock: int = 0) -> Round:
         """`clock` is the place, among those that are priced, of the highest that the GPUs may take."""
         host, clocks = self.host, self.prices.clocks_mhz
         if len(batches) == 1 and self.layout.gpus == self.layout.tp:
-            requests, is_graphed = batches[0].requests, self._is_graphed(batches[0])
+            requests, launched = batches[0].requests, self._launched(batches[0])
             price = self._whole(batches[0]).tolist()
         else:
-            requests, is_graphed = max(each.requests for each in batches), all(map(self._is_graphed, batches))
+            requests, launched = max(each.requests for each in batches), max(map(self._launched, batches))
             price = (self._in_step(batches) if self.layout.pp == 1 else self._piped(batches)).tolist()
         host_us = host.batch_us + host.request_us * requests
-        host_us += (
-            0 if is_graphed else host.launch_us * price[LAUNCHES] + host.experts_us * self._expert_layers
-        )
+        host_us += launched * (host.launch_us * price[LAUNCHES] + host.experts_us * self._expert_layers)
         gap_us, before = host.gap_us + host.request_gap_us * requests, (0.0, 0.0)
         for at in range(clock, CLOCKS):
             time_us = max(price[at], host_us) + gap_us
@@ -73,7 +75,7 @@ class Rounds:
 
     def simulate(self, batch: Batch, clock: int = 0) -> Simulation:
         """Op by op, for a timeline."""
-        machine, host_us = self.prices.machine, 0.0 if self._is_graphed(batch) else self.host.launch_us
+        machine, host_us = self.prices.machine, self._launched(batch) * self.host.launch_us
         settings = Settings(self.prices.clocks_mhz[clock], machine.settings.power_limit_w, host_us)
         return Job(self.prices.passes.twin(batch), Machine(machine.cluster, machine.gpu, settings)).simulate()
 
@@ -113,21 +115,19 @@ class Rounds:
             price = price + of(Work.PREFILL, batch.chunks, _rounded(batch.chunk), _rounded(batch.earlier))
         return price
 
-    def _is_graphed(self, batch: Batch) -> bool:
-        layout = self.layout
-        return (
-            layout.cuda_graphs
-            and batch.tokens <= LARGEST_GRAPH
-            and (layout.engine.graphs_prefill or not batch.chunks)
-        )
+    def _launched(self, batch: Batch) -> float:
+        """The share of the host's work on its kernels that no CUDA graph spares."""
+        if batch.tokens > self._largest_graph or (batch.chunks and not self.layout.engine.graphs_prefill):
+            return 1.0
+        return min(self.host.piecewise_share, 0.99) if batch.chunks else 0.0
 
     def _padded(self, batch: Batch) -> int:
         """To the size of a CUDA graph."""
         tokens = batch.tokens
-        if tokens <= 2 or not self._is_graphed(batch):
+        if tokens <= 2 or self._launched(batch) == 1:
             return _rounded(tokens)
         step = 4 if tokens <= 4 else 8 if tokens <= 256 else 16
-        return -(-tokens // step) * step
+        return _rounded(-(-tokens // step) * step)
 
 
 def _rounded(size: float) -> int:

@@ -64,10 +64,7 @@ class Server:
         self._sent: list[float] = arrivals.tolist()
         self._first, self._last, self._late = ([0.0] * count for _ in range(3))
         # The HTTP server's time is half on the way in, and half on the way out.
-        self._front_s, self._tokenize_s = (
-            rounds.host.front_us * 0.5e-6,
-            rounds.host.tokenize_us * 1e-6 / layout.dp,
-        )
+        self._front_s = rounds.host.front_us * 0.5e-6
         self._balance_rounds, self._held_back = layout.engine.balance_rounds * (layout.dp > 1), 0
         self._added = self._begun = self._done = 0
         self._now = self._planned = self._tokenized = self._sent[0]
@@ -116,8 +113,10 @@ class Server:
     def _tokenize(self) -> None:
         self._ready = math.inf
         if (number := self._added) < len(self._sent):
+            host = self._rounds.host
+            own_us = host.accept_us + host.tokenize_us * self._prompts[number]
             self._tokenized = (
-                max(self._tokenized, self._sent[number]) + self._prompts[number] * self._tokenize_s
+                max(self._tokenized, self._sent[number]) + own_us * 1e-6 / self._rounds.layout.dp
             )
             self._ready = self._tokenized + self._front_s
 
