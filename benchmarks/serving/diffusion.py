@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchtwin
 from benchmarks.serving.pipelines import PIPELINES
@@ -24,6 +25,8 @@ from torchtwin.recorder.fake.in_process import fake_job
 from torchtwin.twin import file
 
 BATCHES = (1, 4, 16)
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Today's PyTorch would take cuDNN's attention. That of v2 had none by default, and v3 is taken to be like it."""
 
 
 def arguments(described, row, dtype):
@@ -46,10 +49,12 @@ def capture(rows, folder):
     paths = [[folder / f"{name}-{row['batch']}-{steps}.twin" for steps in (1, 2)] for row in rows]
     if all(path.exists() for both in paths for path in both):
         return paths
-    with fake_job(RankSetup()) as fake:
+    with fake_job(RankSetup()) as fake, sdpa_kernel(BACKENDS):
         with torch.device("cuda"):
             pipeline = described.make().to("cuda", dtype)
         pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config)  # on the host
+        if rows[0]["frames"]:
+            pipeline.vae.enable_slicing()  # A batch of videos does not fit otherwise.
         pipeline.set_progress_bar_config(disable=True)
         for row, both in zip(rows, paths, strict=True):
             given = arguments(described, row, dtype)

@@ -1,25 +1,18 @@
-"""Fit the engines' constants and bands, and write them into the package.
+"""The fit of the engines' constants.
 
-TORCHTWIN_DATA=... python -m benchmarks.serving.fit [--rounds N] [--afresh]
-
-Each round nudges every constant to see how a sample of the runs depends on it, and then takes a few steps of robust
-least squares. A constant is held near its default, and an engine's near the other engines'.
+Every constant is nudged, to see how a sample of the runs depends on it. Steps of robust least squares follow, with
+each constant held near its default, and an engine's near the other engines'.
 """
 
-import argparse
-import os
 import random
 from collections import Counter
-from pathlib import Path
 
 import msgspec
 import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.serving.predictions import FIGURES, architecture, kind_of, ratios
-from benchmarks.serving.runs import all_runs
-from torchtwin.planning.serving import engines
-from torchtwin.planning.serving.engines import ENGINES, Fitted, Host, Kernels, Tuning
+from torchtwin.planning.serving.engines import ENGINES, Host, Kernels, Tuning
 
 NAMES = (*Host.__struct_fields__, *Kernels.__struct_fields__)
 WEIGHTS = np.array([1.0, 0.6, 0.7, 0.45, 0.0])
@@ -128,25 +121,3 @@ def bands_of(runs, found):
             name: (min(low, 1), max(high, 1)) for name, low, high in zip(FIGURES, lows, highs, strict=True)
         }
     return bands
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument(
-        "--afresh", action="store_true", help="start from the defaults, and not the shipped constants"
-    )
-    options = parser.parse_args()
-    runs = all_runs(Path(os.environ["TORCHTWIN_DATA"]))
-    logs = logs_of(dict.fromkeys(ENGINES, Tuning()) if options.afresh else engines.shipped().tunings)
-    for _ in range(options.rounds):
-        near = Linearised(sample(runs), logs)
-        for share in (1, 0.7, 0.5):
-            near.move_to(logs := near.logs + share * (near.best() - near.logs))
-            print("mean errors:", np.nanmean(np.abs(np.expm1(near.errors)), axis=0).round(3), flush=True)
-    fitted = Fitted(tunings_of(logs), bands_of(runs, near.left_out(runs, model_of)))
-    engines.FITTED_PATH.write_bytes(msgspec.json.format(msgspec.json.encode(fitted), indent=1) + b"\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -14,6 +14,8 @@ HIGHEST_LOAD = 0.95
 """Of a server's full throughput. Nearer to it, the queue of random arrivals grows without a useful bound."""
 
 _CLOSE_ENOUGH, _MOST_TRIES = 0.96, 7
+_SAMPLE = 5000
+"""With so many of a file's requests, one replica can stand for all while their number is sought."""
 
 
 class Answer(NamedTuple):
@@ -138,49 +140,55 @@ class Candidate:
         in_flight = self._batch_at(rate_per_s / replicas) * self._dp
         return self.replica.at_rate(rate_per_s, replicas, self._open_batch, self.clock, in_flight)
 
-    def _highest(self, replicas: int) -> float | None:
-        """Of random arrivals, for that many replicas."""
-        most = self._capacity * replicas
+    def _highest(self, replicas: int, borne: float = 0.0, refused: float = math.inf) -> float | None:
+        """Of random arrivals, for that many replicas. It is known to lie between the other two."""
+        most = min(self._capacity * replicas, refused * 0.99)
         if not self._limits.are_set:
             return _rounded_down(most)
         strain = cache(lambda rate: self._limits.strain(self._at_rate(_rounded_down(rate), replicas)))
-        guess = min(self._steady(self.guess).requests_per_s * 0.9 * replicas, most)
-        found = _most(strain, guess, min(self._steady(1).requests_per_s / 20 * replicas, guess), most, 0)
-        return _rounded_down(found) if strain(found) <= 1 else None
+        guess = min(max(self._likely_rate * replicas, borne * 1.05), most)
+        found = _most(strain, guess, borne or min(self._lone_rate * replicas, guess), most, 0)
+        return _rounded_down(found) if found == borne or strain(found) <= 1 else None
+
+    @property
+    def _likely_rate(self) -> float:
+        likely = 0.9 * self._steady(self.guess).requests_per_s if self._limits.are_set else math.inf
+        return min(likely, self._capacity)
+
+    @property
+    def _lone_rate(self) -> float:
+        """At which a request seldom meets another."""
+        return self._steady(1).requests_per_s / self._dp / 200
 
     def _open(self) -> Answer:
-        question, rate, limits = self.question, self._rate, self._limits
-        highest = self._highest(self._replicas)
-
-        def keeps_up(replicas: int) -> bool:
-            return not rate or rate <= self._capacity * replicas
+        question, rate, limits = self.question, self._rate or 0.0, self._limits
+        arrivals, least = question.arrivals, max(math.ceil(rate / self._capacity), 1)
 
         @cache
-        def served(replicas: int, sampled: bool) -> Outcome:
-            if question.arrivals:
-                return self.replica.replay(question.arrivals, replicas, self._open_batch, self.clock, sampled)
-            assert rate
-            return self._at_rate(min(rate, self._capacity * replicas), replicas)
+        def served(replicas: int, sampled: bool = False) -> Outcome:
+            if arrivals:
+                return self.replica.replay(arrivals, replicas, self._open_batch, self.clock, sampled)
+            return self._at_rate(rate, replicas)
 
         def suffices(replicas: int) -> bool:
-            sampled = (
-                bool(question.arrivals) and replicas > 1 and len(question.arrivals or ()) > 1000 * replicas
-            )
-            return keeps_up(replicas) and (
-                not limits.are_set or limits.strain(served(replicas, sampled)) <= 1
+            is_long = arrivals is not None and replicas > 1 and len(arrivals) > _SAMPLE * replicas
+            return (
+                not limits.are_set
+                or limits.strain(served(replicas, True) if is_long else served(replicas)) <= 1
             )
 
-        least = max(math.ceil((rate or 0) / self._capacity), 1)
-        needed = None
-        if highest:
-            needed = _fewest(suffices, max(math.ceil((rate or 0) / highest * self._replicas), least), least)
+        alone = len(arrivals) if arrivals else math.ceil(rate / self._lone_rate)
+        needed = _fewest(suffices, max(math.ceil(rate / self._likely_rate), least), least, max(alone, least))
         replicas = self._replicas if question.gpus else needed or least
-        outcome = served(replicas, False)
-        if not keeps_up(replicas) and not question.arrivals:  # Its queue grows for as long as the load lasts.
+        if replicas >= least or arrivals:
+            outcome = served(replicas)
+        else:  # Its queue grows for as long as the load lasts.
             full = self.full(min(self._open_batch, self._fullest))
             outcome = full._replace(ttft=None, tokens_per_s=full.tokens_per_s * replicas, in_flight=math.nan)
-        highest = highest and _rounded_down(highest * replicas / self._replicas * (1 + 1e-9))
-        return Answer(self, replicas, self._open_batch, outcome, None, keeps_up(replicas), highest, needed)
+        is_borne = replicas >= least and limits.strain(outcome) <= 1
+        known = (0.0, math.inf) if arrivals else (rate, math.inf) if is_borne else (0.0, rate)
+        highest = self._highest(replicas, *known)
+        return Answer(self, replicas, self._open_batch, outcome, None, replicas >= least, highest, needed)
 
 
 def _rounded_down(rate: float) -> float:
@@ -206,14 +214,14 @@ def _most(strain: Callable[[float], float], guess: float, least: float, most: fl
     return within[0] or least
 
 
-def _fewest(suffices: Callable[[int], bool], guess: int, least: int) -> int | None:
-    """None if not even a thousand times the guess does."""
-    low, high = least - 1, guess
+def _fewest(suffices: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
+    """None if not even the most do."""
+    low, high = least - 1, min(guess, most)
     while not suffices(high):
-        if high > 1000 * guess:
+        if high >= most or (high > 4 * guess and not suffices(min(most, 64 * high))):
             return None
-        low, high = high, max(high + 1, high * 3 // 2)
+        low, high = high, min(max(high + 1, high * 3 // 2), most)
     while high - low > max(high // 100, 1):
-        middle = max((low + high) // 2, high - max(high // 8, 1))
+        middle = (low + high) // 2
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high

@@ -125,7 +125,7 @@ ENGINES = {
 
 
 class Fitted(Struct):
-    """Everything that comes from measurements of engines. `python -m benchmarks.serving.fit` writes it."""
+    """Everything that comes from measurements of engines. `python -m benchmarks.serving --fit` writes it."""
 
     tunings: dict[str, Tuning]
     bands: dict[str, dict[str, tuple[float, float]]] = {}

@@ -53,21 +53,37 @@ class Replica:
         sizes = Counter(
             {clients // replicas + 1: clients % replicas, clients // replicas: replicas - clients % replicas}
         )
-        shares = []
-        for own, alike in filter(all, sizes.items()):
-            # Of a large loop only the first rounds and the last are run. Those between stand for the rest.
-            rounds = min(max(_ENOUGH_REQUESTS // own, _FEWEST_ROUNDS), ROUNDS)
-            requests = self.lengths.closed_loop(own, -(-count * own // clients) or own * rounds)
-            weights = np.ones(len(requests))
-            weights[2 * own : -own] *= 1 if count else (ROUNDS - 3) / (rounds - 3)
-            shares.append(Share(self._run(requests, max_batch, clock), alike, weights))
+        shares = [
+            self._looped(own, alike, max_batch, clock, -(-count * own // clients))
+            for own, alike in filter(all, sizes.items())
+        ]
         return Outcome.of(shares, replicas, self.rounds.idle_w[clock])
+
+    def _looped(self, clients: int, replicas: int, max_batch: int, clock: int, count: int) -> Share:
+        if count:
+            return Share(
+                self._run(self.lengths.closed_loop(clients, count), max_batch, clock),
+                replicas,
+                np.ones(count),
+            )
+        # Clients far beyond those that can run only lengthen the queue.
+        fewer = min(clients, max(2 * min(max_batch, self.room) * self.layout.dp, 256))
+        # Of a large loop only the first rounds and the last are run. Those between stand for the rest.
+        rounds = min(max(_ENOUGH_REQUESTS // fewer, _FEWEST_ROUNDS), ROUNDS)
+        run, weights = (
+            self._run(self.lengths.closed_loop(fewer, fewer * rounds), max_batch, clock),
+            np.ones(fewer * rounds),
+        )
+        weights[2 * fewer : -fewer] = (ROUNDS - 3) / (rounds - 3)
+        waiting = run.ttft_s[fewer:].mean() * run.totals.tokens / run.totals.seconds / self.lengths.output
+        run = run._replace(ttft_s=run.ttft_s * (1 + (clients - fewer) / waiting))
+        return Share(run, replicas, weights * clients / fewer)
 
     def at_rate(
         self, rate_per_s: float, replicas: int, max_batch: int, clock: int, in_flight: float
     ) -> Outcome:
         """`in_flight` is roughly how many requests a replica will have, which says how long it takes to settle."""
-        count = max(math.ceil(in_flight * 5), _ENOUGH_REQUESTS // 2)
+        count = max(math.ceil(in_flight * 4), _ENOUGH_REQUESTS // 2)
         requests, weights = self.lengths.at_rate(rate_per_s, replicas, count), np.zeros(count)
         weights[requests.settled_after : count - math.ceil(in_flight)] = 1
         found = Outcome.of([Share(self._run(requests, max_batch, clock), replicas, weights)], replicas, 0.0)

@@ -1,6 +1,7 @@
 """How long a round of batches takes, with the engine's host beside it and under the GPU's power limit."""
 
 from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +48,8 @@ class Rounds:
             requests, launched = batches[0].requests, self._launched(batches[0])
             price = self._whole(batches[0]).tolist()
         else:
-            requests, launched = max(each.requests for each in batches), max(map(self._launched, batches))
+            requests = max([each.decodes + each.chunks for each in batches])
+            launched = max(map(self._launched, [max(batches), *(each for each in batches if each.chunks)]))
             price = (self._in_step(batches) if self.layout.pp == 1 else self._piped(batches)).tolist()
         host_us = host.batch_us + host.request_us * requests
         host_us += launched * (host.launch_us * price[LAUNCHES] + host.experts_us * self._expert_layers)
@@ -86,13 +88,23 @@ class Rounds:
 
     def _in_step(self, batches: Sequence[Batch]) -> Floats:
         """The ranks meet at each layer's experts, so the one with most to do sets the pace."""
-        tokens, of, ranks = list(map(self._padded, batches)), self.prices.of, self.layout.dp
+        of, ranks = self.prices.of, self.layout.dp
+        counted = [(each, 1) for each in batches if each.chunks]
+        if plain := [
+            each for each in batches if not each.chunks
+        ]:  # They differ little, so two stand for them all.
+            decodes, context = (sum(each) / len(plain) for each in list(zip(*plain, strict=True))[:2])
+            counted += [(max(plain), 0), (Batch(round(decodes), context), len(plain))]
+        tokens, counts = [self._padded(batch) for batch, _ in counted], [count for _, count in counted]
         own = np.array(
-            [self._own(*each) + of(Work.HEAD, each[0].requests) for each in zip(batches, tokens, strict=True)]
+            [
+                self._own(batch, size) + of(Work.HEAD, batch.requests)
+                for (batch, _), size in zip(counted, tokens, strict=True)
+            ]
         )
         price = own.max(axis=0)
-        price[ENERGY:LAUNCHES] = own[:, ENERGY:LAUNCHES].sum(axis=0) / ranks
-        return np.asarray(price + of(Work.EXPERTS, _rounded(max(sum(tokens) / ranks, 1))))
+        price[ENERGY:LAUNCHES] = counts @ own[:, ENERGY:LAUNCHES] / ranks
+        return np.asarray(price + of(Work.EXPERTS, _rounded(max(sum(map(mul, tokens, counts)) / ranks, 1))))
 
     def _piped(self, batches: Sequence[Batch]) -> Floats:
         """A round lasts until the last stage has run every batch, and each batch has passed every stage."""

@@ -69,7 +69,7 @@ def _answer(result: ServingResult, best: ServedLayout) -> str:
     each = f" and then one every {_banded(best, 'tpot_ms', duration)}" * (best.tpot_ms is not None)
     missed = ", which misses the limits" * result.threshold_missed
     return (
-        f"{where} serve {model} at {_count(best.output_tokens_per_s or 0)} tokens a second, with a first token after "
+        f"On {where}, {model} make {_count(best.output_tokens_per_s or 0)} tokens a second, with a first token after "
         f"{_banded(best, 'ttft_ms', duration)}{each}{missed}."
     )
 
@@ -100,7 +100,7 @@ def _facts(result: ServingResult, best: ServedLayout) -> Facts:
             if best.highest_rate_per_s
             else "",
             "GPUs needed": f"{best.gpus_needed:,}" if best.gpus_needed else "",
-            "Engine": f"{result.engine}, with {result.dtype} weights and a {result.kv_dtype} KV cache",
+            "Engine": f"{result.engine}, with {result.dtype} weights and the KV cache in {result.kv_dtype}",
             "Power": f"{_banded(best, 'power_w', watts)} for each GPU, at {best.mean_clock_mhz or 0:,.0f} MHz",
             "A million tokens": million,
             "Bands": "Those in brackets held the truth in 80% of the held-out runs" * bool(best.bands),
