@@ -81,6 +81,11 @@ def badges(page):
             ["Layouts", "Time against memory", "Timeline of the first layout"],
             "estimated",
         ),
+        (
+            "serving config.json --target l4,h200 --input-len 20 --output-len 5 --max-batch 4 --gpus 1",
+            ["Latency", "Throughput against latency", "Timeline of a decoding batch"],
+            "estimated",
+        ),
         ("fleet . --workers 1 --cache cache", ["Picked jobs", "Where the fleet's time goes"], "measured"),
         ("diagnose loop.py", ["Findings"], None),
     ],

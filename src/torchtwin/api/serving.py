@@ -201,6 +201,10 @@ def _places(
     for name in dict.fromkeys(names) or [""]:
         gpu = gpu_of(described or Cluster(gpus_per_node=1), name)
         check_settings(gpu, settings)
+        if "fp16" not in gpu.spec.flops_per_cycle:
+            raise TorchtwinError(
+                f"{gpu.name} has no 16-bit arithmetic, which the engines need. Choose another target."
+            )
         base = board_behind(name) if not described else ""
         machines.append(Machine(described or usual_cluster(base and board_name(base)), gpu, settings))
     hourly = prices_of([(os.fspath(cluster or each.gpu.name), each.gpu) for each in machines], price)

@@ -177,8 +177,10 @@ class Candidate:
                 or limits.strain(served(replicas, True) if is_long else served(replicas)) <= 1
             )
 
-        alone = len(arrivals) if arrivals else math.ceil(rate / self._lone_rate)
-        needed = _fewest(suffices, max(math.ceil(rate / self._likely_rate), least), least, max(alone, least))
+        alone = max(len(arrivals) if arrivals else math.ceil(rate / self._lone_rate), least)
+        is_hopeless = self._steady(1).strain(limits, is_closed=False) > 1 and not suffices(alone)
+        guess = max(math.ceil(rate / self._likely_rate), least)
+        needed = None if is_hopeless else _fewest(suffices, guess, least, alone)
         replicas = self._replicas if question.gpus else needed or least
         if replicas >= least or arrivals:
             outcome = served(replicas)
@@ -187,7 +189,7 @@ class Candidate:
             outcome = full._replace(ttft=None, tokens_per_s=full.tokens_per_s * replicas, in_flight=math.nan)
         is_borne = replicas >= least and limits.strain(outcome) <= 1
         known = (0.0, math.inf) if arrivals else (rate, math.inf) if is_borne else (0.0, rate)
-        highest = self._highest(replicas, *known)
+        highest = None if is_hopeless else self._highest(replicas, *known)
         return Answer(self, replicas, self._open_batch, outcome, None, replicas >= least, highest, needed)
 
 

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 from torchtwin.estimator import Machine
+from torchtwin.hardware.clusters import Cluster
 from torchtwin.models import Model
 from torchtwin.planning.serving.engines import Host
 from torchtwin.planning.serving.layout import Layout, clashes
@@ -63,7 +64,6 @@ class Question:
     def layouts(self, machine: Machine) -> Iterator[Layout]:
         """They need not divide."""
         cluster, gpus = machine.cluster, self.gpus
-        reach = gpus or (1 << 20 if cluster.inter_node else cluster.gpus_per_node)
         sizes = [size for size in range(1, _DEEPEST + 1) if (gpus % size if gpus else size & size - 1) == 0]
         tps = (
             [self.tp]
@@ -72,12 +72,9 @@ class Question:
         )
         pps = [self.pp or 1] if self.pp or self.is_one_layout else sizes
         for tp, pp in product(tps, pps):
-            for ep in self._eps(tp, pp, sizes):
-                layout = replace(self.usual, tp=tp, pp=pp, ep=ep)
-                if self.is_one_layout or layout.gpus <= reach or (self.tp and pp == pps[0] and ep <= tp):
-                    yield layout
+            yield from (replace(self.usual, tp=tp, pp=pp, ep=ep) for ep in self._eps(tp, pp, sizes))
 
-    def clashes(self, layout: Layout) -> list[str]:
+    def clashes(self, layout: Layout, cluster: Cluster) -> list[str]:
         found, (tp, pp) = clashes(self.model, layout), (layout.tp, layout.pp)
         split = f"--tp {tp}" + f" × --pp {pp}" * (pp > 1)
         if self.gpus and self.dp and tp * pp * self.dp != self.gpus:
@@ -85,6 +82,10 @@ class Question:
         elif self.gpus and self.gpus % layout.gpus:
             split = f"--ep-size {layout.ep}" if layout.dp > 1 else split
             found.insert(0, f"{split} does not divide --gpus {self.gpus}")
+        if layout.gpus > cluster.gpus_per_node and not cluster.inter_node:
+            found.append(
+                f"{layout.gpus} GPUs are more than {cluster.source} has, and need a --cluster with [inter_node]"
+            )
         return found
 
     def _eps(self, tp: int, pp: int, sizes: list[int]) -> list[int]:

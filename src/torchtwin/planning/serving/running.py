@@ -12,7 +12,7 @@ from torchtwin.planning.serving.rounds import Rounds
 from torchtwin.planning.serving.scheduler import Request, Scheduler
 from torchtwin.twin import Floats
 
-_LONGEST_STRETCH = 128
+_LONGEST_STRETCH = 2048
 """So many like rounds are priced as one, at their mean context."""
 _REPORTED = 1 << 15
 
@@ -68,6 +68,8 @@ class Server:
         self._balance_rounds, self._held_back = layout.engine.balance_rounds * (layout.dp > 1), 0
         self._added = self._begun = self._done = 0
         self._now = self._planned = self._tokenized = self._sent[0]
+        self._seconds = 0.01
+        """Of the last round."""
         self._ready = math.inf
         """When the next request reaches the engine, if it has been sent."""
         self._sums, self._late_s = [0.0] * (len(Totals._fields) - 1), 0.0
@@ -125,6 +127,10 @@ class Server:
         waiting = [bool(lane.waiting) for lane in self._lanes]
         return self._balance_rounds - self._held_back if any(waiting) and not all(waiting) else 0
 
+    def _rounds_until_ready(self, seconds: float) -> int:
+        """Until the next request can join a batch."""
+        return math.ceil(min(max(self._ready - self._now, 0) / seconds, _LONGEST_STRETCH)) + 1
+
     def _step(self) -> None:
         """One round, repeated until a request comes, ends or has no more room."""
         busy, steps = [lane for lane in self._lanes if lane.held], _LONGEST_STRETCH
@@ -132,11 +138,12 @@ class Server:
         batches, steps = [lane.schedule(not patience) for lane in busy], patience or steps
         for lane in busy:
             steps = lane.repeats(steps)
-        if steps > 8:
-            batches = [each._replace(context=each.context + (steps - 1) / 2) for each in batches]
+        if steps > 1:
+            steps = min(steps, self._rounds_until_ready(self._seconds / 2))
+        if steps > 8 or (steps > 1 and any(each.chunks for each in batches)):
+            batches = [each.later((steps - 1) / 2) for each in batches]
         seconds, energy_j, clock_mhz = self._rounds.of(batches, self._clock)
-        if self._ready < math.inf:
-            steps = min(steps, max(math.ceil((self._ready - self._now) / seconds), 0) + 1)
+        steps, self._seconds = min(steps, self._rounds_until_ready(seconds)), seconds
         started: list[int] = []
         ended: list[int] = []
         tokens = decodes = chunks = 0

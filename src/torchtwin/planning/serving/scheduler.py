@@ -72,10 +72,15 @@ class Scheduler:
 
     def repeats(self, most: int) -> int:
         """How often the scheduled batch can run before anything but its context changes."""
-        if self._chunks or not self._decodes:
-            return 1 if self._chunks else most
-        room = self._free // (self._decodes * self._token) if self._token and self._decodes > 1 else most
-        return max(min(self._ends[0][0] - self._step, room, most), 1)
+        if len(self._chunks) > 1:
+            return 1
+        for request, size in self._chunks:
+            most = min(most, (request.length - request.computed) // size)
+        if self._decodes:
+            most = min(most, self._ends[0][0] - self._step)
+        if self._decodes * self._token and self._decodes + len(self._chunks) > 1:
+            most = min(most, self._free // (self._decodes * self._token))
+        return max(most, 1)
 
     def advance(self, steps: int, started: list[int], ended: list[int]) -> int:
         """Run it. Requests that get a first token or their last are added to the lists. It returns the new tokens."""
@@ -87,7 +92,7 @@ class Scheduler:
             self._free -= made * self._token
         chunks, self._chunks = self._chunks, []
         for request, size in chunks:
-            request.computed += size
+            request.computed += size * steps
             if request.computed < request.length:
                 self._chunks.append((request, 0))
                 continue

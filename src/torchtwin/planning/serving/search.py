@@ -67,7 +67,9 @@ def would_fit(question: Question, answer: Answer) -> list[str]:
 
 def _replicas(question: Question, place: Place) -> Iterator[Replica]:
     """Where links are fast, a pipeline is tried only if no layout without one has room for many requests."""
-    layouts = [each for each in question.layouts(place.machine) if not question.clashes(each)]
+    layouts = [
+        each for each in question.layouts(place.machine) if not question.clashes(each, place.machine.cluster)
+    ]
     link, is_roomy = place.machine.cluster.intra_node, False
     for pp in sorted({each.pp for each in layouts}):
         if is_roomy and (pp > 4 or not (link and link.is_pcie)):
@@ -107,6 +109,8 @@ def _rank(answer: Answer, objective: Objective) -> tuple[float, float, float]:
 
 
 def _nothing_divides(question: Question, place: Place) -> TorchtwinError:
-    nearest = min(map(question.clashes, question.layouts(place.machine)), key=len, default=[])
+    nearest = min(
+        (question.clashes(each, place.machine.cluster) for each in question.layouts(place.machine)), key=len
+    )
     start = "the layout does not divide:" if question.is_one_layout else "no layout divides. In the nearest,"
-    return TorchtwinError(f"{start} {'; '.join(nearest) or 'the GPUs are too few'}.")
+    return TorchtwinError(f"{start} {'; '.join(nearest)}.")

@@ -40,6 +40,9 @@ class Batch(NamedTuple):
     def requests(self) -> int:
         return self.decodes + self.chunks
 
+    def later(self, rounds: float) -> "Batch":
+        return self._replace(context=self.context + rounds, earlier=self.earlier + rounds * self.chunk)
+
 
 class Work(IntEnum):
     """A batch's ops, by the sizes that they depend on."""
