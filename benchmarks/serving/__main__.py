@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from benchmarks.serving.fit import Linearised, bands_of, logs_of, model_of, sample, tunings_of
+from benchmarks.serving.fit import Linearised, bands_of, logs_of, model_of, tunings_of
 from benchmarks.serving.predictions import kind_of
 from benchmarks.serving.runs import all_runs
 from torchtwin.planning.serving import engines
@@ -44,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", action="store_true")
     options, runs = parser.parse_args(), all_runs(Path(os.environ["TORCHTWIN_DATA"]))
-    near = Linearised(sample(runs), logs_of(engines.shipped().tunings))
+    near = Linearised(runs, logs_of(engines.shipped().tunings))
     for share in (1, 0.5) if options.fit else ():
         near.move_to(near.logs + share * (near.best() - near.logs))
     found = near.left_out(runs, model_of)

@@ -48,18 +48,27 @@ def tunings_of(logs):
     }
 
 
+def group_of(run):
+    return run.source, architecture(run.config), run.flags["engine"]
+
+
 def sample(runs):
     groups = {}
     for run in runs:
         if not run.note and run.flags["concurrency"] <= 1024:
-            groups.setdefault((run.source, architecture(run.config), run.flags["engine"]), []).append(run)
+            groups.setdefault(group_of(run), []).append(run)
     return [run for own in groups.values() for run in random.Random(0).sample(own, min(len(own), SAMPLED))]
 
 
 class Linearised:
-    """The sample's errors near some constants."""
+    """A sample's errors near some constants. Each run counts for as many as it was drawn from."""
 
-    def __init__(self, runs, logs):
+    def __init__(self, everything, logs):
+        runs = sample(everything)
+        whole, sampled = (
+            Counter(group_of(run) for run in each if not run.note) for each in (everything, runs)
+        )
+        self.weights = np.array([whole[group_of(run)] / sampled[group_of(run)] for run in runs])
         nudged = [tunings_of(logs + NUDGE * each) for each in np.eye(len(NAMES))]
         found = np.log(ratios([(run, [tunings_of(logs), *nudged]) for run in runs]))
         self.runs, self.logs, self.errors = runs, logs, found[:, 0]
@@ -70,10 +79,8 @@ class Linearised:
         self.logs, self.errors = logs, np.log(ratios([(run, [tunings_of(logs)]) for run in self.runs]))[:, 0]
 
     def best(self, keeps=lambda run: True):
-        """On the runs that are kept. A model with four times the runs counts twice."""
-        keys = [(run.source, architecture(run.config)) for run in self.runs]
-        counts = Counter(keys)
-        own = np.array([keeps(run) / counts[key] ** 0.5 for run, key in zip(self.runs, keys, strict=True)])
+        """On the runs that are kept."""
+        own = self.weights * list(map(keeps, self.runs))
         weights = own[:, None] * ~np.isnan(self.errors)
         weights *= WEIGHTS / np.maximum(weights.sum(axis=0), 1e-9)
         rows, columns = np.nonzero(weights)

@@ -263,7 +263,7 @@ def _verdicts(result: ServingResult, places: list[Place]) -> list[Notice]:
     elif not best.meets_limits:
         needs = f" It needs {best.gpus_needed:,} GPUs." if best.gpus_needed else ""
         limited = " within the limits" * bool(result.max_ttft_ms or result.max_tpot_ms)
-        if best.highest_rate_per_s and result.rate_per_s:
+        if best.highest_rate_per_s and result.rate_per_s and best.highest_rate_per_s < result.rate_per_s:
             texts["rate-too-high"] = (
                 f"{where} cannot serve these {result.rate_per_s:,.4g} requests a second{limited}. The highest rate of "
                 f"random arrivals that it can serve is {best.highest_rate_per_s:,g} a second.{needs}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from torchtwin.planning.serving.bisection import fewest, most_load
 from torchtwin.planning.serving.outcomes import Outcome
 from torchtwin.planning.serving.question import Objective, Place, Question
 from torchtwin.planning.serving.replica import Replica
@@ -13,7 +14,6 @@ from torchtwin.planning.serving.steady import Steady, steady
 HIGHEST_LOAD = 0.95
 """Of a server's full throughput. Nearer to it, the queue of random arrivals grows without a useful bound."""
 
-_CLOSE_ENOUGH, _MOST_TRIES = 0.96, 7
 _SAMPLE = 5000
 """With so many of a file's requests, one replica can stand for all while their number is sought."""
 
@@ -64,7 +64,9 @@ class Candidate:
             outcome = self.replica.closed_loop(clients, replicas, batch, self.clock, question.requests or 0)
             return Answer(self, replicas, batch, outcome, clients)
         batch = round(
-            _most(lambda each: self._limits.strain(self.full(round(each))), self.guess, 1, self._fullest, 1)
+            most_load(
+                lambda each: self._limits.strain(self.full(round(each))), self.guess, 1, self._fullest, 1
+            )
         )
         outcome = self.full(batch)
         outcome = outcome._replace(
@@ -147,7 +149,7 @@ class Candidate:
             return _rounded_down(most)
         strain = cache(lambda rate: self._limits.strain(self._at_rate(_rounded_down(rate), replicas)))
         guess = min(max(self._likely_rate * replicas, borne * 1.05), most)
-        found = _most(strain, guess, borne or min(self._lone_rate * replicas, guess), most, 0)
+        found = most_load(strain, guess, borne or min(self._lone_rate * replicas, guess), most, 0)
         return _rounded_down(found) if found == borne or strain(found) <= 1 else None
 
     @property
@@ -163,6 +165,10 @@ class Candidate:
     def _open(self) -> Answer:
         question, rate, limits = self.question, self._rate or 0.0, self._limits
         arrivals, least = question.arrivals, max(math.ceil(rate / self._capacity), 1)
+        if (
+            arrivals and limits.ttft_ms < math.inf
+        ):  # A file ends, so its queue may be as long as the limit allows.
+            least = 1
 
         @cache
         def served(replicas: int, sampled: bool = False) -> Outcome:
@@ -180,7 +186,9 @@ class Candidate:
         alone = max(len(arrivals) if arrivals else math.ceil(rate / self._lone_rate), least)
         is_hopeless = self._steady(1).strain(limits, is_closed=False) > 1 and not suffices(alone)
         guess = max(math.ceil(rate / self._likely_rate), least)
-        needed = None if is_hopeless else _fewest(suffices, guess, least, alone)
+        needed = None if is_hopeless else fewest(suffices, guess, least, alone)
+        while needed and needed < alone and limits.are_set and limits.strain(served(needed)) > 1:
+            needed += -(-needed // 20)  # The replica that stood for all had the easier share.
         replicas = self._replicas if question.gpus else needed or least
         if replicas >= least or arrivals:
             outcome = served(replicas)
@@ -197,33 +205,3 @@ def _rounded_down(rate: float) -> float:
     """To three digits, so that the rate that is shown can be served."""
     digits = 2 - math.floor(math.log10(rate))
     return round(math.floor(rate * 10.0**digits) / 10.0**digits, digits)
-
-
-def _most(strain: Callable[[float], float], guess: float, least: float, most: float, step: float) -> float:
-    """About the largest load with a strain of at most 1, or else the least load. `step` is 1 for whole numbers."""
-    load, within, beyond = guess, (0.0, 0.0), (math.inf, math.inf)
-    for _ in range(_MOST_TRIES):
-        found = strain(load)
-        within, beyond = ((load, found), beyond) if found <= 1 else (within, (load, found))
-        (low, low_strain), (high, high_strain) = within, beyond
-        if low >= most or high <= least or low_strain >= _CLOSE_ENOUGH or high - low <= max(step, low / 50):
-            break
-        if low and high < math.inf:
-            load = low + (high - low) * min(max((0.985 - low_strain) / (high_strain - low_strain), 0.2), 0.8)
-        else:
-            load *= (0.98 / max(found, 0.1)) ** 1.5 * (0.9 if found > 1 else 1)
-        load = min(max(round(load) if step else load, low + step, least), high - step, most)
-    return within[0] or least
-
-
-def _fewest(suffices: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
-    """None if not even the most do."""
-    low, high = least - 1, min(guess, most)
-    while not suffices(high):
-        if high >= most or (high > 4 * guess and not suffices(min(most, 64 * high))):
-            return None
-        low, high = high, min(max(high + 1, high * 3 // 2), most)
-    while high - low > max(high // 100, 1):
-        middle = (low + high) // 2
-        low, high = (low, middle) if suffices(middle) else (middle, high)
-    return high

@@ -151,12 +151,14 @@ def _peak_rates(drawn: DrawnStep, gpu: Gpu) -> dict[str, float]:
     return rates
 
 
-def step_sections(result: Result, of: str = "", *, breakdown: bool = True) -> Iterator[Section]:
+def step_sections(
+    result: Result, of: str = "", *, breakdown: bool = True, lifetimes: bool = True
+) -> Iterator[Section]:
     """All that a page draws of the step behind a result. `of` ends each title."""
     if (view := result.context.view) is None:
         return
     drawn = DrawnStep(view)
-    sections = [*timeline(drawn), *roofline(drawn), *memory(drawn)]
+    sections = [*timeline(drawn), *roofline(drawn), *(memory(drawn) if lifetimes else ())]
     if breakdown:
         # A simulation's kernels with no op are mostly its waits, which are no work.
         unseen = outside_operators(drawn.focus) if view.provenance == "measured" else []

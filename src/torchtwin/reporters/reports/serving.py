@@ -49,7 +49,8 @@ def serving(result: ServingResult) -> Document:
     yield from _batch(best)
     yield _memory(best)
     yield _command(result, best)
-    yield PageOnly(step_sections(result, " of a decoding batch"))
+    # Its twin holds only the weights and the cache that it reads.
+    yield PageOnly(step_sections(result, " of a decoding batch", lifetimes=False))
 
 
 def _count(value: float) -> str:
@@ -82,10 +83,10 @@ def _banded(row: ServedLayout, key: str, spell: Callable[[float], str]) -> str:
 def _facts(result: ServingResult, best: ServedLayout) -> Facts:
     limits = {"to the first token": result.max_ttft_ms, "for each token": result.max_tpot_ms}
     limited = joined(*(f"{duration(ms)} {what}" for what, ms in limits.items() if ms))
+    money = best.cost_per_million_tokens
     million = joined(
-        joules(best.energy_per_million_tokens_j),
-        (best.cost_per_million_tokens is not None and f"a cost of {cost(best.cost_per_million_tokens)}")
-        or None,
+        f"{_count((best.energy_per_million_tokens_j or 0) / 1000)} kJ",
+        f"a cost of {cost(money)}" * (money is not None),
     )
     return Facts(
         {
