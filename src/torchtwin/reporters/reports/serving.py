@@ -143,7 +143,7 @@ def _layouts(result: ServingResult) -> Iterator[Section]:
     if result.layouts[1:]:
         sizes = f"Of {counted(result.considered, 'layout')}, {result.too_large:,} did not fit."
         blocks: list[Block] = [Table(result.layouts, row, shown=len(result.layouts)), Paragraph(sizes)]
-        yield Section(f"Layouts, by what they serve {_GOALS[result.objective]}", ["estimated"], blocks)
+        yield Section(f"Layouts, by what they serve {_GOALS.get(result.objective)}", ["estimated"], blocks)
 
 
 def _curves(result: ServingResult) -> Iterator[Section]:
