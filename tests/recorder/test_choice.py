@@ -324,6 +324,7 @@ def test_on_a_gpu_steps_are_timed_before_the_profiler_and_on_the_scripts_own_gpu
 
     properties = type("Properties", (), {"name": "second", "total_memory": 1})
     monkeypatch.setattr(session, "gpu_in_use", lambda: 1)
+    monkeypatch.setattr(session, "_SLOW_START", float("inf"))  # or noise could have the steps timed again
     monkeypatch.setattr(session.Session, "cupti_is_attached", False)
     monkeypatch.setattr(session.profiler, "Profiler", profiler)
     monkeypatch.setattr(torch.cuda, "Event", Event)
