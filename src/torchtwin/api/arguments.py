@@ -1,7 +1,7 @@
 """Holding a function's arguments to what its command line accepts."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar, overload
 
@@ -31,3 +31,11 @@ def at_least(least: int, /, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, Integral) or count < least):
             raise TorchtwinError(f"{name} cannot be {count!r}. Give a whole number of {least} or more.")
+
+
+def target_names(given: PathLike | Sequence[PathLike] | None) -> list[str]:
+    """Commas separate targets, unless they are part of a file's name."""
+    paths: list[PathLike] = listed(given)
+    texts = [os.fspath(path) for path in paths]
+    lists = ([text] if os.path.isfile(text) else map(str.strip, text.split(",")) for text in texts)  # noqa: PTH113
+    return list(dict.fromkeys(name for names in lists for name in names if name))

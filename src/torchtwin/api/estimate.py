@@ -1,14 +1,13 @@
 """Estimating a step on devices that are not here."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import overload
 
 from msgspec.structs import replace
 
-from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.arguments import at_least, target_names
 from torchtwin.api.estimate_cluster import Run, on_cluster
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.prices import Prices, prices_of
@@ -177,13 +176,7 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
 
 
 def _names(given: Targets | None) -> list[str]:
-    """Commas separate targets, unless they are part of a file's name."""
-    paths: list[PathLike] = listed(given)
-    texts = [os.fspath(path) for path in paths]
-    lists = ([text] if os.path.isfile(text) else map(str.strip, text.split(",")) for text in texts)  # noqa: PTH113
-    spelled = (
-        catalog.boards() if name.lower() == "all" else [name] for names in lists for name in names if name
-    )
+    spelled = (catalog.boards() if name.lower() == "all" else [name] for name in target_names(given))
     return list(dict.fromkeys(name for names in spelled for name in names))
 
 

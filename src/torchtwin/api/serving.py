@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from torchtwin.api.arguments import listed
+from torchtwin.api.arguments import target_names
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.prices import Prices, prices_of
 from torchtwin.errors import Notice, TorchtwinError
@@ -114,7 +114,7 @@ def serving(
     """
     given = _checked(dict(locals()))
     model = read_model(config_path(config), os.fspath(config))
-    places = _places(listed(target), cluster, Settings(clock, power_limit), price)
+    places = _places(target_names(target), cluster, Settings(clock, power_limit), price)
     question = _question(model, os.fspath(config), given)
     unpriced = [each.machine.gpu.name for each in places if each.price_per_hour is None]
     goal: Objective = given["objective"] or ("cost" if places[1:] and not unpriced else "gpu")
@@ -189,16 +189,14 @@ def _checked(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _places(
-    targets: list[PathLike], cluster: PathLike | None, settings: Settings, price: Prices | None
+    names: list[str], cluster: PathLike | None, settings: Settings, price: Prices | None
 ) -> list[Place]:
-    given = [os.fspath(each) for each in targets]
-    names = [part for each in given for part in ([each] if os.path.exists(each) else each.split(","))]  # noqa: PTH110
     if not names and cluster is None:
         raise TorchtwinError(
             "give a --target, or a --cluster that names one. `torchtwin targets` lists them."
         )
     described, machines = None if cluster is None else load_cluster(cluster), []
-    for name in dict.fromkeys(names) or [""]:
+    for name in names or [""]:
         gpu = gpu_of(described or Cluster(gpus_per_node=1), name)
         check_settings(gpu, settings)
         if "fp16" not in gpu.spec.flops_per_cycle:

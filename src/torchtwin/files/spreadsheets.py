@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from torchtwin.errors import InputError
@@ -96,7 +97,7 @@ def read_columns(path: PathLike, what: str, patterns: Mapping[str, str]) -> list
     Other columns, empty rows and rows above the titles are passed over.
     """
     lines = io.StringIO(re.sub(r'\A"?sep=."?\n', "", unpasted(read_text(path, what, _MOST_MIB))))
-    above = [line for line, _ in zip(lines, range(_MOST_TITLE_ROWS), strict=False)] or [""]
+    above = list(islice(lines, _MOST_TITLE_ROWS)) or [""]
     tried = [
         (
             number,
@@ -109,13 +110,14 @@ def read_columns(path: PathLike, what: str, patterns: Mapping[str, str]) -> list
         for delimiter in ",;\t|"
     ]
     first, delimiter, titles = max(tried, key=lambda each: sum(map(bool, _places(each[2], patterns))))
+    places = []
     for usual, found in zip(patterns, _places(titles, patterns), strict=True):
         if len(found) != 1:
             fault = f"both {' and '.join(shown(titles[at]) for at in found)}" if found else "no column"
             raise InputError(
                 f"{path} has {fault} for {usual}. It needs a row of titles such as {','.join(patterns)}."
             )
-    places = [found[0] for found in _places(titles, patterns)]
+        places += found
     lines.seek(0)
     for _ in range(first + 1):
         lines.readline()

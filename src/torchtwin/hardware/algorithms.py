@@ -88,8 +88,7 @@ def routes(cluster: Cluster, operation: Operation, layout: Layout) -> list[Route
 
 def peer_routes(cluster: Cluster, layout: Layout) -> Iterator[Route]:
     """Each rank reads all of every peer's buffer; or it adds up its own share, and then reads the others' sums."""
-    link = _Group(cluster, layout).intra
-    if cluster.peer_all_reduce is None or layout.nodes > 1 or link.is_pcie:
+    if cluster.peer_all_reduce is None or layout.nodes > 1 or (link := _Group(cluster, layout).intra).is_pcie:
         return
     latency, efficiency = cluster.peer_all_reduce
     rate = link.bandwidth * efficiency

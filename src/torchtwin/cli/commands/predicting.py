@@ -51,8 +51,9 @@ def _counts(text: str) -> list[int]:
 _TOKENS = option(
     "--tokens", "N", "the tokens of the whole run, such as 15T, for its days, cost and kWh", parse_tokens
 )
+_POWER_LIMIT = number("--power-limit", "W", "lower the power limit")
 _WHAT_IF = (
-    number("--power-limit", "W", "lower the power limit"),
+    _POWER_LIMIT,
     number(
         "--host-us",
         "us",
@@ -234,7 +235,7 @@ SERVING = Command(
     flag("--cuda-graphs/--no-cuda-graphs", "default: with"),
     option("--cluster", "FILE", "a cluster file or a preset (default: the GPU's usual node)"),
     number("--clock", "MHz", "lock the clock (default: searched under --objective energy)"),
-    _WHAT_IF[0],
+    _POWER_LIMIT,
     count("--top", "layouts to rank (default: 5)"),
     *PAGE,
 )
