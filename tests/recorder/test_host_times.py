@@ -25,7 +25,7 @@ def times(*profiles, event_us=0.0, released=(0, 0, 0, 0), rough=(7, 8, 9), **opt
     entries = list(map(entry, OPS))
     for each, elapsed_us in zip(entries, rough, strict=True):
         each.elapsed_us = float(elapsed_us)
-    overheads = Overheads(event_us / USUAL_EVENT_COST, 0.0, release_us_per_byte=1e-4)
+    overheads = Overheads(event_us / USUAL_EVENT_COST, release_us_per_byte=1e-4)
     options = {"slowdown": None, "same_shapes": True, "step_ms": None, **options}
     found = host_times(entries, profiles, np.array(released, float), overheads, **options)
     return [*found.gap_us, found.tail_us], list(found.duration_us)

@@ -6,7 +6,7 @@ from torchtwin.torch_private import profiler
 
 
 def test_a_script_that_ends_while_its_memory_is_measured_leaves_no_profiler_to_crash_its_exit():
-    message = SimpleNamespace(read=lambda _: Request("profile"))
+    message = SimpleNamespace(read=lambda _: Request("memory"))
     pacer = Pacer(SimpleNamespace(send=lambda *_: None, receive=lambda: message), "cpu")
     pacer.before_step()
     assert profiler.is_running()

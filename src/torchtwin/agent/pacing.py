@@ -11,10 +11,12 @@ from torchtwin.errors import ScriptError
 
 
 class Request(Struct):
-    action: Literal["time", "time_without_host", "profile"]
+    action: Literal["time", "time_without_host", "memory", "operators"]
     steps: int = 2
     discard: int = 0
     """Steps to run first, since the other job has just had the caches."""
+    core: int | None = None
+    """Where a job of one thread is to begin the round. The cores of a shared machine differ in speed."""
 
 
 class Round(Struct):
@@ -29,6 +31,8 @@ class Round(Struct):
     power_w: float | None = None
     peak_memory_bytes: int | None = None
     kernel_ms: float | None = None
+    operators: dict[str, tuple[int, float]] = {}
+    """The calls of each in a profiled step, and their milliseconds."""
 
 
 class PacedJob:
@@ -39,7 +43,7 @@ class PacedJob:
         self._stack = ExitStack()
         self._job: Job | None = None
         self._processes: list[int] = []
-        self.starts = 0
+        self.ran_out = 0
         self.greetings: list[bytes] = []
         """What each process said when it was ready, as MessagePack."""
 
@@ -49,10 +53,14 @@ class PacedJob:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def adopt(self, job: Job, cleanup: ExitStack) -> None:
-        """Begin with a job that is running already."""
-        self._job, self.starts = job, 1
-        self._stack.push(cleanup)
+    def stop(self) -> None:
+        """The next request starts a fresh run."""
+        self._stack.close()
+        self._job, self._processes = None, []
+
+    def start(self) -> None:
+        """Without waiting for it, so that another job can start meanwhile."""
+        self._running()
 
     def ask(self, request: Request) -> list[Round]:
         for _ in range(3):
@@ -67,8 +75,8 @@ class PacedJob:
             if len(rounds) == self.ranks:
                 return rounds
             job.check()
-            self._stack.close()
-            self._job, self._processes = None, []
+            self.stop()
+            self.ran_out += 1
         raise ScriptError("the script ends too soon after its warm-up to be timed. Let it run more steps.")
 
     def _await_greeting(self) -> bool:
@@ -83,6 +91,5 @@ class PacedJob:
 
     def _running(self) -> Job:
         if self._job is None:
-            self.starts += 1
             self._job, self.greetings = self._stack.enter_context(self._make_job()), []
         return self._job

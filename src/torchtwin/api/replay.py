@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.busy import says_if_busy
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.sources import load_part
 from torchtwin.api.suite import score_suite
@@ -19,6 +20,7 @@ from torchtwin.selection.suite import is_suite
 from torchtwin.twin.passes import Part, PhaseName, parse_swaps
 
 
+@says_if_busy
 @protects_inputs
 def replay(
     inputs: Inputs,

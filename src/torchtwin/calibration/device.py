@@ -42,7 +42,7 @@ def measure_cpu(threads: int | None, quick: bool) -> tuple[Cpu, str, int]:
         probes += [each for each in ladders("cpu", torch.bfloat16) if family(each[0].call) in _PRODUCTS][::3]
         timings = list(_time_ladders(probes, "cpu", quick))
         cpu = fit_cpu(timings, _page_fault_us(), torch.get_num_threads(), psutil.virtual_memory().total)
-    return cpu, describe_environment(None, None).cpu or "a CPU", len(timings)
+    return cpu, describe_environment(None).cpu or "a CPU", len(timings)
 
 
 def measure_gpu(device: str, quick: bool) -> tuple[Gpu, str, int]:
@@ -126,9 +126,9 @@ def _meter(timings: list[Timing], probes: list[list[Op]], device: str) -> Iterat
 
 
 def _page_fault_us() -> float:
-    pages, samples = FreshPages(_PAGES), []
+    pages, samples = FreshPages(), []
     for _ in range(7):
         started = time.perf_counter()
-        pages.touch()
+        pages.touch(_PAGES)
         samples.append(time.perf_counter() - started)
     return median(samples) * 1e6 / _PAGES

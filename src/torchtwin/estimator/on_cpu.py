@@ -28,6 +28,7 @@ from torchtwin.results import EstimateResult
 from torchtwin.results.estimate import Memory, OperatorCost
 from torchtwin.results.uncounted import uncounted_in
 from torchtwin.twin import Step, Twin, lifetimes, main_device
+from torchtwin.twin.page_faults import usual_page_faults
 
 PAGE_FAULT = "page_fault"
 
@@ -115,7 +116,8 @@ def estimate_on_cpu(
         host_ms = (
             0.0 if step.host is None else (float(np.nansum(step.host.gap_us)) + step.host.tail_us) / 1000
         )
-    host_ms += (step.page_faults or 0) * cpu.costs.get(PAGE_FAULT, (0.0,))[0] / 1000
+    faults = usual_page_faults(step, twin.environment, lifetimes(step.program))
+    host_ms += faults * cpu.costs.get(PAGE_FAULT, (0.0,))[0] / 1000
     own = _footprint(step, rank, cpu)
     needed = worst([own, *(_footprint(each, number, cpu) for number, each in rivals)])
     warnings = [Notice("no-power-model", "A CPU has no power model, so power and energy are unknown.")]

@@ -16,7 +16,7 @@ from torchtwin.ops.schemas import positions
 MAX_DIMENSIONS = 64
 
 
-class TensorSpec(Struct, frozen=True, tag="tensor", omit_defaults=True):
+class TensorSpec(Struct, frozen=True, tag="tensor", omit_defaults=True, cache_hash=True):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None

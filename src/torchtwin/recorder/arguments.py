@@ -1,7 +1,7 @@
 """PyTorch's values in the twin's terms."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ _SYMBOL_KINDS: dict[type, Any] = {
     torch.memory_format: "memory_format",
     torch.qscheme: "qscheme",
 }
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = frozenset((type(None), bool, int, float, str))
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Every argument, in the schema's order."""
+        if not kwargs:
+            return [*args, *self.defaults[len(args) :]]
         rest = range(len(args), len(self.parameters))
         return [*args, *(kwargs.get(self.parameters[index], self.defaults[index]) for index in rest)]
 
@@ -64,6 +67,8 @@ def describe_call(
 
 def describe_results(operator: Any, call: Call, result: Any) -> tuple[Call, list[torch.Tensor]]:
     count, made = signature_of(operator).results, list[torch.Tensor]()
+    if count == 1 and isinstance(result, torch.Tensor):
+        return Call(call.name, call.overload, call.args, (spec_of(result),), call.writes), [result]
     results = result if count > 1 else (result,) * count
     outputs = map_atoms(tuple([describe(value, made) for value in results]), _without_values)
     return Call(call.name, call.overload, call.args, outputs, call.writes), made
@@ -82,6 +87,8 @@ def describe(value: Any, tensors: list[torch.Tensor], depth: int = 2) -> Argumen
         tensors.append(value)
         return spec_of(value)
     if isinstance(value, list | tuple) and depth:
+        if _PLAIN.issuperset(map(type, value)):
+            return tuple(value)
         return tuple([describe(item, tensors, depth - 1) for item in value])  # type: ignore[misc]
     if type(value) in _SYMBOL_KINDS:
         return Symbol(_SYMBOL_KINDS[type(value)], _short(value))
@@ -93,18 +100,27 @@ def describe(value: Any, tensors: list[torch.Tensor], depth: int = 2) -> Argumen
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
-    dtype, device = _short(tensor.dtype), device_name(tensor.device)
+    device = "cpu" if tensor.device == _HOST else device_name(tensor.device)
     if tensor.is_nested:
         return TensorSpec(
-            dtype, (tensor.numel(),), device=device, layout="nested", parts=nested_shapes(tensor)
+            _short(tensor.dtype),
+            (tensor.numel(),),
+            device=device,
+            layout="nested",
+            parts=nested_shapes(tensor),
         )
-    if tensor.layout != torch.strided:
-        return _unstrided_spec(tensor, TensorSpec(dtype, tuple(tensor.shape), None, device))
-    spec = tensor_spec(dtype, tensor.shape, tensor.stride(), device)
+    if tensor.layout is not torch.strided:
+        return _unstrided_spec(tensor, TensorSpec(_short(tensor.dtype), tuple(tensor.shape), None, device))
+    spec = _dense_spec(tensor.dtype, tensor.shape, tensor.stride(), device)
     pinned = device == "cpu" and torch.cuda.is_initialized() and tensor.is_pinned()
     if pinned or tensor.is_conj() or tensor.is_neg():
         return replace(spec, conjugated=tensor.is_conj(), negated=tensor.is_neg(), pinned=pinned)
     return spec
+
+
+@lru_cache(maxsize=1 << 16)
+def _dense_spec(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: str) -> TensorSpec:
+    return tensor_spec(_short(dtype), shape, strides, device)
 
 
 def device_name(device: torch.device) -> str:

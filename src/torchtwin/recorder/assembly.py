@@ -1,24 +1,26 @@
 """Turning a tape into a program: numbering tensors, and working out how long each storage was held."""
 
+from array import array
+from functools import cache
+
 import numpy as np
 from msgspec.structs import replace
 
 from torchtwin.ops import Call
 from torchtwin.recorder.profiled import Measurement
-from torchtwin.recorder.tape import Entry, Storage, Tape, View
+from torchtwin.recorder.tape import Entry, Place, Storage, Tape, View
 from torchtwin.twin import (
     HANDED_ON,
     KEPT,
     NONE,
     Content,
     Floats,
-    Interned,
-    Op,
-    Operand,
     Phase,
     Program,
     ProgramBuilder,
+    Role,
     Scope,
+    Summary,
 )
 
 
@@ -43,7 +45,7 @@ class Assembly:
                 self._drop_gradient_copy(index, entry)
 
     def program(self) -> Program:
-        builder, tensors, storages = ProgramBuilder(), Interned[View](), Interned[Storage]()
+        builder = ProgramBuilder()
         scopes: dict[tuple[Scope, ...], int] = {(): NONE}
 
         def scope_number(chain: tuple[Scope, ...]) -> int:
@@ -52,27 +54,43 @@ class Assembly:
                 scopes[chain] = builder.scope(inner.kind, inner.name, scope_number(chain[:-1]), inner.type)
             return scopes[chain]
 
-        def operand(view: View, index: int, entry: Entry, position: int | None) -> Operand:
-            tensor = tensors.number(self._same_view.get(view, view))
-            if view.storage is None:
-                return Operand(tensor)
-            first = self._same_storage.get(view.storage, view.storage)
-            last = self._successor.get(first, first)
-            values = entry.summaries.get(position) if entry.summaries and position is not None else None
-            held = self._held(last, index) if self._last_use[last] == index else 0
-            content = Content(first.nbytes, last.role, values)
-            return Operand(tensor, storages.number(first), view.offset, content, held)
+        @cache
+        def place_row(place: Place) -> tuple[int, ...]:
+            source = builder.source(place.source.file, place.source.line) if place.source else NONE
+            return scope_number(place.scopes), source, place.thread, place.stream, place.phase
 
+        @cache
+        def content(nbytes: int, role: Role | None, values: Summary | None) -> int:
+            return builder.content(Content(nbytes, role, values))
+
+        # Straight into columns, with no record for each operand: a step can have millions.
+        ops, operands = array("q"), array("q")
+        tensors: dict[View, int] = {}
+        storages: dict[Storage, int] = {}
+        calls: dict[int, int] = {}
         updating = _work_on_finished_gradients(self._tape.entries)
         for index, entry in enumerate(self._tape.entries):
-            place = entry.place._replace(phase=Phase.OPTIMIZER) if index in updating else entry.place
-            inputs = tuple(operand(view, index, entry, at) for at, view in enumerate(entry.inputs))
-            outputs = tuple(operand(view, index, entry, None) for view in entry.outputs)
-            source = builder.source(place.source.file, place.source.line) if place.source else NONE
-            scope = scope_number(place.scopes)
-            builder.add(
-                Op(entry.call, inputs, outputs, scope, source, place.thread, place.stream, place.phase)
+            for position, view in enumerate(entry.inputs + entry.outputs):
+                tensor = tensors.setdefault(self._same_view.get(view, view), len(tensors))
+                if view.storage is None:
+                    operands.extend((tensor, NONE, 0, content(0, None, None), 0))
+                    continue
+                first = self._same_storage.get(view.storage, view.storage)
+                last = self._successor.get(first, first)
+                kind = content(
+                    first.nbytes, last.role, (entry.summaries and entry.summaries.get(position)) or None
+                )
+                held = self._held(last, index) if self._last_use[last] == index else 0
+                operands.extend((tensor, storages.setdefault(first, len(storages)), view.offset, kind, held))
+            if id(entry.call) not in calls:
+                calls[id(entry.call)] = builder.call(entry.call)
+            ops.append(calls[id(entry.call)])
+            ops.extend(
+                place_row(entry.place._replace(phase=Phase.OPTIMIZER) if index in updating else entry.place)
             )
+        del tensors, storages
+        builder.extend(np.frombuffer(ops, np.int64), np.frombuffer(operands, np.int64))
+        del ops, operands
         return builder.build()
 
     def released_bytes(self) -> Floats:

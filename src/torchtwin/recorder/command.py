@@ -104,7 +104,7 @@ def capture_command(script: Script, settings: CaptureSettings) -> Captured:
 
 def timed_afresh(script: Script, settings: CaptureSettings, first: Captured) -> Captured:
     """By a run in which no earlier kind of step is profiled, and the private view knows what to leave alone."""
-    again = capture_command(script, CaptureSettings(settings.steps, start=first.outcome.start))
+    again = capture_command(script, replace(settings, start=first.outcome.start, watch_until=None))
     # That run watches few steps, so the job's memory is as the first found it.
     memories = {rank.rank: rank.steps[0].job_memory for rank in first.twin.ranks}
     ranks = tuple(

@@ -13,10 +13,10 @@ from torchtwin.torch_private.allocator import allocator_settings
 from torchtwin.twin import Environment
 from torchtwin.twin.allocator_settings import AllocatorSettings
 
+_MALLOC_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_MAX_")
 
-def describe_environment(
-    host_unit_us: float | None, call_us: float | None, gpu_index: int | None = None
-) -> Environment:
+
+def describe_environment(host_unit_us: float | None, gpu_index: int | None = None) -> Environment:
     switches = read_switches()
     del switches["threads"]
     gpu = None if gpu_index is None else torch.cuda.get_device_properties(gpu_index)
@@ -32,9 +32,17 @@ def describe_environment(
         device_memory_bytes=gpu.total_memory if gpu else None,
         switches=switches,
         host_unit_us=host_unit_us,
-        call_us=call_us,
+        own_malloc=_has_own_malloc(),
         allocator=_allocator_settings(),
     )
+
+
+def _has_own_malloc() -> bool:
+    """PyTorch's builds for Arm carry mimalloc."""
+    is_tuned = any(name in os.environ for name in _MALLOC_SETTINGS)
+    is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    is_replaced = "malloc" in os.environ.get("LD_PRELOAD", "")
+    return is_tuned or is_replaced or (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64")
 
 
 def _allocator_settings() -> AllocatorSettings:

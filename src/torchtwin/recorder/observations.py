@@ -28,8 +28,7 @@ class StepMode(Enum):
 
 
 _ON_A_CPU = {5.0: "tp" + "ttpp", 0.5: "tp" + "t" * 9 + "ppptt", 0.0: "tp" + "t" * 26 + "ppppttpppp"}
-"""One of each comes first, for short scripts. The rest of the profiling comes late, because it leaves the heap in
-a state that takes more page faults."""
+"""One of each comes first, for short scripts."""
 _ON_A_GPU = {5.0: "ttpp", 0.0: "tttt" + "p" * 6}
 """Once the profiler has run, CUPTI stays attached and slows every launch."""
 

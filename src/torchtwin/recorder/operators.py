@@ -1,7 +1,9 @@
 """Recording the operators of running steps."""
 
+import gc
 import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torchtwin.ops import (
     is_view,
     operator_named,
 )
+from torchtwin.ops.calls import tensors_in
 from torchtwin.ops.sdpa import BackendSetting
 from torchtwin.ops.steering import operand
 from torchtwin.patches import Undo, replace
@@ -27,6 +30,7 @@ from torchtwin.recorder.inside import can_be_watched, run_watched
 from torchtwin.recorder.streams import watch_streams
 from torchtwin.recorder.summarise import has_values
 from torchtwin.recorder.writer import TapeWriter
+from torchtwin.replayer.runtime import host
 from torchtwin.torch_private.autograd import current_node, in_backward
 from torchtwin.torch_private.compiler.marks import KERNEL, is_allocating
 from torchtwin.torch_private.modes import OperatorMode, mode_count, no_modes
@@ -35,6 +39,7 @@ from torchtwin.torch_private.sdpa import backend_setting
 from torchtwin.torch_private.tensors import address_of, printing
 
 _CTC_LENGTHS = {torch.ops.aten._ctc_loss.Tensor: 2, torch.ops.aten._ctc_loss_backward.Tensor: 3}
+_SHORTEST_STALL_US, _OPS_BETWEEN_SAMPLES = 5000, 4096
 
 
 class OperatorRecorder:
@@ -44,12 +49,13 @@ class OperatorRecorder:
         self.writer = TapeWriter()
         self.collectives = CollectiveRecorder(self.writer)
         self.writer.new_tape()
-        self._mode = OperatorMode(self._run)
+        self._mode, self._left_at = OperatorMode(self._run), time.perf_counter()
         self._undos: list[Undo] = [
             *self.collectives.watch_waits(),
             replace(torch.UntypedStorage, "resize_", self._watch_resize),
             replace(*printing, self._watch_print),
             *watch_streams(self.writer),
+            _put_off_full_collections(),
             *([IdleAutocast.installed.listen()] if IdleAutocast.installed else []),
         ]
         self._mode.start()
@@ -57,6 +63,7 @@ class OperatorRecorder:
     def next_step(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         self._end_step(optimizers)
         self.writer.new_tape()
+        self._left_at = time.perf_counter()
 
     def stop(self, optimizers: Iterable[torch.optim.Optimizer] = ()) -> None:
         self._mode.stop()
@@ -72,6 +79,9 @@ class OperatorRecorder:
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = signature_of(operator).name
+        if _is_ordinary(name):
+            with self.writer.lock:
+                return self._record(operator, args, kwargs)
         if name.startswith("profiler::_record_function_enter"):
             self.writer.places.enter_label(args[0])
         elif name.startswith("profiler::_record_function_exit"):
@@ -87,18 +97,24 @@ class OperatorRecorder:
         return operator(*args, **kwargs)
 
     def _record(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        writer = self.writer
+        if len(writer.tapes[-1].entries) >= writer.most_entries and not self.collectives.pending:
+            writer.skim(args)
+            return operator(*args, **kwargs)
+        stall_us = (time.perf_counter() - self._left_at) * 1e6
         operator, args = _as_when_unwatched(operator, args)
-        (call, tensors), writer = describe_call(operator, args, kwargs), self.writer
+        call, tensors = describe_call(operator, args, kwargs)
+        known = operator_named(call.name)
         if self.collectives.pending and (not is_view(call) or _backward_is_ending()):
             self.collectives.wait_for_users_of(tensors)
-        inputs, summaries = writer.read(tensors, call.input_tensors)
-        for control in controls(call) if writer.summarising else ():
+        inputs, summaries = writer.read(tensors, tensors_in(call.args))
+        for control in controls(call) if writer.summarising and (known.controls or known.variant) else ():
             summaries[control.operand] = writer.summarise(tensors[control.operand], control.kind)
 
-        lengths = self._lengths(call, tensors)
+        lengths = self._lengths(call, tensors) if known.lengths else ()
 
         started = time.perf_counter()
-        if self._looks_inside(operator, call, tensors):
+        if known.opaque and self._looks_inside(operator, tensors):
             changed = [tensors[at] for position in call.writes for at in call.operand_range(position)]
             result, inside = run_watched(operator, args, kwargs, changed)
         else:
@@ -110,17 +126,20 @@ class OperatorRecorder:
             call = generated_call(call)
         if lengths or inside:
             call = structs.replace(call, lengths=lengths, inside=inside)
-        entry = writer.add(call, inputs, writer.written(made, call.output_tensors))
+        entry = writer.add(call, inputs, writer.written(made, tensors_in(call.outputs)))
         entry.summaries, entry.elapsed_us = summaries or None, elapsed_us
         if not is_allocating():
-            entry.dispatched_as = (signature_of(operator).name, call.overload or "")
+            entry.dispatched_as = _dispatched_as(signature_of(operator).name, call.overload or "")
         entry.cast = IdleAutocast.installed.mark(call, tensors) if IdleAutocast.installed else None
+        if stall_us > _SHORTEST_STALL_US:
+            entry.stall_us = stall_us
+        if not writer.identities.count % _OPS_BETWEEN_SAMPLES:
+            writer.tapes[-1].units_us.append(host.unit_us())
+        self._left_at = time.perf_counter()
         return result
 
-    def _looks_inside(self, operator: Any, call: Call, tensors: list[torch.Tensor]) -> bool:
-        is_unknown = (
-            operator_named(call.name).opaque and isinstance(operator, OpOverload) and operator is not KERNEL
-        )
+    def _looks_inside(self, operator: Any, tensors: list[torch.Tensor]) -> bool:
+        is_unknown = isinstance(operator, OpOverload) and operator is not KERNEL
         # Another mode, such as the fake device or the script's own, must still see the operator itself.
         return is_unknown and not mode_count() and can_be_watched(tensors)
 
@@ -190,6 +209,25 @@ class OperatorRecorder:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         call = Call("aten::empty", "memory_format", arguments, (spec,))
         self.writer.add(call, [], self.writer.written([whole], [spec]))
+
+
+def _put_off_full_collections() -> Undo:
+    """They would walk the growing tape again and again."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1 << 30)
+    return lambda: gc.set_threshold(*gc.get_threshold()[:2], old)
+
+
+@cache
+def _is_ordinary(name: str) -> bool:
+    is_special = name in NOT_WORK or name.startswith(("aten::lift_fresh", "aten::_scaled_dot_product"))
+    return name.startswith("aten::") and not is_special
+
+
+@cache
+def _dispatched_as(name: str, overload: str) -> tuple[str, str]:
+    """One pair for all the entries that have it."""
+    return name, overload
 
 
 def _holds_gpu_data(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,8 @@ Modules are read off the Python stack, which needs no hook and so cannot change 
 import sys
 import threading
 from collections import Counter
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torchtwin.torch_private.autograd import (
     autograd_role,
     current_node,
     in_backward,
+    may_have_role,
     next_sequence_number,
     sequence_number,
 )
@@ -45,6 +47,19 @@ class _Stack(NamedTuple):
         return self.nesting[: self.depths.get(kind)]
 
 
+_NO_STACK = _Stack()
+
+
+class _Role(NamedTuple):
+    """What the frames of one function can say about an op's place."""
+
+    owner: str
+    is_special: bool = False
+
+
+_PASSED_OVER = _Role("torch")
+
+
 class Places:
     def __init__(self) -> None:
         self.roots: list[Module] = []
@@ -61,6 +76,9 @@ class Places:
         self._threads = Interned([threading.get_ident()])
         self._streams, self._graphs = Interned([0]), Interned[int]()
         self._known: dict[Place, Place] = {}
+        self._roles: dict[int, tuple[CodeType, _Role]] = {}
+        self._stacks: dict[tuple[object, ...], _Stack] = {}
+        self._called_last: _Stack | None = None
 
     def enter_label(self, name: str) -> None:
         self._module_ran = self._module_ran and not name.startswith("Optimizer.step")
@@ -76,14 +94,16 @@ class Places:
         self._module_ran = self._module_ran or bool(nesting)
         node = current_node()
         if node is None:
-            self._callers.update((scope, nesting[:depth]) for depth, scope in enumerate(nesting))
+            if stack is not self._called_last:
+                self._callers.update((scope, nesting[:depth]) for depth, scope in enumerate(nesting))
+                self._called_last = stack
             self._note_node(stack)
             scopes = self._with_labels(nesting)
         else:
             made_at = self._origin_of(node)
             origin = self._owner_in_backward(stack, made_at)
-            inside = tuple(scope for scope in nesting if scope not in origin)
-            scopes = (*self._with_labels(()), *origin, Scope("autograd", node.name()), *inside)
+            inside = tuple(scope for scope in nesting if scope not in origin) if nesting else ()
+            scopes = (*self._with_labels(()), *origin, _node_scope(node.name()), *inside)
             source = source if nesting or "recompute" in stack.depths else made_at.source or source
             if torch.is_grad_enabled():  # What is recomputed may get a backward pass of its own.
                 self._note_node(_Stack((*origin, *inside), source))
@@ -134,7 +154,7 @@ class Places:
 
     def _note_node(self, stack: _Stack) -> None:
         """Autograd makes its node just before the operator runs, or before a `Function` calls any module."""
-        if not torch.is_grad_enabled():
+        if "function" in stack.depths and not torch.is_grad_enabled():
             stack = stack._replace(nesting=stack.outside("function"))
         self._forward.setdefault(next_sequence_number() - 1, stack)
 
@@ -142,10 +162,12 @@ class Places:
         parameter = getattr(node, "variable", None)
         if isinstance(parameter, torch.Tensor):
             return _Stack(self._owners.get(id(parameter), ()))
-        return self._forward.get(sequence_number(node), _Stack())
+        return self._forward.get(sequence_number(node), _NO_STACK)
 
     def _owner_in_backward(self, stack: _Stack, made_at: _Stack) -> tuple[Scope, ...]:
         """What is recomputed belongs where it first ran, and not to the module whose node asked for it."""
+        if not stack.nesting and "recompute" not in stack.depths:
+            return made_at.nesting
         called = stack.nesting[stack.depths.get("backward", 0) :]
         module = next((scope for scope in called if scope.kind == "module"), None)
         if module in made_at.nesting:
@@ -155,6 +177,8 @@ class Places:
         return made_at.outside("checkpoint") if "recompute" in stack.depths else made_at.nesting
 
     def _with_labels(self, nesting: tuple[Scope, ...]) -> tuple[Scope, ...]:
+        if not self._labels:
+            return nesting
         scopes = list(nesting)
         for depth, label in reversed(self._labels):
             if not label.name.startswith("ProfilerStep#"):
@@ -170,20 +194,33 @@ class Places:
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             code = frame.f_code
-            if code is _MODULE_CALL:
+            _, role = self._roles.get(id(code)) or self._roles.setdefault(id(code), (code, _role_of(frame)))
+            if role.is_special:
+                if code.co_name == "compile_wrapper" and role.owner == "torch":
+                    entered += [None] * is_forced_eager()
+                elif found := marks_in(frame):
+                    marks, role = marks or found, _PASSED_OVER
+                elif in_cuda_graph(frame):
+                    is_graphed = True
+                is_updating = is_updating or (code.co_name == "step" and _is_wrapped_update(frame))
+                if name := autograd_role(frame):
+                    entered.append(name)
+            elif code is _MODULE_CALL:
                 entered.append(frame.f_locals["self"])
-            elif code.co_name == "compile_wrapper" and owner_of(code.co_filename) == "torch":
-                entered += [None] * is_forced_eager()
-            elif found := marks_in(frame):
-                marks = marks or found
-            elif in_cuda_graph(frame):
-                is_graphed = True
-            elif own is None and (owner := owner_of(code.co_filename)) != "torch":
-                own, library = (frame, library) if owner == "user" else (None, library or frame)
-            is_updating = is_updating or (code.co_name == "step" and _is_wrapped_update(frame))
-            if role := autograd_role(frame):
-                entered.append(role)
+            if own is None and role.owner != "torch":
+                own, library = (frame, library) if role.owner == "user" else (None, library or frame)
             frame = frame.f_back
+        line = own or library
+        place = (line.f_code.co_filename, line.f_lineno or 0) if line else None
+        # Modules and marks are kept alive, here or in `_modules`, so their ids stay theirs.
+        key = (place, id(marks), is_graphed, is_updating, *map(id, entered))
+        if (stack := self._stacks.get(key)) is None:
+            scopes, depths = self._scopes_of(entered)
+            source = Source(*place) if place else None
+            stack = self._stacks[key] = _Stack(scopes, source, depths, marks, is_graphed, is_updating)
+        return stack
+
+    def _scopes_of(self, entered: list[Module | str | None]) -> tuple[tuple[Scope, ...], dict[str, int]]:
         scopes: list[Scope] = []
         depths: dict[str, int] = {}
         for module in reversed(entered):
@@ -193,15 +230,7 @@ class Places:
             scope = COMPILED if module is None else self._scope_of(module, scopes)
             if scope not in scopes:
                 scopes.append(scope)
-        line = own or library
-        return _Stack(
-            tuple(scopes),
-            line and Source(line.f_code.co_filename, line.f_lineno or 0),
-            depths,
-            marks,
-            is_graphed,
-            is_updating,
-        )
+        return tuple(scopes), depths
 
     def _scope_of(self, module: Module, around: list[Scope]) -> Scope:
         if id(module) not in self._modules:
@@ -223,6 +252,19 @@ class Places:
         for attribute, child in module.named_children():
             if id(child) not in self._modules:
                 self._name_tree(child, name if attribute == "_orig_mod" else f"{name}.{attribute}", chain)
+
+
+def _role_of(frame: FrameType) -> _Role:
+    code = frame.f_code
+    is_compiled = code.co_name == "compile_wrapper" or marks_in(frame) or in_cuda_graph(frame)
+    return _Role(
+        owner_of(code.co_filename), bool(is_compiled or code.co_name == "step" or may_have_role(code))
+    )
+
+
+@cache
+def _node_scope(name: str) -> Scope:
+    return Scope("autograd", name)
 
 
 def _is_wrapped_update(frame: FrameType) -> bool:

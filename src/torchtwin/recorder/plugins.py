@@ -96,6 +96,8 @@ class Capture(Plugin):
         return Session(skip, self.settings.steps, lambda: self.steps.optimizers, usual_shapes=usual_shapes)
 
     def _watch_memory(self) -> MemoryWatch | None:
+        if not self.settings.follows_memory:
+            return None
         watch = MemoryWatch(self.steps, self._new_session)
         watch.placements.start()
         return watch
@@ -124,46 +126,30 @@ class Capture(Plugin):
         return rank_and_world()[1] > 1
 
 
-class Verify(Capture):
-    """It takes a few steps at a time: from a known start, or else once it has been captured."""
+class Verify(Plugin):
+    """It takes a few steps at a time, from where a capture found the usual ones to begin."""
 
     def __init__(self, link: Link, plan: Plan) -> None:
         super().__init__(link, plan)
         self._pace, self._pacer = link.read("settings", PaceSettings), list[Pacer]()
-        if not self._pace.eager:
-            self._autocast.close()  # It would keep the script from compiling.
+        if self._pace.eager:
+            IdleAutocast()  # As in the capture, where it kept the script from compiling.
 
     def boundary(self, step: Boundary) -> None:
+        start = self._pace.start
         if self._pacer:
             self._pacer[0].after_step(typical=step.typical, late_s=step.late_s)
-        elif (start := self._pace.start) is None:
-            super().boundary(step)
         elif start.training == self.steps.training and step.completed > start.completed:
-            self._begin()
+            if self._pace.threads:
+                torch.set_num_threads(self._pace.threads)
+            self._pacer.append(Pacer(self.link, "cpu" if (gpu := gpu_in_use()) is None else f"cuda:{gpu}"))
         if self._pacer:
             self._pacer[0].before_step()
 
     def resume(self) -> None:
-        (self._pacer[0].resume if self._pacer else super().resume)()
+        if self._pacer:
+            self._pacer[0].resume()
 
     def finish(self, *, failed: bool) -> None:
         if self._pacer:
             self._pacer[0].close()
-        elif self._pace.start is None:
-            super().finish(failed=failed)
-
-    def _watch_memory(self) -> None:
-        """A replay is compared with the step alone."""
-
-    def _deliver(self, outcome: Outcome) -> None:
-        # Ranks must begin together, and a GPU is slower once it has been profiled.
-        if self._has_peers() or gpu_in_use() is not None or not self.steps.last.typical:
-            return super()._deliver(outcome)
-        outcome.goes_on = True
-        self.link.send("stopping", outcome)
-        return self._begin()
-
-    def _begin(self) -> None:
-        if self._pace.threads:
-            torch.set_num_threads(self._pace.threads)
-        self._pacer.append(Pacer(self.link, "cpu" if (gpu := gpu_in_use()) is None else f"cuda:{gpu}"))

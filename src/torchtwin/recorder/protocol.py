@@ -16,11 +16,11 @@ class CaptureSettings(Struct):
     start: Start | None = None
     watch_until: int | None = None
     """With `start`: for how many steps the job's memory is followed."""
+    follows_memory: bool = True
 
 
-class PaceSettings(CaptureSettings):
-    """With no `start`, the script is captured first."""
-
+class PaceSettings(Struct):
+    start: Start
     threads: int | None = None
     eager: bool = True
 
@@ -41,5 +41,3 @@ class Outcome(Struct):
     is_notable: bool
     start: Start
     timed_under_cupti: bool
-    goes_on: bool = False
-    """Whether the process will now take steps when it is asked to."""

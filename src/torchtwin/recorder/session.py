@@ -27,6 +27,10 @@ Optimizers = Callable[[], Iterable[torch.optim.Optimizer]]
 
 _MOST_OPS_TO_PROFILE_AGAIN = 30_000
 """The profiler keeps about 7 kB for each op of each step."""
+_MOST_OPS_TO_PROFILE = 150_000
+"""On a CPU, whose operators the recorder can time by itself."""
+_FEWEST_TIMED = 3
+_MOST_OPS_TO_FOLLOW = 100_000
 _COMPARED_STEPS, _SLOW_START = 6, 1.5
 """The first steps were a slow start, if each took so many times as long as the latest do."""
 
@@ -191,12 +195,12 @@ class Session:
         if not self.findings.of(StepMode.FOLLOW):
             return StepMode.FOLLOW
         mode = next(iter(self._schedule()[self._measured :]), StepMode.WATCH)
-        is_long = any(len(tape.entries) > _MOST_OPS_TO_PROFILE_AGAIN for tape in self.findings.tapes)
-        if (
-            mode is StepMode.PROFILE
-            and is_long
-            and self._schedule()[: self._measured].count(StepMode.PROFILE)
-        ):
+        ops = max((len(tape.entries) for tape in self.findings.tapes), default=0)
+        if mode is StepMode.PROFILE and ops > _MOST_OPS_TO_PROFILE and self.findings.gpu is None:
+            self.findings.is_too_long_to_profile = True
+            return StepMode.TIME if self._measured < _FEWEST_TIMED else StepMode.WATCH
+        was_profiled = StepMode.PROFILE in self._schedule()[: self._measured]
+        if mode is StepMode.PROFILE and ops > _MOST_OPS_TO_PROFILE_AGAIN and was_profiled:
             return StepMode.TIME if self.findings.gpu is None else StepMode.WATCH
         return mode
 
@@ -216,6 +220,7 @@ class Session:
             self._recorder = self._new_recorder()
         if self._recorder is not None:
             self._recorder.writer.summarising = self._recorder.writer.locating = mode is StepMode.RECORD
+            self._recorder.writer.most_entries = _MOST_OPS_TO_FOLLOW if mode is StepMode.FOLLOW else math.inf
 
     def _start_profiler(self) -> StepMode:
         if self._profiler is None and not profiler.is_running() and not self.findings.script_has_profiler:

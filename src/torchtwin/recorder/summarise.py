@@ -54,7 +54,8 @@ def _floats(tensor: torch.Tensor) -> FloatSummary:
     lowest = torch.finfo(sample.dtype).min
     values = sample.double()
     masked = values <= max(lowest / 2, -1e4)
-    body = values[values.isfinite() & ~masked & (values != 0)]
+    is_tiny = values.abs() < torch.finfo(torch.float32).tiny
+    body = values[values.isfinite() & ~masked & ~is_tiny]
     mean, spread = (float(body.mean()), float(body.std(correction=0))) if len(body) else (0.0, 0.0)
     # Large negative numbers beside others of their size are data, not a mask.
     if abs(mean) + spread > 1e3 or not math.isfinite(mean + spread):
@@ -66,6 +67,7 @@ def _floats(tensor: torch.Tensor) -> FloatSummary:
         at_most_one=not bool((body.abs() > 1).any()) and abs(mean) + spread > 1 / 8,
         zero_share=_share(values == 0),
         masked_share=_share(masked),
+        denormal_share=_share(is_tiny & (values != 0)) if sample.dtype != torch.float64 else 0.0,
     )
 
 

@@ -62,6 +62,8 @@ class Entry:
     """By input operand."""
     elapsed_us: float = 0.0
     """Around the call, under the recorder. Rough, but of exactly these shapes."""
+    stall_us: float = 0.0
+    """Since the op before, where that is far more than the recorder takes."""
     dispatched_as: tuple[str, str] | None = None
     """The operator and overload that a profile shows for it, if any."""
     cast: CastMark | None = None
@@ -72,5 +74,9 @@ class Tape:
     first: int
     """The recorder's count of ops when the step began."""
     entries: list[Entry] = field(default_factory=list)
+    units_us: list[float] = field(default_factory=list)
+    """The host's speed, every few thousand ops."""
+    skimmed: int = 0
+    """Ops after the last entry, which were only counted."""
     block: object | None = None
     """The idle autocast block that was open when the step began."""

@@ -3,20 +3,23 @@
 import math
 import time
 from dataclasses import dataclass, field
-from statistics import median, median_low
+from statistics import median
 
 from torchtwin.errors import Notice
 from torchtwin.recorder.assembly import Assembly
 from torchtwin.recorder.autocast import autocast_of
 from torchtwin.recorder.environment import describe_environment
-from torchtwin.recorder.host_times import Slowdown, host_times
+from torchtwin.recorder.host_times import Slowdown, host_times, unprofiled_times
 from torchtwin.recorder.loading import loading_of, periodic_stalls
 from torchtwin.recorder.observations import Observation, StepMode
 from torchtwin.recorder.profiled import ProfiledStep, measure
 from torchtwin.recorder.tape import Tape
+from torchtwin.recorder.unprofiled import UnprofiledAssembly
 from torchtwin.replayer.probes.overheads import Overheads, measure_overheads
 from torchtwin.torch_private import profiler
 from torchtwin.twin import NO_KERNELS, Group, Rank, Step, Twin
+from torchtwin.twin.page_faults import PAGE_BYTES
+from torchtwin.twin.timings import trimmed_mean
 
 _GOOD_MATCH = 0.9
 
@@ -33,6 +36,7 @@ class Findings:
     world_size: int = 1
     gpu: int | None = None
     timed_under_cupti: bool = False
+    is_too_long_to_profile: bool = False
 
     def of(self, *modes: StepMode) -> list[Observation]:
         return [each for each in self.observations if each.mode in modes]
@@ -46,6 +50,11 @@ class Findings:
             each.mode = StepMode.TIME
         self.observations += steady
 
+    def plain(self) -> list[Observation]:
+        """On a GPU, those that come after the profile are slowed by it."""
+        timed = self.of(StepMode.TIME)
+        return timed + self.of(StepMode.WATCH) if timed and self.gpu is None else timed
+
     def profiled(self) -> list[Observation]:
         first = min((each.step.completed for each in self.of(StepMode.TIME)), default=0)
         return [each for each in self.of(StepMode.PROFILE) if each.step.completed > first] or self.of(
@@ -53,34 +62,50 @@ class Findings:
         )
 
     def shapes_vary(self) -> bool:
-        whole = (
+        whole = [
             tape
             for tape, each in zip(self.tapes, self.of(StepMode.RECORD, StepMode.FOLLOW), strict=False)
             if each.step.typical
-        )
-        forms = {tuple(tuple(s.shape for s in e.call.input_tensors) for e in tape.entries) for tape in whole}
+        ]
         inputs = {
             each.step.shapes
             for each in self.of(StepMode.RECORD, StepMode.TIME, StepMode.PROFILE)
             if each.step.shapes
         }
-        return len(forms) > 1 or len(inputs) > 1
+        return len(inputs) > 1 or not all(_have_one_form(whole[0], tape) for tape in whole[1:])
+
+
+def _have_one_form(first: Tape, second: Tape) -> bool:
+    return len(first.entries) == len(second.entries) + second.skimmed and all(
+        one.call is other.call
+        or [each.shape for each in one.call.input_tensors]
+        == [each.shape for each in other.call.input_tensors]
+        for one, other in zip(first.entries, second.entries, strict=False)
+    )
 
 
 def make_twin(findings: Findings) -> Twin:
-    unit_us = median(each.host_unit_us for each in findings.profiled() or findings.observations)
+    profiled_unit_us = median(each.host_unit_us for each in findings.profiled() or findings.observations)
+    unit_us = _unit_us(findings.plain()) if findings.gpu is None and findings.plain() else profiled_unit_us
     overheads = measure_overheads(
-        unit_us, can_profile=bool(findings.of(StepMode.PROFILE)) and not profiler.is_running()
+        profiled_unit_us, can_profile=bool(findings.of(StepMode.PROFILE)) and not profiler.is_running()
     )
+    slowness = unit_us / profiled_unit_us
     notes: list[Notice] = []
     steps = tuple(
-        _make_step(tape, recorded, findings, overheads, notes)
+        _make_step(tape, recorded, findings, overheads, slowness, notes)
         for tape, recorded in zip(findings.tapes, findings.of(StepMode.RECORD), strict=False)
     )
     notes += _notes_on_the_run(findings, steps)
-    environment = describe_environment(unit_us, overheads.call_us, findings.gpu)
+    environment = describe_environment(unit_us, findings.gpu)
     ranks = (Rank(findings.rank, steps, findings.groups),)
     return Twin(ranks, "capture", findings.world_size, environment, notes=tuple(dict.fromkeys(notes)))
+
+
+def _unit_us(plain: list[Observation]) -> float:
+    """In a step of median length. The host's speed is sampled for a moment, so only its mean matches the steps'."""
+    times = [each.step_ms for each in plain]
+    return trimmed_mean(each.host_unit_us for each in plain) * median(times) / trimmed_mean(times)
 
 
 def _make_step(
@@ -88,9 +113,10 @@ def _make_step(
     recorded: Observation,
     findings: Findings,
     overheads: Overheads,
+    slowness: float,
     notes: list[Notice],
 ) -> Step:
-    plain, plain_alike = _most_alike(findings.of(StepMode.TIME), recorded)
+    plain, plain_alike = _most_alike(findings.plain(), recorded)
     profiled, profiled_alike = _most_alike(findings.profiled(), recorded)
     if not plain:
         plain, plain_alike = _most_alike(findings.of(StepMode.WARM_UP)[-1:], recorded)
@@ -129,12 +155,12 @@ def _make_step(
         slowdown = _slowdown(plain, profiled)
     watched = [each.intake for each in findings.of(StepMode.TIME, StepMode.PROFILE, StepMode.WATCH)]
     stalls = periodic_stalls(watched) if findings.gpu is None and tape.entries else ()
-    assembly = Assembly(tape, best)
+    assembly = UnprofiledAssembly(tape) if findings.is_too_long_to_profile else Assembly(tape, best)
     released = assembly.released_bytes() * (0 if best and len(best.kernels) else 1)
-    return Step(
-        assembly.program(),
-        step_ms,
-        host_times(
+    if findings.is_too_long_to_profile and step_ms is not None:
+        times = unprofiled_times(tape, step_ms, _unit_us(plain))
+    else:
+        times = host_times(
             tape.entries,
             measurements,
             released,
@@ -142,11 +168,17 @@ def _make_step(
             slowdown=slowdown,
             same_shapes=profiled_alike,
             step_ms=step_ms if plain_alike else None,
-        ),
+            slowness=slowness,
+            fresh_bytes=median(each.page_faults for each in profiled) * PAGE_BYTES if profiled else 0,
+        )
+    return Step(
+        assembly.program(),
+        step_ms,
+        times,
         best.kernels if best else NO_KERNELS,
         tuple(min(measurements, key=lambda each: len(each.unseen)).unseen if best else ()),
         max((each.peak_memory_bytes for each in plain if each.peak_memory_bytes), default=None),
-        median_low(each.page_faults for each in plain) if plain else None,
+        round(trimmed_mean(each.page_faults for each in plain)) if plain else None,
         time.time() * 1e6 - profiler.now_us() + (spans[0].start_us if spans else recorded.start_us),
         autocast=autocast_of(tape),
         loading=loading_of([each.intake for each in plain], [each.intake for each in profiled], stalls),
@@ -190,7 +222,10 @@ def _notes_on_the_run(findings: Findings, steps: tuple[Step, ...]) -> list[Notic
                 "`capture --fake` records it compiled, and `replay --compile` compiles its operators.",
             )
         )
-    if not findings.of(StepMode.PROFILE):
+    if findings.is_too_long_to_profile:
+        text = "The step has too many operators to profile, so their times are the recorder's own, and rough."
+        notes.append(Notice("not-profiled", text))
+    elif not findings.of(StepMode.PROFILE):
         cause = (
             "runs its own profiler" if findings.script_has_profiler else "ended before a step was profiled"
         )

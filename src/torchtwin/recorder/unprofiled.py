@@ -11,10 +11,10 @@ _ZEROS = ("aten::zeros", "aten::new_zeros", "aten::zeros_like")
 
 
 def step_of(tape: Tape) -> Step:
-    return Step(_UnprofiledAssembly(tape).program(), autocast=autocast_of(tape))
+    return Step(UnprofiledAssembly(tape).program(), autocast=autocast_of(tape))
 
 
-class _UnprofiledAssembly(Assembly):
+class UnprofiledAssembly(Assembly):
     """A real capture learns from its profile where the recorder kept autograd from working in place."""
 
     def __init__(self, tape: Tape) -> None:

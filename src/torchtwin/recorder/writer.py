@@ -1,5 +1,6 @@
 """Writing ops onto tapes: the part that the recorders of operators, collectives and streams share."""
 
+import math
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,37 +28,49 @@ class TapeWriter:
         self.tapes: list[Tape] = []
         self.summarising = self.locating = True
         self.is_muted = False
+        self.most_entries = math.inf
+        """Of this tape. Later ops are skimmed."""
         self.summarise = summarise
         self.places = Places()
-        self.identities = Identities(lambda: self.count)
+        self.identities = Identities()
         self.lock = threading.RLock()
-        self.count = 0
         self._calls: dict[bytes, Call] = {}
 
     def new_tape(self) -> None:
-        self.tapes.append(Tape(self.count, block=IdleAutocast.installed and IdleAutocast.installed.block))
+        self.tapes.append(
+            Tape(self.identities.count, block=IdleAutocast.installed and IdleAutocast.installed.block)
+        )
 
     def read(
         self, tensors: Sequence[torch.Tensor], specs: Iterable[TensorSpec] | None = None
     ) -> tuple[list[View], Summaries]:
         """The inputs of an op that is about to run, with summaries of those that come from before the step."""
-        views, summaries = [], Summaries()
-        step, first = len(self.tapes), self.tapes[-1].first
-        for index, (tensor, spec) in enumerate(zip(tensors, specs or map(spec_of, tensors), strict=True)):
-            view = self.identities.view(tensor, spec, is_output=False)
-            storage = view.storage
-            is_older = storage is not None and (storage.born < first or not storage.made_by_op)
-            if view.last_step != step and is_older and self.summarising:
-                summaries[index] = self.summarise(tensor)
-            view.last_step = step
+        views, summaries = list[View](), Summaries()
+        step, first, view_of = len(self.tapes), self.tapes[-1].first, self.identities.view
+        for tensor, spec in zip(tensors, specs or map(spec_of, tensors), strict=True):
+            view = view_of(tensor, spec, is_output=False)
+            if view.last_step != step:
+                view.last_step, storage = step, view.storage
+                if self.summarising and storage and (storage.born < first or not storage.made_by_op):
+                    summaries[len(views)] = self.summarise(tensor)
             views.append(view)
         return views, summaries
 
     def written(self, tensors: Sequence[torch.Tensor], specs: Iterable[TensorSpec]) -> list[View]:
-        views = [self.identities.view(*pair, is_output=True) for pair in zip(tensors, specs, strict=True)]
-        for view in views:
+        views = []
+        for tensor, spec in zip(tensors, specs, strict=True):
+            views.append(view := self.identities.view(tensor, spec, is_output=True))
             view.last_step = len(self.tapes)
         return views
+
+    def skim(self, arguments: Iterable[object]) -> None:
+        """Count an op, and note which known storages it uses, but keep no entry."""
+        for argument in arguments:
+            for each in argument if type(argument) is list else (argument,):
+                if isinstance(each, torch.Tensor) and (storage := self.identities.storage_of(each)):
+                    storage.last_use = self.identities.count
+        self.identities.count += 1
+        self.tapes[-1].skimmed += 1
 
     def add(self, call: Call, inputs: list[View], outputs: list[View], *, stream: Any = None) -> Entry:
         return self.append(
@@ -68,7 +81,7 @@ class TapeWriter:
         entry.call = self._calls.setdefault(msgspec.msgpack.encode(entry.call), entry.call)
         if not self.is_muted:
             self.tapes[-1].entries.append(entry)
-            self.count += 1
+            self.identities.count += 1
         return entry
 
     def assign_roles(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:

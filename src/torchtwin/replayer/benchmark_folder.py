@@ -23,6 +23,8 @@ class BenchmarkSource(NamedTuple):
     skipped: list[OpNote]
     substituted: list[OpNote]
     memory_bytes: int
+    work_s: float
+    """About what a step takes on this machine's CPU."""
     warnings: list[Notice]
     torch_version: str
 

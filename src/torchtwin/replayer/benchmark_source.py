@@ -57,6 +57,7 @@ def benchmark_source(twin: Twin, options: ReplayOptions) -> BenchmarkSource:
                 coverage.time_coverage(step, script)[0],
                 *coverage.notes(step, script),
                 replica.memory_bytes,
+                script.work_s,
                 script.warnings,
                 str(torch.__version__).partition("+")[0],
             )

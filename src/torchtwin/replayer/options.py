@@ -42,3 +42,5 @@ class Task(Struct):
     options: ReplayOptions
     rank: int | None = None
     cluster: str | None = None
+    benchmark: str | None = None
+    """The folder of a generated benchmark, which is paced in place of the twin."""

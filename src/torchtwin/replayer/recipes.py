@@ -12,7 +12,7 @@ _LARGEST = 2**62
 
 def recipe_for(spec: TensorSpec, summary: Summary | None) -> Expression:
     if isinstance(summary, FloatSummary):
-        options = ("non_negative", "at_most_one", "zero_share", "masked_share")
+        options = ("non_negative", "at_most_one", "zero_share", "masked_share", "denormal_share")
         return _recipe(
             "floats", summary.mean, summary.spread, **{key: getattr(summary, key) for key in options}
         )

@@ -19,7 +19,8 @@ from torchtwin.replayer.runtime.timing import Benchmark
 from torchtwin.replayer.runtime.workspace import Workspace
 from torchtwin.replayer.stage import RUNTIME
 from torchtwin.torch_private.autograd import compile_error
-from torchtwin.twin import Environment, Step, lifetimes, main_device
+from torchtwin.twin import Environment, Step, lifetimes
+from torchtwin.twin.page_faults import usual_page_faults
 from torchtwin.twin.passes import recast, with_plain_lookups
 
 _FILE_NAME = "<replay>"
@@ -37,9 +38,7 @@ class Replica:
         self._units = host_units(self.step, environment, wanted=options.host)
         self.script = rehearse(self._program, self._lives, device, options, communicate=communicate)
         self._units_spent = 0
-        self.page_faults = (
-            min(step.page_faults or 0, _MOST_PAGE_FAULTS) if main_device(step.program) == "cpu" else 0
-        )
+        self.page_faults = min(usual_page_faults(self.step, environment, self._lives), _MOST_PAGE_FAULTS)
 
     def code(self, suffix: str = "") -> Code:
         program = self._program

@@ -1,21 +1,27 @@
 """What a replay's process can be asked to do."""
 
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from torchtwin.agent.link import Link
 from torchtwin.hardware.cluster_files import load_cluster
 from torchtwin.replayer import coverage
-from torchtwin.replayer.benchmark_folder import BenchmarkSource
+from torchtwin.replayer.benchmark_folder import RUNTIME_PACKAGE, BenchmarkSource
 from torchtwin.replayer.benchmark_source import benchmark_source
 from torchtwin.replayer.cohort import step_index
+from torchtwin.replayer.machine import choose_device
 from torchtwin.replayer.options import ReplayOptions, Task
 from torchtwin.replayer.probes.memory import live_tensor_bytes
 from torchtwin.replayer.probes.pacer import Pacer
 from torchtwin.replayer.ranks import own_rank, replay_own_rank
+from torchtwin.replayer.runtime.timing import Benchmark
 from torchtwin.replayer.single import prepared, replay_step
 from torchtwin.results import ReplayResult
 from torchtwin.results.replay import Covered
-from torchtwin.twin import Twin
+from torchtwin.twin import Twin, main_device
 
 
 def perform(twin: Twin, task: Task) -> ReplayResult | BenchmarkSource:
@@ -51,10 +57,26 @@ def run_when_asked(link: Link, twin: Twin, options: ReplayOptions) -> NoReturn:
                 *coverage.notes(step, script),
                 script.warnings,
             )
-            pacer = Pacer(link, replica.device, covered, others_bytes, before_round=benchmark.restore_if_due)
-            while True:
-                benchmark.workspace.next_batch()
-                pacer.before_step()
-                benchmark.workspace.set_host_work(pacer.request.action != "time_without_host")
-                benchmark.step()
-                pacer.after_step()
+            _serve(benchmark, Pacer(link, replica.device, covered, others_bytes, benchmark.restore_if_due))
+
+
+def run_benchmark_when_asked(link: Link, twin: Twin, folder: str) -> NoReturn:
+    """The files that `generate` has just written, with their own copy of the runtime."""
+    sys.path.insert(0, folder)
+    sys.dont_write_bytecode = True
+    names = runpy.run_path(str(Path(folder, "benchmark.py")))
+    device = choose_device(None, main_device(twin.ranks[0].typical_step.program)).partition(":")[0]
+    set_up = import_module(f"{RUNTIME_PACKAGE}.command").set_up
+    with set_up(names["RANKS"], device, names["SETTINGS"], names["GROUPS"]) as benchmark:
+        benchmark.warm_up()
+        _serve(benchmark, Pacer(link, str(benchmark.workspace.device), before_round=benchmark.restore_if_due))
+    raise AssertionError
+
+
+def _serve(benchmark: Benchmark, pacer: Pacer) -> NoReturn:
+    while True:
+        benchmark.workspace.next_batch()
+        pacer.before_step()
+        benchmark.workspace.set_host_work(pacer.request.action != "time_without_host")
+        benchmark.step()
+        pacer.after_step()

@@ -27,16 +27,7 @@ def replay_together(twin: Twin, options: ReplayOptions) -> ReplayResult:
     check_together(twin, options.step)
     if launched_as():
         return perform_apart(twin, Task("together", options), ReplayResult)
-    device = device_for(twin, options)
-    if device == "cpu":
-        programs = Counter(rank.steps[step_index(twin, rank, options.step)].program for rank in twin.ranks)
-        needed = sum(n * (memory_needed(lifetimes(each)) + _PROCESS_BYTES) for each, n in programs.items())
-        check_memory(
-            needed, free_host_bytes(), device, f"That is for {len(twin.ranks)} ranks. {_FEWER_RANKS}"
-        )
-    elif torch.cuda.device_count() < len(twin.ranks):
-        found = f"this machine has {torch.cuda.device_count()}"
-        raise TorchtwinError(f"{len(twin.ranks)} ranks need a GPU each, and {found}. {_FEWER_RANKS}")
+    device = device_with_room(twin, options)
     task = Task("together", replace(options, device=device.partition(":")[0]))
     result = perform_apart(twin, task, ReplayResult, processes=len(twin.ranks))
     result.rank = 0
@@ -47,3 +38,18 @@ def replay_together(twin: Twin, options: ReplayOptions) -> ReplayResult:
             )
         )
     return result
+
+
+def device_with_room(twin: Twin, options: ReplayOptions, copies: int = 1) -> str:
+    """Raises if this machine cannot hold all the ranks, so many times over."""
+    device = device_for(twin, options)
+    if device == "cpu":
+        programs = Counter(rank.steps[step_index(twin, rank, options.step)].program for rank in twin.ranks)
+        needed = sum(n * (memory_needed(lifetimes(each)) + _PROCESS_BYTES) for each, n in programs.items())
+        check_memory(
+            copies * needed, free_host_bytes(), device, f"That is for {len(twin.ranks)} ranks. {_FEWER_RANKS}"
+        )
+    elif torch.cuda.device_count() < len(twin.ranks):
+        found = f"this machine has {torch.cuda.device_count()}"
+        raise TorchtwinError(f"{len(twin.ranks)} ranks need a GPU each, and {found}. {_FEWER_RANKS}")
+    return device

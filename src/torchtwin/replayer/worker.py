@@ -44,6 +44,8 @@ def _work(link: Link) -> object:
         hold_to_free_memory()
     settings = link.read("settings", WorkerSettings)
     twin = file.decode(settings.twin, "the twin")
+    if settings.task.benchmark:
+        tasks.run_benchmark_when_asked(link, twin, settings.task.benchmark)
     if settings.task.kind == "paced":
         tasks.run_when_asked(link, twin, settings.task.options)
     with progress.listening(_forwarder(link)):

@@ -112,7 +112,11 @@ class VerifyResult(ScriptResult, kw_only=True):
     error_percent: float
     """Positive when the replay is slower."""
     noise_percent: float
-    """How far the original differs from itself, between alternate rounds."""
+    """The standard error of `error_percent`, from the machine and from the luck of each run."""
+    run_errors_percent: list[float] = []
+    """Against each fresh run of the script."""
+    operators: list[OperatorTime] = []
+    """Of profiled steps of the last run and of the replay. Largest difference first."""
     original: Usage
     replay: Usage
     memory_error_percent: float | None
@@ -149,5 +153,10 @@ class GenerateResult(Result, kw_only=True):
     recorded_step_ms: float | None
     recorded_on: str
     anonymous: bool
+    benchmark_ms: float | None = None
+    """With `replay_ms`, a step of the benchmark and of the input's replay, timed in turns on this machine."""
+    replay_ms: float | None = None
+    noise_percent: float | None = None
+    """The standard error of their difference."""
     skipped: list[OpNote]
     substituted: list[OpNote]

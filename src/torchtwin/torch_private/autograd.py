@@ -1,7 +1,7 @@
 """Where autograd and the compiler have got to."""
 
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -23,11 +23,19 @@ _FRAMES = {
 def autograd_role(frame: FrameType) -> str | None:
     """Whether the frame runs a backward pass, a checkpoint, its recomputation or a `Function`'s forward."""
     code = frame.f_code
-    if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+    if _is_static_forward(code):
         context = frame.f_locals.get(code.co_varnames[0])
         return "function" if isinstance(context, torch.autograd.function.FunctionCtx) else None
     role = _FRAMES.get(code.co_qualname)
     return role if role and frame.f_globals.get("__name__", "").startswith("torch.") else None
+
+
+def may_have_role(code: CodeType) -> bool:
+    return _is_static_forward(code) or code.co_qualname in _FRAMES
+
+
+def _is_static_forward(code: CodeType) -> bool:
+    return code.co_name == "forward" and code.co_argcount > 0 and code.co_varnames[0] != "self"
 
 
 def sequence_number(node: Any) -> int:

@@ -62,8 +62,8 @@ class ProgramBuilder:
 
     def extend(self, ops: Ints, operands: Ints) -> None:
         """Append many ops at once, as the rows of an `OpTable` with this builder's numbers in them."""
-        self._ops.frombytes(ops.tobytes())
-        self._operands.frombytes(operands.tobytes())
+        self._ops.frombytes(ops.ravel().view(np.uint8).data)
+        self._operands.frombytes(operands.ravel().view(np.uint8).data)
 
     def add(self, op: Op) -> int:
         """Append an op, and return its index."""

@@ -57,8 +57,8 @@ class Environment(Struct, frozen=True, omit_defaults=True):
     """PyTorch's global settings that choose kernels, such as TF32."""
     host_unit_us: float | None = None
     """What one unit of `host_work` took here, which turns time between ops into an amount of work."""
-    call_us: float | None = None
-    """What calling an operator from Python took here, apart from the operator itself."""
+    own_malloc: bool = False
+    """The process had another allocator than glibc's, or had tuned that."""
     fake_gpu: FakeGpu | None = None
     allocator: AllocatorSettings = AllocatorSettings()
 
@@ -84,7 +84,7 @@ class Step:
     peak_memory_bytes: int | None = None
     """Measured, of the tensors on the step's device."""
     page_faults: int | None = None
-    """Fresh pages that the process took from the system in a step, which is time on a CPU."""
+    """Fresh pages that the process took from the system in a step of this run."""
     start_us: float | None = None
     """When it began, on a clock that the ranks of one run share as well as their hosts do."""
     loading: Loading | None = None

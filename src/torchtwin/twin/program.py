@@ -36,7 +36,7 @@ ScopeKind = Literal["module", "label", "autograd", "operator", "compiled", "cuda
 Role = Literal["parameter", "buffer", "gradient", "optimizer_state"]
 
 
-class Scope(Struct, frozen=True, omit_defaults=True):
+class Scope(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """What an op ran inside: a module, a `record_function` label, an autograd node, a composite operator
     such as aten::linear, a region under `torch.compile`, or the replay of a CUDA graph."""
 

@@ -12,6 +12,8 @@ class FloatSummary(Struct, frozen=True, tag="float", omit_defaults=True):
     zero_share: float = 0.0
     masked_share: float = 0.0
     """Elements at minus infinity or close to the type's minimum, as in an attention mask."""
+    denormal_share: float = 0.0
+    """Some CPUs take a hundred times as long over those. The momentum of a row that is seldom used ends there."""
 
 
 class IntegerSummary(Struct, frozen=True, tag="integer", omit_defaults=True):

@@ -18,6 +18,13 @@ HANDOVER_US = 50.0
 """A stream that waits for another goes on within this of the awaited kernel's end."""
 
 
+def trimmed_mean(times: Iterable[float]) -> float:
+    """Without the highest and lowest tenth. Step times often have two modes, between which a median jumps."""
+    ordered = np.sort(list(times))
+    dropped = round(len(ordered) / 10 + 0.25)
+    return float(ordered[dropped : len(ordered) - dropped].mean())
+
+
 @dataclass(frozen=True, eq=False)
 class HostTimes:
     """One entry for each op that the program runs. NaN where an op was not timed."""

@@ -58,6 +58,7 @@ VERIFY = Command(
     number("--max-error", "%", "exit with status 1 above this error"),
     option("--twin", "INPUT", "check this twin, instead of capturing a new one"),
     number("--seconds", "s", "time to take (default: 10)"),
+    count("--runs", "fresh runs of the script (default: 1, or 4 where page faults make runs differ)"),
     count("--threads", "CPU threads for both sides"),
     flag("--compile", "leave torch.compile on, and compile the replay"),
     _IMPORT,
@@ -72,6 +73,7 @@ GENERATE = Command(
     output("DIR", "the folder to write"),
     FORCE,
     ANONYMIZE,
+    number("--seconds", "s", "for timing it against the replay; 0 for none (default: 3)"),
     *_STEP,
 )
 FLEET = Command(

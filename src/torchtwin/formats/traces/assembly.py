@@ -5,6 +5,7 @@ from itertools import chain
 from operator import attrgetter
 
 import numpy as np
+from msgspec import structs
 from msgspec.structs import replace
 
 from torchtwin.formats.limits import MalformedTraceError, check_count
@@ -12,7 +13,7 @@ from torchtwin.formats.traces import collectives
 from torchtwin.formats.traces.caveats import INFERRED, caveats_of_device, caveats_of_ops, caveats_of_rank
 from torchtwin.formats.traces.events import DeviceEvent, Trace
 from torchtwin.formats.traces.groups import GroupTable
-from torchtwin.formats.traces.host_times import HostClock, was_observed
+from torchtwin.formats.traces.host_times import HostClock, host_unit_us, was_observed
 from torchtwin.formats.traces.launches import DeviceClock, devices_of, launch_times, lost_launches
 from torchtwin.formats.traces.names import Role
 from torchtwin.formats.traces.outline import Outline, TracedOp, outline
@@ -75,7 +76,7 @@ def assemble(trace: Trace, rank: int | None = None, least_world_size: int = 1) -
         (own,),
         trace.origin,
         world_size,
-        trace.environment,
+        structs.replace(trace.environment, host_unit_us=host_unit_us(trace)),
         INFERRED in notes,
         (*trace.notes, *notes, *caveats_of_rank(trace, groups), *caveats_of_device(trace, own.typical_step)),
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from torchtwin.formats.traces.events import Trace, begun_within
 from torchtwin.formats.traces.outline import Outline, TracedOp
-from torchtwin.twin import NONE, Floats, HostTimes, Mask
+from torchtwin.twin import NONE, Floats, HostTimes, Mask, Phase
 
 
 class _Overhead(NamedTuple):
@@ -14,30 +14,39 @@ class _Overhead(NamedTuple):
 
     own_share: float
     """Of a short gap, what is left when nothing records."""
+    backward_share: float
+    """The same in a backward pass, whose gaps hold the events of autograd's nodes."""
     most_per_event_us: float
     """A gap that is longer than this accounts for is the script's own work."""
     pause_us: float
-    """Within a phase, this much more is put down to the observer writing its file or losing its core."""
+    """Within a phase and after the last op, this much more is put down to the observer writing its file."""
 
 
 # From host-bound CPU steps, against the same steps unprofiled. See docs/traces.md.
-_PROFILER = _Overhead(0.35, 25.0, 0.0)
-_OBSERVER = _Overhead(0.14, 100.0, 6000.0)
+_PROFILER = _Overhead(0.35, 0.35, 25.0, 0.0)
+_OBSERVER = _Overhead(0.24, 0.17, 100.0, 6000.0)
 _PYTHON_CALL_US = 1.0
 # aten::as_strided does nothing but get recorded: under 1 µs with the profiler, over 10 with the observer.
 _IDLE_OPERATOR, _OBSERVED_IDLE_US = "aten::as_strided", 5.0
+_OBSERVED_IDLE_UNITS, _SLOWEST_UNIT_US = 35, 1.5
 _SAMPLED_NODES = 10_000
 
 
 def was_observed(trace: Trace) -> bool:
     """Whether the execution trace observer ran too. A profiler trace alone shows it only by its slowness."""
+    return trace.observed or (trace.origin == "profiler_trace" and _idle_us(trace) > _OBSERVED_IDLE_US)
+
+
+def host_unit_us(trace: Trace) -> float | None:
+    """How fast the host was. The observer does about the same work for every idle operator."""
+    idle_us = _idle_us(trace) if trace.observed else 0.0
+    return min(idle_us / _OBSERVED_IDLE_UNITS, _SLOWEST_UNIT_US) if idle_us > _OBSERVED_IDLE_US else None
+
+
+def _idle_us(trace: Trace) -> float:
     sample = trace.nodes[:_SAMPLED_NODES]
     idle = [node.end - node.start for node in sample if node.signature.name == _IDLE_OPERATOR]
-    return trace.observed or (
-        trace.origin == "profiler_trace"
-        and len(idle) > 2
-        and sorted(idle)[len(idle) // 2] > _OBSERVED_IDLE_US
-    )
+    return sorted(idle)[len(idle) // 2] if len(idle) > 2 else 0.0
 
 
 class HostClock:
@@ -58,14 +67,17 @@ class HostClock:
             if free_from[at] < transfer.end:
                 free_from[at] = min(transfer.end, starts[at])
         phases = np.array([NONE, *(self._phases[found.place] for found in ops), NONE])
-        gaps = self._own_work(free_from, starts, phases[1:] == phases[:-1])
+        may_pause = phases[1:] == phases[:-1]
+        may_pause[-1] = True
+        gaps = self._own_work(free_from, starts, may_pause, phases[1:] == Phase.BACKWARD)
         return HostTimes(starts[:-1] - start, ends[1:] - starts[:-1], gaps[:-1], float(gaps[-1]))
 
-    def _own_work(self, since: Floats, until: Floats, within_phase: Mask) -> Floats:
+    def _own_work(self, since: Floats, until: Floats, may_pause: Mask, in_backward: Mask) -> Floats:
         most = (1 + _count_between(self._between, since, until)) * self._overhead.most_per_event_us
         most += _count_between(self._python_calls, since, until) * _PYTHON_CALL_US
-        short = np.minimum(until - since, most) * self._overhead.own_share
-        return short + np.maximum(until - since - most - within_phase * self._overhead.pause_us, 0)
+        share = np.where(in_backward, self._overhead.backward_share, self._overhead.own_share)
+        short = np.minimum(until - since, most) * share
+        return np.asarray(short + np.maximum(until - since - most - may_pause * self._overhead.pause_us, 0))
 
 
 def _count_between(times: Floats, since: Floats, until: Floats) -> Floats:

@@ -64,7 +64,9 @@ class _Runs:
         memory = self.captures[0].twin.ranks[0].steps[0].job_memory if self.captures else None
         steps, keep_running = self._settings.steps, self._settings.keep_running
         watched = memory.steps_watched if memory else None
-        settings = FakeSettings(steps, keep_running, start, watched, setup, self._is_settled, self._gpu)
+        settings = FakeSettings(
+            steps, keep_running, start, watched, setup=setup, is_settled=self._is_settled, gpu=self._gpu
+        )
         ranks, gathering = [setup.variables() if self._has_ranks else {}], _FakeGathering(who)
         with Job(self._script, "torchtwin.recorder.fake.plugin:FakeCapture", settings, ranks=ranks) as job:
             try:

@@ -130,7 +130,7 @@ class _Replay:
         owner = self._graph.survivors[old]() if old in self._graph.survivors else None
         if owner is not None and isinstance(spec, TensorSpec):
             return self._writer.identities.view_in(owner, spec, view.offset, is_output=False)
-        now = self._writer.count
+        now = self._writer.identities.count
         if old not in self._storages:  # It lies in the graph's own pool.
             last = (
                 len(self._graph.positions)

@@ -41,7 +41,7 @@ class FakeSession(Session):
             steps = tuple(map(self._with_loading, steps, self.recorded))
         number, size = (self._rank.setup.rank, self._rank.setup.world_size) if self._rank else (0, 1)
         environment = replace(
-            describe_environment(None, None),
+            describe_environment(None),
             device_name=None,
             device_memory_bytes=None,
             fake_gpu=self._device.gpus.questions.seen(),

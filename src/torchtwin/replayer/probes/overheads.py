@@ -1,4 +1,4 @@
-"""What the profiler, an operator call and freeing memory cost on this machine, to take out of a profile."""
+"""What the profiler and freeing memory cost on this machine, to take out of a profile."""
 
 import mmap
 import time
@@ -21,14 +21,13 @@ _CALLS = 100
 class Overheads(NamedTuple):
     event_us: float
     """For each event that the profiler writes, in a tight loop. Among real work it costs more."""
-    call_us: float
     release_us_per_byte: float
 
 
 def measure_overheads(unit_us: float, *, can_profile: bool) -> Overheads:
     """At the moment when a unit of host work takes `unit_us`."""
     event = event_units() if can_profile else 0.0
-    return Overheads(event * unit_us, _call_units() * unit_us, _release_us_per_byte())
+    return Overheads(event * unit_us, _release_us_per_byte())
 
 
 def event_units() -> float:

@@ -1,5 +1,6 @@
 """Running steps when asked, and answering with what they took. The same code measures a script and a replay."""
 
+import os
 import time
 from collections.abc import Callable, Generator
 from typing import Any
@@ -9,9 +10,11 @@ import torch
 from torchtwin.agent.link import Link
 from torchtwin.agent.pacing import Request, Round
 from torchtwin.hardware.meters import Meter
+from torchtwin.replayer.probes.alignment import match_key, operators_among
 from torchtwin.replayer.probes.memory import PeakMeter
 from torchtwin.replayer.runtime.clock import StepClock
 from torchtwin.replayer.runtime.pages import page_faults
+from torchtwin.torch_private.profiler import Profiler, now_us
 
 
 class Pacer:
@@ -54,11 +57,20 @@ class Pacer:
         while True:
             self.request = self._link.receive().read(Request)
             self._before_round()
-            answer = yield from (self._profile() if self.request.action == "profile" else self._time())
+            self._move_to(self.request.core)
+            actions = {"memory": self._memory, "operators": self._operators}
+            answer = yield from actions.get(self.request.action, self._time)()
             answer.typical, self._typical = self._typical[-(len(answer.step_ms) or 1) :], []
             self._make_room()
             self._link.send("round", answer)
             yield
+
+    def _move_to(self, core: int | None) -> None:
+        """It is then free to move again, and the scheduler leaves it there."""
+        if core is not None and torch.get_num_threads() == 1 and hasattr(os, "sched_setaffinity"):
+            allowed = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, [allowed[core % len(allowed)]])
+            os.sched_setaffinity(0, allowed)
 
     def _make_room(self) -> None:
         """The two sides share a GPU. Where it could not hold both peaks, each gives its cache back in turn."""
@@ -102,7 +114,27 @@ class Pacer:
             used.power_w,
         )
 
-    def _profile(self) -> Generator[None, None, Round]:
+    def _operators(self) -> Generator[None, None, Round]:
+        running, starts = Profiler(cuda=self._device != "cpu"), [now_us()]
+        self.resume = lambda: starts.append(now_us())
+        try:
+            for _ in range(2 * self.request.discard):
+                yield
+            starts.append(now_us())
+            yield
+        finally:
+            running.stop()
+        events = running.events().since(starts[-1])
+        totals: dict[str, tuple[int, float]] = {}
+        for event in operators_among(events.roots):
+            kernels_us = sum(kernel.duration_us for kernel in event.all_kernels())
+            name = match_key(event.name)
+            calls, time_ms = totals.get(name, (0, 0.0))
+            time_us = kernels_us if events.device else event.end_us - event.start_us
+            totals[name] = calls + 1, time_ms + time_us / 1000
+        return Round(operators=totals)
+
+    def _memory(self) -> Generator[None, None, Round]:
         meter = PeakMeter(self._device)
         self.resume = meter.begin
         try:

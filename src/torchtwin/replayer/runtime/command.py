@@ -6,7 +6,8 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -47,28 +48,40 @@ def main(
         sys.exit(subprocess.call([*torchrun, *sys.argv], env={"OMP_NUM_THREADS": "1", **os.environ}))
     if launch and launch.world_size != len(ranks):
         sys.exit(f"error: this benchmark has {len(ranks)} ranks, but {launch.world_size} were started.")
-    workspace = Workspace(join(launch, options.device) if launch else options.device)
-    workspace.set_host_work(not options.no_host)
+    with set_up(ranks, options.device, settings, groups, options.threads) as benchmark:
+        benchmark.workspace.set_host_work(not options.no_host)
+        enough, threads = benchmark.warm_up(), torch.get_num_threads()
+        times = benchmark.run(options.iterations or enough)
+        step_ms = statistics.median(times)
+        if launch:
+            step_ms = benchmark.workspace.network.largest(step_ms)
+    if not launch or launch.rank == 0:
+        facts = {"iterations": len(times), "device": options.device, "threads": threads, "ranks": len(ranks)}
+        words = f"{step_ms:.3f} ms a step on {options.device}, the median of {len(times)}"
+        print(json.dumps({"step_ms": step_ms, **facts, "warnings": []}) if options.json else words)
+
+
+@contextmanager
+def set_up(
+    ranks: Sequence[Program],
+    device: str,
+    settings: Mapping[str, Setting],
+    groups: Sequence[Sequence[int]],
+    threads: int | None = None,
+) -> Iterator[Benchmark]:
+    """This process's rank, under the recorded settings."""
+    launch = launched_as() if len(ranks) > 1 else None
+    workspace = Workspace(join(launch, device) if launch else device)
     if workspace.device.type == "cuda" and workspace.device.index is not None:
         torch.cuda.set_device(workspace.device)
     program = ranks[launch.rank if launch else 0]
     if launch:
         workspace.network = Network(groups, program.groups, workspace.device)
-    threads = options.threads or min(
-        int(settings.get("threads", torch.get_num_threads())), os.cpu_count() or 1
-    )
+    threads = threads or min(int(settings.get("threads", torch.get_num_threads())), os.cpu_count() or 1)
     with switched({**settings, "threads": threads}), steady_allocator():
-        benchmark = Benchmark(program.make_inputs, program.step, workspace, program.page_faults)
-        enough = benchmark.warm_up()
-        times = benchmark.run(options.iterations or enough)
-    step_ms = statistics.median(times)
+        yield Benchmark(program.make_inputs, program.step, workspace, program.page_faults)
     if launch:
-        step_ms = workspace.network.largest(step_ms)
         leave()
-    if not launch or launch.rank == 0:
-        facts = {"iterations": len(times), "device": options.device, "threads": threads, "ranks": len(ranks)}
-        words = f"{step_ms:.3f} ms a step on {options.device}, the median of {len(times)}"
-        print(json.dumps({"step_ms": step_ms, **facts, "warnings": []}) if options.json else words)
 
 
 def _parse(recorded_device: str) -> argparse.Namespace:

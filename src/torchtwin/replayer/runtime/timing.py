@@ -27,11 +27,11 @@ class Benchmark:
         make_inputs: StepFunction,
         step: StepFunction,
         workspace: Workspace,
-        recorded_page_faults: int = 0,
+        usual_page_faults: int = 0,
     ) -> None:
         self.workspace = workspace
-        self._recorded_page_faults = recorded_page_faults if workspace.device.type == "cpu" else 0
-        self._pages = FreshPages(0)
+        self._usual_page_faults = usual_page_faults if workspace.device.type == "cpu" else 0
+        self._pages = FreshPages()
         self._step = step
         self._clock = StepClock(workspace.device.type == "cuda")
         self._stretch, self._steps_run = _STEPS_BETWEEN_RESTORES, 0
@@ -45,7 +45,7 @@ class Benchmark:
             samples += [self._sample() for _ in range(3)]
         seconds, own_faults = map(min, zip(*samples, strict=True))
         # The largest blocks are always fresh, here as in the original.
-        self._pages.count = max(self._recorded_page_faults - int(own_faults), 0)
+        self._pages.count, self._pages.unavoidable = self._usual_page_faults, int(own_faults)
         kind = self.workspace.device.type
         enough = math.ceil(_BUDGET_S / self._slowest(seconds))
         enough = min(max(enough, _FEWEST_ITERATIONS), _MOST_ITERATIONS[kind])
@@ -96,8 +96,9 @@ class Benchmark:
             for _ in range(times):
                 if network is not None:
                     network.begin_step()
+                self._pages.before_step()
                 self._step(self.workspace)
-                self._pages.touch()
+                self._pages.after_step()
                 if network is not None:
                     network.end_step()
 

@@ -12,6 +12,7 @@ import torch
 Recipe = Callable[[Sequence[int], torch.Generator], torch.Tensor]
 
 _TILE = 65_521  # a prime, so that the rows of a matrix all differ
+_DENORMAL = 2.0**-130  # in float32 and in bfloat16
 
 
 def floats(
@@ -22,6 +23,7 @@ def floats(
     at_most_one: bool = False,
     zero_share: float = 0.0,
     masked_share: float = 0.0,
+    denormal_share: float = 0.0,
 ) -> Recipe:
     def make(shape: Sequence[int], random: torch.Generator) -> torch.Tensor:
         values = torch.randn(min(math.prod(shape), _TILE), generator=random, dtype=torch.float32)
@@ -33,8 +35,9 @@ def floats(
             values = values.abs() if non_negative else values
         if at_most_one:
             values = torch.where(values.abs() > 1, 1 / values, values)
-        if zero_share or masked_share:
+        if zero_share or masked_share or denormal_share:
             draws = torch.rand(len(values), generator=random)
+            values[draws < zero_share + denormal_share] = _DENORMAL
             values[draws < zero_share] = 0
             values[draws > 1 - masked_share] = -math.inf
         return values

@@ -71,25 +71,7 @@ def replay(result: ReplayResult) -> Document:
             * (result.power_w is not None),
         }
     )
-    operators = Table(
-        result.operators,
-        lambda each: {
-            "Operator": each.op,
-            "": paired_bars((each.recorded_ms, each.replayed_ms), SIDES),
-            "Calls": figure(each.count),
-            "Original": figure(each.recorded_ms, duration),
-            "Replay": figure(each.replayed_ms, duration),
-            "Difference": difference(each.replayed_ms - each.recorded_ms, duration),
-        },
-        shown=10,
-        legend=SIDES,
-    )
-    yield Section(
-        "Original against replay",
-        ["measured", result.provenance],
-        [operators],
-        "Both profiled, with the largest difference first.",
-    )
+    yield _operators(result, "Original against replay")
     if len(result.by_rank) > 1:
         ranks = Table(
             result.by_rank,
@@ -105,6 +87,26 @@ def replay(result: ReplayResult) -> Document:
     yield Section("Each call by itself", ["replayed", "measured"], [alone], "With warm caches.")
     yield from _departures(result)
     yield PageOnly(step_sections(result, " in the original"))
+
+
+def _operators(result: ReplayResult | VerifyResult, title: str) -> Section:
+    operators = Table(
+        result.operators,
+        lambda each: {
+            "Operator": each.op,
+            "": paired_bars((each.recorded_ms, each.replayed_ms), SIDES),
+            "Calls": figure(each.count),
+            "Original": figure(each.recorded_ms, duration),
+            "Replay": figure(each.replayed_ms, duration),
+            "Difference": difference(each.replayed_ms - each.recorded_ms, duration),
+        },
+        shown=10,
+        legend=SIDES,
+    )
+    kind = result.provenance if isinstance(result, ReplayResult) else "replayed"
+    return Section(
+        title, ["measured", kind], [operators], "Both profiled, with the largest difference first."
+    )
 
 
 def verify(result: VerifyResult) -> Document:
@@ -124,7 +126,7 @@ def verify(result: VerifyResult) -> Document:
 
     yield Headline(
         f"The replay's step is {abs(result.error_percent):.1f}% {'slower' if result.error_percent > 0 else 'faster'} "
-        f"than the original's, which differs from itself by {result.noise_percent:.1f}%."
+        f"than the original's, give or take {result.noise_percent:.1f}%."
     )
     yield KeyFigure("Original", duration(result.original_ms), "measured")
     yield KeyFigure("Replay", duration(result.replay_ms), "replayed")
@@ -142,9 +144,13 @@ def verify(result: VerifyResult) -> Document:
             "Coverage": _coverage(result),
             "Host work": f"{duration(result.host_ms)}; "
             f"without it the error is {signed_percent(result.no_host_error_percent)}",
-            "Method": f"medians of {counted(result.rounds, 'round')}, run in turns",
+            "Each run": ", ".join(map(signed_percent, result.run_errors_percent))
+            * (len(result.run_errors_percent) > 1),
+            "Method": f"{counted(result.rounds, 'round')} in turns, against "
+            f"{counted(len(result.run_errors_percent), 'fresh run')} of the script",
         }
     )
+    yield _operators(result, "Operators")
     yield from _departures(result)
     yield PageOnly(step_sections(result, " in the original"))
     if result.threshold_missed:
@@ -156,6 +162,12 @@ def generate(result: GenerateResult) -> Document:
     yield Headline(
         f"Wrote {kind} of {counted(result.ranks, 'rank')} to {result.output}, with {_coverage(result)}."
     )
+    if result.benchmark_ms and result.replay_ms:
+        change = signed_percent((result.benchmark_ms / result.replay_ms - 1) * 100)
+        yield Paragraph(
+            f"Here its step takes {duration(result.benchmark_ms)}, and the replay's {duration(result.replay_ms)}: "
+            f"{change}, give or take {result.noise_percent or 0:.1f}%."
+        )
     yield from _departures(result)
     yield Paragraph(f"Run it with: python {shlex.quote(str(Path(result.output, 'benchmark.py')))}")
 

@@ -58,6 +58,8 @@ _TAKES_VALUES = (Family.ELEMENTWISE, Family.FILL)
 _HAVE_A_VALUE = ("constant_pad_nd", "index_fill", "scatter")
 """Among sizes and axes."""
 _FEW_ELEMENTS = 64
+_ANY_FLOATS = FloatSummary(0.5, 0.125, non_negative=True, at_most_one=True)
+_TINY = 2.0**-64
 
 
 def anonymize(twin: Twin) -> Twin:
@@ -110,7 +112,7 @@ def _environment(old: Environment) -> Environment:
         device_memory_bytes=old.device_memory_bytes,
         switches=old.switches,
         host_unit_us=old.host_unit_us,
-        call_us=old.call_us,
+        own_malloc=old.own_malloc,
         allocator=old.allocator,
         fake_gpu=seen and FakeGpu(seen.name, tuple(GpuAnswer(a.fact, a.value) for a in seen.answers)),
     )
@@ -229,11 +231,21 @@ def _one_digit(value: float) -> float:
 
 
 def _content(content: Content, spec: TensorSpec) -> Content:
-    """The summary of a small or constant tensor comes close to its value, so it goes."""
+    """The summary of a small or constant tensor comes close to its value, so only what steers the time stays."""
     summary = content.values
     if isinstance(summary, FloatSummary):
-        if spec.numel < _FEW_ELEMENTS or not (summary.spread or summary.masked_share):
-            summary = FloatSummary(0.5, 0.125, non_negative=True, at_most_one=True)
+        if spec.numel < _FEW_ELEMENTS:
+            summary = _ANY_FLOATS
+        elif not (summary.spread or summary.masked_share):
+            # Zeros, and numbers so small that their products underflow, take slow paths.
+            scale = _TINY if 0 < abs(summary.mean) < _TINY else 1.0
+            summary = replace(
+                _ANY_FLOATS,
+                mean=_ANY_FLOATS.mean * scale,
+                spread=_ANY_FLOATS.spread * scale,
+                zero_share=summary.zero_share,
+                denormal_share=summary.denormal_share,
+            )
     elif isinstance(summary, IntegerSummary):
         distinct = summary.distinct or 1
         # Where the ids lie is dropped too, unless there are so many that it tells nothing of any one.

@@ -1,0 +1,53 @@
+"""Saying when other programs used the machine while a command took its timings."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import psutil
+
+from torchtwin.errors import Notice
+from torchtwin.results import Result
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Result)
+
+_BUSY_SHARE = 0.2
+_SHORTEST_S = 1.0
+"""The system counts time in hundredths of a second."""
+
+
+def says_if_busy(function: Callable[P, R]) -> Callable[P, R]:
+    """Every process that the command starts has ended when it returns, so their time is known as its own."""
+
+    @wraps(function)
+    def watched(*args: P.args, **kwargs: P.kwargs) -> R:
+        cores = _cores()
+        started, before = time.monotonic(), _others_s(cores)
+        result = function(*args, **kwargs)
+        seconds = time.monotonic() - started
+        share = (_others_s(cores) - before) / seconds / len(cores)
+        # Under a launcher, the other ranks are not strangers.
+        if share > _BUSY_SHARE and seconds > _SHORTEST_S and os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
+            text = f"Other programs took {min(share, 1):.0%} of this machine's cores meanwhile"
+            result.warnings = [
+                *result.warnings,
+                Notice("busy-machine", f"{text}, so the times may be too long."),
+            ]
+        return result
+
+    return watched
+
+
+def _cores() -> list[int]:
+    everyone = range(len(psutil.cpu_times(percpu=True)))
+    return [core for core in everyone if core in os.sched_getaffinity(0)] or list(everyone)
+
+
+def _others_s(cores: list[int]) -> float:
+    """CPU time so far that was not ours. That which a hypervisor gave to other guests counts."""
+    times, own = psutil.cpu_times(percpu=True), os.times()
+    used = sum(times[core].user + times[core].nice + times[core].system + times[core].steal for core in cores)
+    return float(used - own.user - own.system - own.children_user - own.children_system)
