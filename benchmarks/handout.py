@@ -1,8 +1,9 @@
 """Does a generated benchmark take as long as `replay`, and does a long replay drift?
 
-python -m benchmarks.handout [--python PYTHON] [NAME...]
+python -m benchmarks.handout [--python PYTHON] [--drift] [NAME...]
 
-PYTHON runs the generated benchmark: give that of an environment with only torch in it.
+`generate` times each benchmark in turns with the replay. PYTHON also runs it by itself, in turns with `replay`:
+give that of an environment with only torch in it.
 """
 
 import argparse
@@ -47,25 +48,26 @@ def drift(path, iterations=200):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["mlp", "host_bound"])
-    parser.add_argument("--python", default=sys.executable)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--python")
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--drift", action="store_true")
     options = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    print("| Script | Generated against `replay` | Time after 200 steps | Resident memory after 200 steps |")
-    print("|---|--:|--:|--:|")
     for name in options.names:
         with tempfile.TemporaryDirectory() as folder:
             twin, benchmark = Path(folder, "job.twin"), Path(folder, "out", "benchmark.py")
-            torchtwin.capture([sys.executable, SCRIPTS / f"{name}.py"], twin)
-            torchtwin.generate(twin, benchmark.parent)
-            replay = (sys.executable, "-m", "torchtwin", "replay", twin)
-            ratio = median(
-                step_ms(options.python, benchmark) / step_ms(*replay) for _ in range(options.rounds)
+            torchtwin.capture([sys.executable, SCRIPTS / f"{name}.py"], twin, skip=3)
+            made = torchtwin.generate(twin, benchmark.parent, anonymize=True, seconds=options.seconds)
+            words = (
+                f"{name}: anonymous {made.benchmark_ms / made.replay_ms - 1:+.1%} ± {made.noise_percent:.1f}%"
             )
-            print(
-                f"| {name} | {ratio - 1:+.1%} | " + " | ".join(f"{each:+.1%}" for each in drift(twin)) + " |",
-                flush=True,
-            )
+            if options.python:
+                replay = (sys.executable, "-m", "torchtwin", "replay", twin)
+                ratio = median(step_ms(options.python, benchmark) / step_ms(*replay) for _ in range(3))
+                words += f", by itself {ratio - 1:+.1%}"
+            if options.drift:
+                words += ", after 200 steps: time {:+.1%}, resident memory {:+.1%}".format(*drift(twin))
+            print(words, flush=True)
 
 
 if __name__ == "__main__":

@@ -143,6 +143,8 @@ class Placements(TorchFunctionMode):
         """Of what a step only takes batches from, and the script did not put on its device."""
         batch: dict[Storage, int] = {}
         for entry in tape.entries:
+            if not any(view.storage in owners for view in entry.inputs):
+                continue
             call, made = entry.call, {view.storage for view in entry.outputs}
             picks = call.stem in _PICKS_ROWS
             for position, (view, spec) in enumerate(zip(entry.inputs, call.input_operands, strict=True)):

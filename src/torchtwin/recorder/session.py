@@ -1,5 +1,6 @@
 """Capturing one kind of step: warm-up, the recorded steps, and then the steps that are timed and profiled."""
 
+import gc
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ from torchtwin.recorder.twin_maker import Findings, make_twin
 from torchtwin.torch_private import profiler
 from torchtwin.torch_private.compiler.frames import compilations
 from torchtwin.twin import Twin
+from torchtwin.twin.builder import without_collector
 
 Optimizers = Callable[[], Iterable[torch.optim.Optimizer]]
 
@@ -66,7 +68,7 @@ class Session:
         self._profiler: profiler.Profiler | None = None
         self._unusual: tuple[Observation, Tape] | None = None
         self._measured = self._compilations = 0
-        self._launches = Patches()
+        self._launches, self._frozen = Patches(), Patches()
         self._unwatch_profilers = profiler.watch_other_profilers(self._give_way)
 
     @property
@@ -121,6 +123,7 @@ class Session:
         self._stop_profiler()
         self._unwatch_profilers()
         self._launches.close()
+        self._frozen.close()
         self._current = None
         if self._unusual and not self.recorded:  # the script was too short to show another
             self.findings.observations.append(self._unusual[0])
@@ -128,7 +131,8 @@ class Session:
 
     def twin(self) -> Twin:
         self.close()
-        return make_twin(self.findings)
+        with without_collector():
+            return make_twin(self.findings)
 
     @cached_property
     def nominal_s(self) -> float:
@@ -196,7 +200,7 @@ class Session:
             return StepMode.FOLLOW
         mode = next(iter(self._schedule()[self._measured :]), StepMode.WATCH)
         ops = max((len(tape.entries) for tape in self.findings.tapes), default=0)
-        if mode is StepMode.PROFILE and ops > _MOST_OPS_TO_PROFILE and self.findings.gpu is None:
+        if mode is not StepMode.WATCH and ops > _MOST_OPS_TO_PROFILE and self.findings.gpu is None:
             self.findings.is_too_long_to_profile = True
             return StepMode.TIME if self._measured < _FEWEST_TIMED else StepMode.WATCH
         was_profiled = StepMode.PROFILE in self._schedule()[: self._measured]
@@ -214,6 +218,9 @@ class Session:
             else:
                 recorder.stop(self._optimizers())
                 self.findings.groups, self._recorder = tuple(recorder.collectives.groups.values), None
+                if self.findings.is_too_long_to_profile and not gc.get_freeze_count():
+                    gc.freeze()  # or a timed step would stop for seconds while the tapes are walked
+                    self._frozen.callback(gc.unfreeze)
         elif wanted:
             # Noted now, since the script may leave its process group before we finish.
             self.findings.rank, self.findings.world_size = rank_and_world()

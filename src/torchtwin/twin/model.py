@@ -57,6 +57,8 @@ class Environment(Struct, frozen=True, omit_defaults=True):
     """PyTorch's global settings that choose kernels, such as TF32."""
     host_unit_us: float | None = None
     """What one unit of `host_work` took here, which turns time between ops into an amount of work."""
+    call_us: float | None = None
+    """What calling an operator from Python took here. Only earlier releases measured it."""
     own_malloc: bool = False
     """The process had another allocator than glibc's, or had tuned that."""
     fake_gpu: FakeGpu | None = None

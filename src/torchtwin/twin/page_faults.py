@@ -3,7 +3,7 @@
 glibc gives memory back whenever the top of its heap is empty, and faults it in again. Small objects that happen
 to lie between tensors stop that, so one run of a script takes no faults and the next 9,000 a step, a fifth of
 its time. One run's count is thus luck. The step's allocations go through a model of the heap instead, under a
-fixed set of lucks. Its two constants are fitted to fresh runs of twelve scripts (benchmarks/page_faults.py).
+fixed set of lucks. Its two constants are fitted to fresh runs of twelve scripts in benchmarks/fidelity.
 """
 
 import heapq

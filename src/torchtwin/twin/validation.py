@@ -85,8 +85,8 @@ def _check_rank(rank: Rank, group_counts: dict[Program, int]) -> None:
 def _check_environment(environment: Environment) -> None:
     _check_counts([environment.threads, environment.device_memory_bytes], "thread count or memory size")
     require(environment.allocator.is_valid, "a setting of its allocator is out of range")
-    unit_us = environment.host_unit_us
-    require(not unit_us or 1e-6 < abs(unit_us) < 1e6, "the host's speed is out of range")
+    for time_us in (environment.host_unit_us, environment.call_us):
+        require(not time_us or 1e-6 < abs(time_us) < 1e6, "the host's speed is out of range")
     if seen := environment.fake_gpu:
         texts = [seen.name, *(text for a in seen.answers for text in (a.fact, a.value, *a.askers))]
         require(sum(map(len, texts)) + len(texts) <= 2**16, "the fake GPU's answers are too long")
