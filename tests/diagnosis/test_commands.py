@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.diagnosis.test_notebooks import notebook
 from torchtwin.agent.script import Script
 from torchtwin.api.diagnose import diagnose
 from torchtwin.api.fix import fix
@@ -63,7 +64,84 @@ def test_a_script_that_is_not_repeatable_gets_no_fix(tmp_path):
     result = fix(command, write=True, seconds=0)
     assert (result.repeatable, result.applied, result.diff) == (False, [], "")
     assert "not repeatable" in result.rejected[0].reason
+    assert "+\treturn torch.from_numpy" in result.rejected[0].unproved_diff
     assert (tmp_path / "data.py").read_bytes() == before
+
+
+RACING = """\
+import os, queue, threading
+import numpy as np
+import torch
+
+def produce():
+    while True:
+        batches.put(np.frombuffer(os.urandom(8192), "uint8").reshape(128, 64).astype("float32"))
+
+batches, model = queue.Queue(50), torch.nn.Linear(64, 2).requires_grad_(False)
+threading.Thread(target=produce, daemon=True).start()
+while True:
+    model(torch.tensor(list(batches.get())))
+"""
+
+
+def test_batches_that_differ_in_every_run_are_recorded_for_the_proof(tmp_path):
+    result = fix(project(tmp_path, RACING), seconds=0)
+    assert [(each.rule, each.line) for each in result.applied] == [("tensor-from-list", 12)]
+    assert result.identical and "recorded-batches" in result.warning_codes
+
+
+INSTALLED = """\
+import time
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(300_000, 16)
+
+    def forward(self, ids):
+        rows = self.table(ids)
+        for row in rows[:8]:
+            torch.histc(row.detach()).repeat_interleave(torch.ones(100, dtype=torch.long, device=row.device))
+        return rows.sum()
+
+def fetch():
+    time.sleep(0.03)
+"""
+CELLS = [
+    "%env MODE=fast\nimport os, time, torch, package\nassert os.environ['MODE'] == 'fast'",
+    """\
+class Batches(torch.utils.data.DataLoader):
+    def __init__(self):
+        super().__init__(range(10**6), batch_size=16, collate_fn=lambda ids: time.sleep(0.03) or torch.tensor(ids))""",
+    "model = package.Model().to('cuda' if torch.cuda.is_available() else 'cpu')\n"
+    "torch.autograd.set_detect_anomaly(True)",
+    """\
+optimizer = torch.optim.Adam(model.parameters())
+for ids in Batches():
+    package.fetch()
+    model(ids.to(model.table.weight.device)).backward()
+    optimizer.step()""",
+]
+
+
+def test_the_time_leads_to_lines_in_a_notebook_and_in_the_package_that_it_calls(tmp_path, monkeypatch):
+    (tmp_path / "deps/package-1.dist-info").mkdir(parents=True)
+    (tmp_path / "deps/package-1.dist-info/RECORD").write_text("package.py,,\n")
+    (tmp_path / "deps/package.py").write_text(INSTALLED)
+    (tmp_path / "work.ipynb").write_text(notebook(*CELLS))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "deps"), prepend=":")
+    result = diagnose(command=[tmp_path / "work.ipynb"])
+    found = {(each.rule, Path(each.file).name, each.cell, each.line): each for each in result.findings}
+    assert found.keys() >= {
+        ("slow-loader", "work.ipynb", 3, 3),
+        ("debug-switch", "work.ipynb", 4, 2),
+        ("host-wait", "package.py", None, 16),
+        ("dense-table-update", "package.py", None, 7),
+        ("data-dependent-shape", "package.py", None, 12),
+    }
+    assert result.files_read == 1
+    assert not any(each.fixable for each in result.findings if each.cell is None)
 
 
 def test_a_rewrite_that_changes_the_results_is_rejected(tmp_path):

@@ -37,6 +37,9 @@ FOUND = [
     ("create-then-move", "return torch.zeros(8, 3).cuda()  # here"),
     ("scalar-readback", TRAINING + "    total += loss.item()  # here\nreturn total"),
     ("blocking-upload", "return torch.from_numpy(np.stack(arrays)).to(device)  # here"),
+    ("host-index", "present = np.where(np.stack(arrays)[:, :5] > 0.5)\nreturn h[present]  # here"),
+    ("scalar-readback", TRAINING + "    value = loss.detach().cpu().numpy()  # here\n    total += value * 8"),
+    ("scalar-readback", TRAINING + "    total = loss.item() if not total else total + loss.item()  # here"),
 ]
 
 
@@ -72,7 +75,7 @@ def test_a_real_gpu_does_wait_there_and_a_rewrite_ends_that(examine, rule, code)
 def test_found_in_another_module(examine, rule, helper):
     found = examine("return helpers.work(h)", helpers=f"def work(t):\n    {helper}\n", gpu=True)
     found.assert_found(rule)
-    assert not found.of(rule)[0].edits
+    assert bool(found.of(rule)[0].edits) == (rule == "host-index")
 
 
 @pytest.mark.parametrize(
@@ -159,12 +162,75 @@ def test_what_is_set_up_once_is_no_finding_in_the_source(examine):
     assert examine(code, ran=False).candidates == []
 
 
-@pytest.mark.parametrize(("width", "pins"), [(3, False), (9999, True)])
-def test_without_workers_only_large_batches_are_pinned(examine, width, pins):
-    top = f"loader = DataLoader(list(torch.randn(8, {width})), batch_size=4)"
-    found = examine("return [x.to(device).sum() for x in loader]  # here", top=top, gpu=True)
-    found.assert_fixed("blocking-upload")
-    assert ("pin_memory" in found.fixed) == pins
+@pytest.mark.parametrize(
+    ("options", "batch", "is_fixed"),
+    [
+        ("", "x", True),
+        ("", "(x * 2)", False),
+        (", collate_fn=torch.stack", "x", False),
+        (", pin_memory=0", "x", False),
+    ],
+)
+def test_an_upload_stops_blocking_only_if_it_is_pinned(examine, options, batch, is_fixed):
+    top = f"loader = DataLoader(list(torch.randn(8, 3)), batch_size=4{options})"
+    found = examine(f"return [{batch}.to(device).sum() for x in loader]  # here", top=top, gpu=True)
+    found.assert_found("blocking-upload")
+    assert ("pin_memory=torch" in found.fixed, "non_blocking" in found.fixed) == (is_fixed, is_fixed)
+
+
+ORDER = "nn.Linear(1, 1).to(device)\norder = np.array([2, 0, 1])"
+
+
+@pytest.mark.parametrize(
+    ("code", "fixed"),
+    [
+        ("return h[torch.arange(8), lengths - 1]", "torch.arange(8, device=h.device)"),
+        (
+            "return h[np.arange(2, 8), range(1)]",
+            "h[torch.arange(2, 8, device=h.device), torch.arange(1, device=",
+        ),
+        ("rows = torch.arange(len(h))\nreturn h[rows, lengths - 1]", "len(h), device=h.device)"),
+        ("return h[lengths.argsort().cpu()]", "h[lengths.argsort()]"),
+        ("return h[order]", "order = torch.as_tensor(np.array([2, 0, 1]), device=device)"),
+    ],
+)
+def test_indices_move_to_the_device(examine, code, fixed):
+    found = examine(f"{code}  # here", top=ORDER, gpu=True)
+    found.assert_fixed("host-index")
+    assert fixed in found.fixed
+
+
+def test_indices_that_the_host_uses_too_stay_there(examine):
+    found = examine("return h[order], np.stack(arrays)[order]  # here", top=ORDER, gpu=True)
+    found.assert_left_alone("host-index", "the host uses them too")
+
+
+@pytest.mark.parametrize(
+    ("code", "fixed"),
+    [
+        (
+            "model.eval()\nreturn torch.cat([\n    model(h).argmax(-1) for _ in range(2)])  # here",
+            "no_grad():\n        return torch.cat([\n",
+        ),
+        ("target = model(h).detach()  # here\nreturn target", "no_grad():\n        target ="),
+        (TRAINING + "    total += loss  # here\nreturn float(total)", "total += loss.detach()"),
+    ],
+)
+def test_unused_gradients_are_no_longer_recorded(examine, code, fixed):
+    found = examine(code, top=NET, gpu=True)
+    found.assert_fixed("unused-autograd")
+    assert fixed in found.fixed
+
+
+@pytest.mark.parametrize("ran", [True, False])
+def test_a_name_that_holds_a_tensor_only_later_is_no_branch_on_one(examine, ran):
+    code = "score = 'product'\nif score == 'sum':\n    score = h.sum()\nelif score != 'mean':\n    score = h.prod()"
+    assert examine(code, gpu=True, ran=ran).candidates == []
+
+
+def test_what_a_loader_collates_is_on_the_host(examine):
+    top = "rows = torch.ones(8, 3)\ndef pick(places):\n    return rows[places]\n"
+    assert examine("return list(DataLoader(range(8), 4, collate_fn=pick))", top=top).of("host-index") == []
 
 
 @pytest.mark.parametrize(

@@ -297,3 +297,35 @@ def test_python_batch_prep_is_found_and_never_cached(examine, code, ran):
 )
 def test_good_code_has_no_finding(examine, code, ran):
     assert [(each.rule.name, each.line) for each in examine(code, ran=ran).candidates] == []
+
+
+@pytest.mark.parametrize("ran", [True, False])
+@pytest.mark.parametrize(
+    "loop", ["[tables[n](index[n]) for n in range(len(index))]", "[t(row) for t, row in zip(tables, index)]"]
+)
+def test_a_loop_over_modules_is_not_one_over_samples(examine, loop, ran):
+    top = "tables = nn.ModuleList(nn.Embedding(5, 2) for _ in range(8))"
+    assert examine(f"index.shape\nreturn torch.cat({loop}, 1)", top=top, ran=ran).of("per-sample-loop") == []
+
+
+@pytest.mark.parametrize(
+    ("top", "is_fixed"), [("def set_default_options(): pass", True), ("change = th.set_default_dtype", False)]
+)
+def test_only_pytorchs_own_defaults_keep_a_list_from_being_rewritten(examine, top, is_fixed):
+    [found] = examine("return torch.FloatTensor(arrays)", top=top).of("tensor-from-list")
+    assert bool(found.edits) == is_fixed
+
+
+@pytest.mark.parametrize(
+    ("top", "rules"),
+    [
+        ("th.autograd.set_detect_anomaly(True)", ["debug-switch"]),
+        ("if helpers.debug:\n    th.autograd.set_detect_anomaly(True)", []),
+        ("import os\nos.environ['CUDA_LAUNCH_BLOCKING'] = '1'", ["debug-switch"]),
+        ("import os\nos.environ['CUDA_LAUNCH_BLOCKING'] = '0'", []),
+        ("users = nn.Embedding(5_000_000, 8)", ["dense-table-update"]),
+        ("users, words = nn.Embedding(5_000_000, 8, sparse=True), nn.Embedding(50_000, 8)", []),
+    ],
+)
+def test_what_the_source_shows_of_a_scripts_setup(examine, top, rules):
+    assert [each.rule.name for each in examine("return 1", top=top, ran=False).candidates] == rules

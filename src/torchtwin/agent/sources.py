@@ -1,8 +1,10 @@
 """Whose code a file is."""
 
+import re
 import site
 import sys
 import sysconfig
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -17,7 +19,26 @@ def owner_of(filename: str) -> Literal["torch", "library", "user"]:
         return "torch"
     if any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])):
         return "library"
-    return "torch" if path.is_relative_to(sysconfig.get_path("stdlib")) else "user"
+    if path.is_relative_to(sysconfig.get_path("stdlib")):
+        return "torch"
+    return "library" if is_installed(path) else "user"
+
+
+def is_installed(path: Path) -> bool:
+    """Whether an installer put it there: in another environment, or in a folder given to `pip install --target`."""
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return True
+    return any(each.name in _installed_in(each.parent) for each in (path, *path.parents))
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The packages and modules that the installer's records there list. An editable install lists no source."""
+    names: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD") if folder.is_absolute() else ():
+        with suppress(OSError):
+            names.update(re.findall(r"^[^/,\n]+", record.read_text(errors="replace"), re.MULTILINE))
+    return frozenset(names)
 
 
 @cache

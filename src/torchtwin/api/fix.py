@@ -3,6 +3,7 @@
 import math
 
 from torchtwin.agent.script import AllowWrites, Command, Script
+from torchtwin.api.busy import says_if_busy
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.diagnosis.ab_test import AbResult
@@ -16,6 +17,7 @@ from torchtwin.results import FixResult
 from torchtwin.results.diagnose import Applied, Rejected
 
 
+@says_if_busy
 @protects_inputs
 def fix(
     command: Command,
@@ -43,7 +45,7 @@ def fix(
     # A rewrite that gave way to another of the same code has nothing left to change.
     remaining = [each.finding() for each in found.candidates if not each.edits]
     result = FixResult(
-        rejected=[_rejected(each, reason) for each, reason in proof.rejected.items()],
+        rejected=[_rejected(each, reason, each in proof.unproved) for each, reason in proof.rejected.items()],
         remaining=remaining,
         original_ms=found.step_ms,
         repeatable=proof.repeatable if fixes else None,
@@ -72,7 +74,8 @@ def _applied(candidate: Candidate, tested: AbResult, found: Survey) -> Applied:
     return Applied(
         rule=finding.rule,
         file=finding.file or "",
-        line=candidate.line,
+        line=finding.line or 0,
+        cell=finding.cell,
         code=finding.code or "",
         evidence=finding.evidence,
         fix=finding.fix,
@@ -82,12 +85,14 @@ def _applied(candidate: Candidate, tested: AbResult, found: Survey) -> Applied:
     )
 
 
-def _rejected(candidate: Candidate, reason: str) -> Rejected:
+def _rejected(candidate: Candidate, reason: str, is_unproved: bool) -> Rejected:
     finding = candidate.finding()
     return Rejected(
         rule=finding.rule,
         file=finding.file or "",
-        line=candidate.line,
+        line=finding.line or 0,
+        cell=finding.cell,
         code=finding.code or "",
         reason=reason,
+        unproved_diff=Patch([candidate]).diff() if is_unproved else None,
     )

@@ -14,7 +14,7 @@ from torchtwin.diagnosis import host_costs
 from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.comparison import Comparison, changed_line, compare
 from torchtwin.diagnosis.patch import Patch
-from torchtwin.diagnosis.protocol import CHECKED_STEPS, Action, Profile
+from torchtwin.diagnosis.protocol import CHECKED_STEPS, FEWEST_STEPS, Action, Profile
 from torchtwin.diagnosis.source.files import file_of
 from torchtwin.diagnosis.source.syntax import lines_of
 from torchtwin.diagnosis.survey import Survey, steps_in_round
@@ -103,7 +103,10 @@ class AbTest:
         return tested
 
     def _trial(self, contents: dict[Path, bytes] | None, *, fake: bool) -> Trial:
-        return Trial(self.survey.script, contents, fake=fake, determinism=self.earlier.determinism)
+        earlier = self.earlier
+        return Trial(
+            self.survey.script, contents, fake=fake, determinism=earlier.determinism, batches=earlier.batches
+        )
 
     def _in_turns(self, original: Trial, changed: Trial, rounds: Iterator[_Round]) -> Times:
         times: Times = []
@@ -158,6 +161,9 @@ class AbTest:
         watched = self.survey.on_fake_device
         if watched is None:
             return None
+        if self.earlier.batches:
+            with self._trial(None, fake=True) as watched:
+                watched.ask("run", FEWEST_STEPS)
         with self._trial(contents, fake=True) as changed:
             try:
                 changed.warm_up()
@@ -195,13 +201,16 @@ def share_gain(
     """
     before = host_costs.scaled(before, tested.original_ms)
     after = host_costs.scaled(after, tested.original_ms / tested.speedup)
-    for fix in (fix for fix in fixes if fix.match.cost or not before.on_gpu):
+    for fix in (fix for fix in fixes if fix.match.cost or fix.host_ms or not before.on_gpu):
         old, new = _lines(fix, patch)
         old_ms, new_ms = host_costs.time_at(before, old), host_costs.time_at(after, new)
         sharing = [other for other in fixes if (other.file, other.line) == (fix.file, fix.line)]
         weights = {other: (other.host_ms or 0) + 1e-9 for other in sharing}
         tested.gains_ms[fix] = (old_ms - new_ms) * weights[fix] / sum(weights.values())
-        if not before.on_gpu and new_ms - old_ms > max(_SLOWER * tested.original_ms, old_ms / 2, 0.1):
+        if fix.match.cost is None and fix.host_ms:  # Its time lay on other lines.
+            won_ms = tested.original_ms * (1 - 1 / tested.speedup)
+            tested.gains_ms[fix] = won_ms * fix.host_ms / sum(other.host_ms or 0 for other in fixes)
+        elif not before.on_gpu and new_ms - old_ms > max(_SLOWER * tested.original_ms, old_ms / 2, 0.1):
             tested.slowed.append(fix)
     # What the host saves while the GPU is at work does not shorten the step.
     won_ms, claimed_ms = max(tested.original_ms * (1 - 1 / tested.speedup), 0), sum(tested.gains_ms.values())

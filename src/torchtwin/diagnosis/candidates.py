@@ -13,6 +13,7 @@ from torchtwin.diagnosis.source.syntax import below, lines_of, shown, statement_
 from torchtwin.results.base import Provenance
 from torchtwin.results.diagnose import Finding
 
+INSTALLED = "it is in an installed package"
 _MOST_LINES_SHOWN = 8
 _GPU_DOMINATES = 10
 _EFFECTS = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
@@ -27,6 +28,11 @@ class Candidate:
     """Why a pattern that can have a rewrite has none here."""
     host_ms: float | None = None
     gpu_ms: float | None = None
+    waits: int = 0
+    """For the GPU, in a step."""
+    is_installed: bool = False
+    prepares: bool = False
+    """It ran where batches are made."""
 
     @property
     def file(self) -> SourceFile:
@@ -51,10 +57,12 @@ class Candidate:
         lines = lines_of(self.match.node)[:_MOST_LINES_SHOWN]
         code = [self.file.lines[number - 1].rstrip() for number in lines]
         margin = min(len(text) - len(text.lstrip()) for text in code if text)
+        cell, line = self.file.place(self.line)
         return Finding(
             rule=self.rule.name,
             file=shown_path(self.file.path),
-            line=self.line,
+            line=line,
+            cell=cell,
             cost_ms=self.cost_ms,
             fixable=bool(self.edits),
             provenance=self.provenance,
@@ -66,7 +74,7 @@ class Candidate:
         )
 
 
-def find_candidates(facts: Facts) -> list[Candidate]:
+def find_candidates(facts: Facts, *, is_installed: bool = False) -> list[Candidate]:
     candidates: list[Candidate] = []
     accounted: set[ast.AST] = set()
     unguarded = unguarded_work(facts)
@@ -74,9 +82,11 @@ def find_candidates(facts: Facts) -> list[Candidate]:
         found = [Candidate(rule, match) for match in rule.find(facts) if not _is_in(accounted, match)]
         for candidate in found:
             accounted.update(candidate.match.also)
-        candidates += [
-            _with_rewrite(facts, candidate, unguarded) for candidate in found if not _is_ignored(candidate)
-        ]
+        for candidate in (each for each in found if not is_ignored(each)):
+            candidate.is_installed = is_installed
+            candidate.prepares = facts.ran and facts.prepares(candidate.match.node)
+            candidate.obstacle = INSTALLED if is_installed else None
+            candidates.append(candidate if is_installed else _with_rewrite(facts, candidate, unguarded))
     return candidates
 
 
@@ -92,7 +102,7 @@ def _is_in(accounted: set[ast.AST], match: Match) -> bool:
     return any(node in accounted for node in (match.node, *parts))
 
 
-def _is_ignored(candidate: Candidate) -> bool:
+def is_ignored(candidate: Candidate) -> bool:
     statement = statement_of(candidate.match.node)
     body = getattr(statement, "body", None)
     lines = (
@@ -118,7 +128,12 @@ def _with_rewrite(facts: Facts, candidate: Candidate, unguarded: ast.Call | None
         if unguarded and candidate.rule.device:
             place = f"{file_of(unguarded).path.name}:{unguarded.lineno}"
             raise UnsafeError(f"{shown(unguarded)} at {place} may count on the host waiting here")
-        candidate.edits = candidate.match.rewrite()
+        edits = candidate.match.rewrite()
+        require(
+            not any(each.file.is_magic(each.start, each.end) for each in edits),
+            "it stands in a notebook's magic",
+        )
+        candidate.edits = edits
     except UnsafeError as error:
         candidate.obstacle = str(error)
     return candidate

@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from torchtwin.diagnosis.candidates import Candidate
+from torchtwin.diagnosis.hot_lines import Files, at_line
+from torchtwin.diagnosis.rules import all_rules, times
+from torchtwin.diagnosis.rules.debug_switch import ANOMALY
 from torchtwin.diagnosis.source.files import file_of
 from torchtwin.diagnosis.source.syntax import lines_of
 from torchtwin.diagnosis.traces.quotes import closest
-from torchtwin.diagnosis.traffic import direction_of
+from torchtwin.diagnosis.traffic import cause_of_wait, direction_of
 from torchtwin.errors import TorchtwinError
 from torchtwin.estimator import for_cuda, price
 from torchtwin.estimator.simulator import WAKE_US, Action, simulate_alone
@@ -20,9 +23,12 @@ from torchtwin.hardware.gpus import catalog
 from torchtwin.hardware.gpus.files import load_target
 from torchtwin.hardware.gpus.target import Gpu
 from torchtwin.results.diagnose import GpuView
-from torchtwin.twin import Mask, Twin
+from torchtwin.twin import NONE, Mask, Phase, Twin
 
 DEFAULT_TARGET = "a100-sxm4-80gb"
+
+RUN_OF_WAITS, _MOST_OTHER_LINES = 4, 20
+_LARGE_WAIT_MS, _LARGE_WAIT_SHARE = 1.0, 0.1
 
 
 def gpu_named(name: PathLike) -> Gpu:
@@ -64,14 +70,17 @@ class _Timeline:
         ).step_us
 
 
-def charge(candidates: list[Candidate], twin: Twin, gpu: Gpu, loading_ms: float) -> GpuView:
+def charge(candidates: list[Candidate], twin: Twin, gpu: Gpu, loading_ms: float, files: Files) -> GpuView:
     """Sets `gpu_ms`: a candidate's share of how much shorter the step is without all their waits and uploads.
 
     One of two waits in a row costs nothing until the other is gone too. So each is weighed by what it saves
-    if it goes first, and by what it saves if it goes last.
+    if it goes first, and by what it saves if it goes last. Waits that no rule knows are added to `candidates`,
+    where a line has a run of them or they cost much.
     """
     timeline = _Timeline(twin, gpu, loading_ms)
     claims = _claims(candidates, timeline)
+    others = _unclaimed(claims, timeline, files)
+    claims |= others
 
     def step_us(gone: Collection[Candidate]) -> float:
         freed, removed = (np.zeros(len(timeline.waits), bool) for _ in range(2))
@@ -86,7 +95,10 @@ def charge(candidates: list[Candidate], twin: Twin, gpu: Gpu, loading_ms: float)
         for each in claims
     }
     for candidate, weight in weights.items():
+        candidate.waits = int((claims[candidate] & timeline.waits).sum())
         candidate.gpu_ms = max(whole_us - least_us, 0) * weight / sum(weights.values()) / 1000
+    least_ms = max(_LARGE_WAIT_MS, _LARGE_WAIT_SHARE * whole_us / 1000)
+    candidates += [each for each in others if each.waits >= RUN_OF_WAITS or (each.gpu_ms or 0) >= least_ms]
     syncs, up, down = (int(mask.sum()) for mask in (timeline.waits, timeline.uploads, timeline.downloads))
     transfers_us = float(timeline.device_us[timeline.uploads | timeline.downloads].sum()) + WAKE_US * syncs
     return GpuView(gpu.name, "estimated", syncs, up, down, transfers_us / 1000, whole_us / 1000)
@@ -98,6 +110,12 @@ def _claims(candidates: list[Candidate], timeline: _Timeline) -> dict[Candidate,
     paths = {name: _path_of(name, files) for name in {source.file for source in timeline.program.sources}}
     sources = [(paths[source.file], source.line) for source in timeline.program.sources]
     unclaimed, claims = timeline.waits | timeline.uploads, {}
+    in_backward = timeline.program.table.column("phase") == Phase.BACKWARD
+    for candidate in (each for each in candidates if each.match.evidence.startswith(ANOMALY)):
+        claims[candidate], unclaimed = (
+            timeline.waits & in_backward,
+            unclaimed & ~(timeline.waits & in_backward),
+        )
     for candidate in (each for each in candidates if each.rule.device):
         nodes = [candidate.match.node, *candidate.match.also]
         lines = {(file_of(node).path, line) for node in nodes for line in lines_of(node)}
@@ -110,6 +128,29 @@ def _claims(candidates: list[Candidate], timeline: _Timeline) -> dict[Candidate,
         if own.any():
             claims[candidate] = own
     return claims
+
+
+def _unclaimed(claims: dict[Candidate, Mask], timeline: _Timeline, files: Files) -> dict[Candidate, Mask]:
+    """The other waits, by their line and their cause."""
+    program, sources = timeline.program, timeline.program.table.column("source")
+    left = (
+        timeline.waits
+        & ~np.any([np.zeros_like(timeline.waits), *claims.values()], axis=0)
+        & (sources != NONE)
+    )
+    calls, groups = program.table.column("call"), dict[tuple[int, str], list[int]]()
+    for op in np.flatnonzero(left).tolist():
+        call = program.calls[calls[op]]
+        groups.setdefault((sources[op], cause_of_wait(call, direction_of(call)) or "forced-sync"), []).append(
+            op
+        )
+    found = {}
+    for (source, rule), ops in sorted(groups.items(), key=lambda group: -len(group[1]))[:_MOST_OTHER_LINES]:
+        evidence = f"{program.calls[calls[ops[0]]].name} makes the host wait{times(len(ops))}"
+        line = program.sources[source].file, program.sources[source].line
+        if candidate := at_line(all_rules()[rule], line, evidence, files):
+            found[candidate] = np.isin(np.arange(len(left)), ops)
+    return found
 
 
 def _path_of(recorded: str, files: set[Path]) -> Path | None:

@@ -37,11 +37,15 @@ def breakdown(profile: Profile, step_ms: float, estimated_transfers_ms: float) -
     return Breakdown(loading, step_ms - loading - copies - compute, copies + estimated_transfers_ms, compute)
 
 
-def charge(candidates: list[Candidate], profile: Profile, step_ms: float) -> None:
-    """Sets `host_ms`. Those with a rewrite have the first claim, and then it goes by their rules' order."""
+def charge(candidates: list[Candidate], profile: Profile, step_ms: float) -> list[float]:
+    """Sets `host_ms`, and gives what is left of each frame's own time.
+
+    Those with a rewrite have the first claim, and then it goes by their rules' order.
+    """
     frames = profile.frames
     fixable_first = sorted(candidates, key=lambda candidate: not candidate.edits)
     left = [frame.own_ms + frame.backward_ms for frame in frames]
+    explained: set[int] = set()
     for _, group in groupby(fixable_first, key=lambda candidate: (candidate.rule, bool(candidate.edits))):
         claims = [(each, cost, _claimed(frames, cost)) for each in group if (cost := each.match.cost)]
         weights: dict[int, float] = defaultdict(float)
@@ -55,6 +59,8 @@ def charge(candidates: list[Candidate], profile: Profile, step_ms: float) -> Non
             candidate.host_ms = (
                 total if cost.reads is None else min(total, cost.reads * profile.read_us / 1000)
             )
+            is_kept = candidate.host_ms >= candidate.match.least_share * step_ms
+            explained |= places if is_kept and cost.reads is None else set()
             for place, ms in parts.items():
                 left[place] -= ms * candidate.host_ms / (total or 1)
     # No change on the host makes a step shorter than its kernels.
@@ -62,6 +68,10 @@ def charge(candidates: list[Candidate], profile: Profile, step_ms: float) -> Non
     if profile.on_gpu and claimed_ms > idle_ms:
         for candidate in candidates:
             candidate.host_ms = candidate.host_ms and candidate.host_ms * idle_ms / claimed_ms
+    for candidate in candidates:
+        if candidate.match.measured:
+            candidate.host_ms = min(candidate.match.measured(profile), 1) * step_ms
+    return [0 if at in explained else min(left[at], frame.own_ms) for at, frame in enumerate(frames)]
 
 
 def time_at(profile: Profile, lines: Lines) -> float:

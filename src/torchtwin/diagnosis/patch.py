@@ -38,6 +38,10 @@ class Patch:
             name += "\t" * (" " in name)  # or `patch` would end the name at its first space
             mark = "\ufeff" * (file.encoding == "utf-8-sig")
             old, new = split_lines(mark + file.text), split_lines(mark + text)
+            if file.is_notebook:
+                old, new = (
+                    split_lines(each.decode(errors="replace")) for each in (file.data, file.encoded(text))
+                )
             lines += _differences(old, new, name)
         return "".join(
             line if line.endswith(("\n", "\r")) else f"{line}\n\\ No newline at end of file\n"
@@ -104,6 +108,6 @@ def _differences(old: list[str], new: list[str], name: str) -> list[str]:
 
 
 def _encoded(file: SourceFile, text: str) -> bytes:
-    if file.text.encode(file.encoding) != file.data:
+    if file.encoded(file.text) != file.data:
         raise TorchtwinError(f"{file.path} would not come back byte for byte from {file.encoding}")
-    return SourceFile(file.path, text.encode(file.encoding)).data  # which parses it
+    return SourceFile(file.path, file.encoded(text)).data  # which parses it

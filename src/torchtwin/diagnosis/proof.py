@@ -23,6 +23,8 @@ from torchtwin.errors import Notice, ScriptError, TorchtwinError
 class Proof:
     applied: list[Candidate] = field(default_factory=list)
     rejected: dict[Candidate, str] = field(default_factory=dict)
+    unproved: list[Candidate] = field(default_factory=list)
+    """Those of the rejected against which nothing is known."""
     tested: AbResult | None = None
     repeatable: bool = True
     warnings: list[Notice] = field(default_factory=list)
@@ -33,6 +35,9 @@ def prove(survey: Survey, fixes: Sequence[Candidate], seconds: float) -> Proof:
         return _Prover(AbTest(survey, survey.timed, seconds)).prove(fixes)
     except NotRepeatableError as error:
         difference = str(error)
+    if (test := _test_on_recorded_batches(survey, seconds)) is not None:
+        with suppress(NotRepeatableError):
+            return _proved_on_recorded_batches(test, fixes)
     # Many of a GPU's kernels add in whatever order their threads finish.
     if survey.on_gpu and (test := _deterministic_test(survey, seconds)):
         with suppress(NotRepeatableError):
@@ -47,12 +52,33 @@ def prove(survey: Survey, fixes: Sequence[Candidate], seconds: float) -> Proof:
             return proof
     warning = (
         f"The script is not repeatable. Run a second time with the same seeds, {difference}. "
-        "Seed every generator that it uses, and choose deterministic algorithms."
+        "Something in it is left to chance: a generator with no seed, the clock, or threads that race."
     )
     reason = "it cannot be proved, since the script is not repeatable"
     return Proof(
-        rejected=dict.fromkeys(fixes, reason), repeatable=False, warnings=[Notice("not-repeatable", warning)]
+        [], dict.fromkeys(fixes, reason), list(fixes), None, False, [Notice("not-repeatable", warning)]
     )
+
+
+def _test_on_recorded_batches(survey: Survey, seconds: float) -> AbTest | None:
+    progress.report("recording the script's batches")
+    with suppress(ScriptError), Trial(survey.script, fake=survey.timed.fake, batches={}) as earlier:
+        earlier.ask("run", CHECKED_STEPS)
+        return AbTest(survey, earlier, seconds) if earlier.batches else None
+    return None
+
+
+def _proved_on_recorded_batches(test: AbTest, fixes: Sequence[Candidate]) -> Proof:
+    """They would hide what a rewrite does to the making of a batch."""
+    hidden = [fix for fix in fixes if fix.prepares or fix.rule.name == "slow-loader"]
+    proof = _Prover(test).prove([fix for fix in fixes if fix not in hidden])
+    proof.rejected |= dict.fromkeys(
+        hidden, "it cannot be proved, since it makes batches that differ in every run"
+    )
+    proof.unproved = hidden
+    text = "The script's batches come in another order in each run, so both versions were given the same recorded ones."
+    proof.warnings.append(Notice("recorded-batches", text))
+    return proof
 
 
 def _deterministic_test(survey: Survey, seconds: float) -> AbTest | None:
@@ -62,6 +88,13 @@ def _deterministic_test(survey: Survey, seconds: float) -> AbTest | None:
             earlier.ask("run", max(survey.timed.step, CHECKED_STEPS))
             return AbTest(survey, earlier, seconds)
     return None
+
+
+def _gains_nothing(fix: Candidate, tested: AbResult) -> bool:
+    """Of a rewrite that was meant to save time here. Workers show only in the whole step."""
+    if fix.provenance != "measured" or fix.rule.saves_memory or fix.gpu_ms or fix not in tested.gains_ms:
+        return False
+    return tested.speedup <= 1 if fix.match.adds_workers else tested.gains_ms[fix] <= 0
 
 
 class _Prover:
@@ -83,8 +116,10 @@ class _Prover:
                     self._rejected[fix] = f"it slows the step by {-tested.gains_ms[fix]:.3g} ms"
             elif tested.fault:
                 self._blame(chosen)
+            elif idle := [fix for fix in chosen if _gains_nothing(fix, tested)]:
+                self._rejected |= dict.fromkeys(idle, "it gains nothing")
             else:
-                return Proof(chosen, self._rejected, tested)
+                return Proof(chosen, self._rejected, tested=tested)
         return Proof(rejected=self._rejected)
 
     def _blame(self, candidates: list[Candidate]) -> None:

@@ -9,6 +9,9 @@ from torchtwin.agent.census import Census
 Span = tuple[int, int, int, int]
 """Where an expression stands: its first line and column, and its last."""
 
+Line = tuple[str, int]
+"""A file's real path, and a line's number."""
+
 LOADER, BACKWARD, OPTIMIZER, MODULE = "<loader>", "<backward>", "<optimizer>", "<module>"
 """Frames of PyTorch that a profile keeps, in the place of a file's name."""
 
@@ -21,7 +24,7 @@ CHECKED_STEPS = 10
 FEWEST_STEPS = 4
 """After the warm-up, for a script to be watched and timed."""
 
-Action = Literal["run", "trace", "profile", "watch", "record"]
+Action = Literal["run", "run_undebugged", "trace", "profile", "watch", "record"]
 Determinism = Literal["strict", "where possible"]
 """Whether an operator that has no deterministic algorithm is an error."""
 
@@ -67,6 +70,31 @@ class Sighting(Struct, array_like=True):
     """Whether it gave one tensor's values more than once."""
     always_tensor: bool = True
     """False if it has given a tensor, and at any time something else but None."""
+    prepares: bool = False
+    """Whether it ran under a loader or in a thread of its own, where batches are made."""
+
+
+class Table(Struct):
+    """The weight of an embedding, whose gradient is dense."""
+
+    made_at: Line
+    rows: int
+    rows_used: int
+    share_of_tables: float
+    share_of_parameters: float
+    optimizer: str
+    takes_sparse: bool
+    """Whether that optimizer, as it is set, would make the same update from a sparse gradient."""
+
+
+class Run(Struct):
+    """What a watched run showed, beside its expressions."""
+
+    tables: list[Table] = []
+    anomaly_mode_at: Line | None = None
+    libraries: list[str] = []
+    """The files of installed packages whose functions ran in a step, and were watched."""
+    trains: bool = False
 
 
 class Frame(Struct, array_like=True):
@@ -78,6 +106,11 @@ class Frame(Struct, array_like=True):
     own_ms: float
     backward_ms: float = 0.0
     """What the operators that it ran cost in the backward pass."""
+    operators_share: float = 0.0
+    waited_share: float = 0.0
+    """Of its own time: inside PyTorch's operators, and off the CPU."""
+    is_outer: bool = False
+    """It was running when the step began."""
 
 
 class Profile(Struct):
@@ -93,6 +126,11 @@ class Profile(Struct):
     read_us: float
     """What reading one element of a tensor takes here."""
     on_gpu: bool = False
+    optimizer_share: float = 0.0
+    tables_share: float = 0.0
+    """Of the step: in optimizers, and in the backward passes of embeddings."""
+    workers: dict[str, int] = {}
+    """Of each loader, by the "file:line" that made it."""
 
 
 class Settings(Struct):
@@ -101,6 +139,10 @@ class Settings(Struct):
     watch: bool
     sources: dict[bytes, bytes]
     """New contents for some of the script's files, by real path."""
+    libraries: list[str] = []
+    """Files of installed packages whose lines are timed like the user's."""
+    batches: dict[str, list[bytes]] | None = None
+    """What the script's queues and loaders are to give, by their class. If it is empty, that is recorded."""
 
 
 class Request(Struct):
@@ -125,6 +167,8 @@ class Reply(Struct):
     outcomes: list[Outcome] = field(default_factory=list)
     profile: Profile | None = None
     sightings: dict[str, list[tuple[Span, Sighting]]] = field(default_factory=dict)
+    run: Run = field(default_factory=Run)
+    batches: list[tuple[str, bytes]] = field(default_factory=list)
     twin: bytes | None = None
     gpu: str | None = None
     """The real one that the script uses."""

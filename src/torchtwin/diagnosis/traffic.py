@@ -17,3 +17,16 @@ def direction_of(call: Call) -> int:
     if wait is Wait.INDICES:
         return int(any(spec.device == "cpu" and spec.shape for spec in tensors[1:]))
     return -(wait is Wait.VALUE)
+
+
+def cause_of_wait(call: Call, direction: int) -> str | None:
+    """The rule that a wait at this call falls under."""
+    wait = operator_of(call).waits_for
+    if wait is Wait.CONDITION:
+        return "branch-on-tensor"
+    # A trace shows `torch.where(mask)` and `unique` above the operators that wait.
+    if wait in (Wait.SHAPE, Wait.INDICES) or call.stem.startswith(("where", "unique", "index")):
+        return "host-index" if direction > 0 else "data-dependent-shape"
+    if wait is Wait.VALUE or direction < 0:
+        return "scalar-readback"
+    return "blocking-upload" if direction > 0 else None

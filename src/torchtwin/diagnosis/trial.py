@@ -1,7 +1,7 @@
 """One run of the user's command, a few steps at a time."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,7 @@ from torchtwin.diagnosis.protocol import (
     Request,
     Settings,
 )
+from torchtwin.diagnosis.source.notebooks import runnable
 from torchtwin.errors import ScriptError
 
 _NO_STEPS = "the script ended without calling a module or an optimizer, so it has no step to look at."
@@ -43,7 +44,12 @@ class Trial:
         fake: bool = False,
         watch: bool = False,
         determinism: Determinism | None = None,
+        libraries: Sequence[str] = (),
+        batches: dict[str, list[bytes]] | None = None,
     ) -> None:
+        self.batches = None if batches is None else {kind: list(each) for kind, each in batches.items()}
+        """Those that it was given, or has recorded."""
+        self.libraries = list(libraries)
         self.outcomes: dict[int, Outcome] = {}
         self.profile: Profile | None = None
         self.last = Reply()
@@ -55,10 +61,12 @@ class Trial:
         sources = {os.fsencode(path): content for path, content in (changed or {}).items()}
         self._job = Job(
             replace(
-                script, variables={name: os.environ.get(name, value) for name, value in defaults.items()}
+                script,
+                words=runnable(script.words),
+                variables={name: os.environ.get(name, value) for name, value in defaults.items()},
             ),
             "torchtwin.diagnosis.inside.plugin:Diagnosis",
-            Settings(fake, determinism, watch, sources),
+            Settings(fake, determinism, watch, sources, self.libraries, batches),
             streams=(None, _STANDARD_ERROR, None),  # standard output is for the findings and the diff
             early="torchtwin.diagnosis.inside.start:start",
             quiet=True,  # a trial that fails may be a rewrite's fault, or the fake device's
@@ -113,6 +121,9 @@ class Trial:
         self.outcomes |= {outcome.step: outcome for outcome in reply.outcomes}
         self.profile = reply.profile or self.profile
         self._printed += reply.printed
+        for kind, batch in reply.batches:
+            assert self.batches is not None
+            self.batches.setdefault(kind, []).append(batch)
         return reply
 
 

@@ -10,6 +10,8 @@ class Finding(Struct, kw_only=True):
     file: str | None
     """None for a trace that was taken without stacks."""
     line: int | None
+    cell: int | None = None
+    """In a notebook, counted from 1 among all its cells. `line` then counts within the cell."""
     cost_ms: float | None
     """The time in each step that can be won back. None where nothing ran, or the cost is not time."""
     fixable: bool
@@ -82,6 +84,7 @@ class Applied(Struct, kw_only=True):
     rule: str
     file: str
     line: int
+    cell: int | None = None
     code: str
     evidence: str
     fix: str
@@ -96,8 +99,11 @@ class Rejected(Struct, kw_only=True):
     rule: str
     file: str
     line: int
+    cell: int | None = None
     code: str
     reason: str
+    unproved_diff: str | None = None
+    """Where nothing speaks against the rewrite, but it could not be proved."""
 
 
 class FixResult(ScriptResult, kw_only=True):

@@ -4,20 +4,23 @@ A sampling profiler would do it more cheaply, but Python takes signals only at c
 blame indexing and arithmetic on the line that follows. So lines are traced, and the tracing is subtracted.
 """
 
+import os
 import sys
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import pairwise
 from statistics import median_low
 from types import CodeType, FrameType
 from typing import Any
 
 from torchtwin.diagnosis.inside.loaders import origin_of
+from torchtwin.diagnosis.inside.operator_times import time_in_operators
 from torchtwin.diagnosis.inside.start import users_file
 from torchtwin.diagnosis.protocol import BACKWARD, LOADER, MODULE, OPTIMIZER, Frame
 from torchtwin.torch_private.autograd import next_sequence_number
-from torchtwin.torch_private.profiler import now_us
+from torchtwin.torch_private.profiler import Events, now_us
 
 _MARKS = {
     "_BaseDataLoaderIter.__next__": LOADER,
@@ -27,15 +30,17 @@ _MARKS = {
     "Module._wrapped_call_impl": MODULE,
 }
 _CALIBRATION_PASSES = 2000
+_BETWEEN_READINGS_S = 2e-4
+"""Of the thread's CPU time, which takes a system call."""
 
 
 class _Node:
-    __slots__ = ("calls", "children", "events", "file", "line", "parent", "seconds")
+    __slots__ = ("calls", "children", "events", "file", "is_outer", "line", "parent", "seconds", "waited")
 
     def __init__(self, parent: "_Node | None", file: str, line: int) -> None:
         self.parent, self.file, self.line = parent, file, line
         self.children: dict[tuple[str, int], _Node] = {}
-        self.seconds, self.events, self.calls = 0.0, 0, 0
+        self.seconds, self.events, self.calls, self.waited, self.is_outer = 0.0, 0, 0, 0.0, False
 
 
 class LineClock:
@@ -44,8 +49,12 @@ class LineClock:
     _root: _Node
     _before_model: float | None
     _previous: Any
+    _moments: list[float]
 
-    def __init__(self) -> None:
+    def __init__(self, libraries: Collection[str] = ()) -> None:
+        """`libraries` are files of installed packages, whose lines are timed too."""
+        self._libraries, self._read_at = libraries, (0.0, 0.0)
+        self._operator_shares: dict[_Node, float] = {}
         self.model_started_us = 0.0
         self._files: dict[CodeType, str | None] = {_exercise.__code__: "<calibration>"}
         self._event_s = self._call_s = 0.0
@@ -59,23 +68,37 @@ class LineClock:
         for frame in reversed(frames):
             self._stack.append(self._current)
             self._current = self._child(self._current, self._files[frame.f_code] or "", frame.f_lineno)
-            frame.f_trace = self._in_frame
+            frame.f_trace, self._current.is_outer = self._in_frame, frame is not frames[0]
         self._noting, self.model_started_us, self._before_model = note_autograd, 0.0, None
         self._previous, self._last = sys.gettrace(), time.perf_counter()
+        self._read_at = self._last, time.thread_time()
+        self._moments = [now_us()] if note_autograd else self._moments
         sys.settrace(self._on_call)
 
     def stop(self) -> float:
         """The step's milliseconds, without the tracing."""
         sys.settrace(self._previous)
-        self._current.seconds += time.perf_counter() - self._last
+        self._charge()
         for frame in _frames():
             frame.f_trace = None
         times = {node: self._corrected(node) for node in self._nodes if node.events or node.seconds}
-        for node in times:
-            node.seconds, node.events, node.calls = 0.0, 0, 0
         if not self._noting:
             self._steps.append((times, self._before_model or 0.0))
+            self._waits.append({node: node.waited / node.seconds for node in times if node.waited})
+        for node in times:
+            node.seconds, node.events, node.calls, node.waited = 0.0, 0, 0, 0.0
         return 1000 * sum(times.values())
+
+    def note_operators(self, events: Events) -> None:
+        """Those of the step in which autograd was noted."""
+        inside, whole = defaultdict[_Node, float](float), defaultdict[_Node, float](float)
+        spans = zip(time_in_operators(events, self._moments).tolist(), pairwise(self._moments), strict=True)
+        for (_, node), (inside_us, (start, stop)) in zip(self._autograd, spans, strict=False):
+            inside[node] += inside_us
+            whole[node] += stop - start
+        self._operator_shares = {
+            node: inside[node] / time_us for node, time_us in whole.items() if time_us > 0
+        }
 
     def frames(self, backward_shares: Mapping[int, float]) -> tuple[list[Frame], float]:
         """Each line's median, which a busy machine disturbs least; and the time before the first module.
@@ -92,7 +115,17 @@ class LineClock:
                 owed[self._autograd[place][1]] += share * backward_ms
         places = {node: place for place, node in enumerate(self._nodes)}
         frames = [
-            Frame(places[n.parent] if n.parent else -1, n.file, n.line, own[n], owed[n]) for n in self._nodes
+            Frame(
+                places[node.parent] if node.parent else -1,
+                node.file,
+                node.line,
+                own[node],
+                owed[node],
+                self._operator_shares.get(node, 0.0),
+                median_low(each.get(node, 0.0) for each in self._waits or [{}]),
+                node.is_outer,
+            )
+            for node in self._nodes
         ]
         return frames, 1000 * median_low(before for _, before in steps)
 
@@ -100,6 +133,8 @@ class LineClock:
         self._root = self._current = _Node(None, "", 0)
         self._nodes, self._stack = [self._root], list[_Node]()
         self._steps: list[tuple[dict[_Node, float], float]] = []
+        self._waits: list[dict[_Node, float]] = []
+        self._moments = []
         self._autograd: list[tuple[int, _Node]] = []
         """The sequence number that autograd had reached when a line ended."""
         self._noting, self._last = False, 0.0
@@ -134,11 +169,15 @@ class LineClock:
         return self._in_frame
 
     def _charge(self) -> None:
-        node = self._current
-        node.seconds += time.perf_counter() - self._last
+        node, now = self._current, time.perf_counter()
+        node.seconds += now - self._last
         node.events += 1
+        if now - self._read_at[0] > _BETWEEN_READINGS_S:
+            (wall, running), self._read_at = self._read_at, (now, time.thread_time())
+            node.waited += min(max(now - wall - (self._read_at[1] - running), 0), now - self._last)
         if self._noting:
             self._autograd.append((next_sequence_number(), node))
+            self._moments.append(now_us())
 
     def _child(self, parent: _Node, file: str, line: int) -> _Node:
         child = parent.children.get((file, line))
@@ -157,7 +196,9 @@ class LineClock:
 
     def _file_of(self, code: CodeType) -> str | None:
         if code not in self._files:
-            self._files[code] = _MARKS.get(code.co_qualname) or users_file(code.co_filename)
+            real = os.path.realpath(code.co_filename) if self._libraries else None
+            library = real if real in self._libraries else None
+            self._files[code] = _MARKS.get(code.co_qualname) or users_file(code.co_filename) or library
         return self._files[code]
 
     def _calibrate(self) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchtwin.diagnosis.inside.start import users_file
+from torchtwin.diagnosis.inside.start import calling_line, users_file
 from torchtwin.patches import replace
 
+workers: dict[str, int] = {}
 _origins: dict[int, tuple[str, int]] = {}
 """By the identities of a loader's sampler and of its dataset, which is all that a library's copy of it keeps."""
 
@@ -17,9 +18,12 @@ def watch_loaders() -> None:
     def wrap(initialise: Callable[..., None]) -> Callable[..., None]:
         def watched(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
             initialise(loader, *args, **kwargs)
-            caller = sys._getframe(1)
-            if file := users_file(caller.f_code.co_filename):
-                _origins[id(loader._index_sampler)] = _origins[id(loader.dataset)] = file, caller.f_lineno
+            if line := calling_line(sys._getframe(1)):
+                # A library's copy of the user's loader is still theirs.
+                known = None if users_file(line[0]) else _origins.get(id(loader.dataset))
+                line = known if known and users_file(known[0]) else line
+                _origins[id(loader._index_sampler)] = _origins[id(loader.dataset)] = line
+                workers["{}:{}".format(*line)] = loader.num_workers
 
         return watched
 

@@ -15,13 +15,16 @@ from torchtwin.agent.plan import Plan
 from torchtwin.agent.plugin import Plugin, has_ranks
 from torchtwin.agent.steps import Boundary
 from torchtwin.agent.torch_hooks import gpu_in_use
-from torchtwin.diagnosis.inside import start, values
+from torchtwin.diagnosis.inside import loaders, start, values
+from torchtwin.diagnosis.inside.anomaly import AnomalyMode
+from torchtwin.diagnosis.inside.batches import Batches
+from torchtwin.diagnosis.inside.libraries import Libraries
 from torchtwin.diagnosis.inside.line_clock import LineClock
-from torchtwin.diagnosis.inside.loaders import watch_loaders
 from torchtwin.diagnosis.inside.operator_times import OperatorTimes, operator_times
 from torchtwin.diagnosis.inside.outcomes import Outcomes
 from torchtwin.diagnosis.inside.repeatability import make_repeatable
-from torchtwin.diagnosis.protocol import Profile, Reply, Request, Settings
+from torchtwin.diagnosis.inside.tables import Tables
+from torchtwin.diagnosis.protocol import Profile, Reply, Request, Run, Settings
 from torchtwin.patches import replace
 from torchtwin.replayer.runtime.clock import StepClock
 from torchtwin.torch_private import profiler
@@ -41,7 +44,10 @@ class Diagnosis(Plugin):
         self._fake = _fake_device() if settings.fake_device and not torch.cuda.device_count() else None
         make_repeatable(settings.determinism)
         force_eager()
-        watch_loaders()
+        loaders.watch_loaders()
+        self._anomaly, self._tables = AnomalyMode(), Tables() if settings.watch else None
+        self._batches = None if settings.batches is None else Batches(settings.batches)
+        self._libraries = settings.libraries
         self._outcomes, self._reply = Outcomes(), Reply()
         self._script: Steps | None = None
         self._gpu: int | None = None
@@ -82,6 +88,8 @@ class Diagnosis(Plugin):
         while True:
             self._send()
             request = self.link.receive().read(Request)
+            # Anomaly detection would add to every line, and hide the rest.
+            self._anomaly.mute(request.action in ("trace", "profile"))
             yield from getattr(self, f"_{request.action}")(request.steps)
 
     def _run(self, steps: int) -> Steps:
@@ -91,8 +99,12 @@ class Diagnosis(Plugin):
             self._marks.append((began, self._clock.mark()))
             self._outcomes.note(self.steps.last.completed)
 
+    def _run_undebugged(self, steps: int) -> Steps:
+        self._anomaly.mute(True)
+        yield from self._run(steps)
+
     def _trace(self, steps: int) -> Steps:
-        lines = self._lines = self._lines or LineClock()
+        lines = self._lines = self._lines or LineClock(self._libraries)
         for _ in range(steps):
             self._wait()
             lines.start()
@@ -102,7 +114,7 @@ class Diagnosis(Plugin):
         self._note_profile(lines)
 
     def _profile(self, _: int) -> Steps:
-        lines = self._lines = self._lines or LineClock()
+        lines = self._lines = self._lines or LineClock(self._libraries)
         running = [] if profiler.is_running() else [profiler.Profiler(cuda=self._gpu is not None)]
 
         def give_way() -> None:
@@ -116,16 +128,25 @@ class Diagnosis(Plugin):
         undo()
         self._wait()
         if running:
-            self._operators = operator_times(running[0].stop().events(), lines.model_started_us, step_ms)
+            events = running[0].stop().events()
+            self._operators = operator_times(events, lines.model_started_us, step_ms)
+            lines.note_operators(events)
         self._outcomes.note(self.steps.last.completed)
         self._note_profile(lines)
 
     def _watch(self, steps: int) -> Steps:
-        for _ in range(steps):
+        assert self._tables is not None
+        libraries, self._tables.is_looking = Libraries(), True
+        self._anomaly.begin_step()
+        for number in range(steps):
             values.begin_step()
             yield from self._run(1)
             values.end_step()
-        self._reply.sightings = values.sightings()
+            self._libraries = self._libraries if number else libraries.watch()
+            self._reply.run = Run(
+                self._tables.seen, self._anomaly.turned_on_at, self._libraries, self.steps.training
+            )
+        self._reply.sightings, self._tables.is_looking = values.sightings(), False
 
     def _record(self, _: int) -> Steps:
         from torchtwin.recorder.fake.session import FakeSession
@@ -146,7 +167,13 @@ class Diagnosis(Plugin):
         sample = torch.zeros(2, device="cpu" if self._gpu is None else self._gpu)
         read_us = min(timeit.repeat(lambda: sample[1].item(), number=100, repeat=5)) * 1e4
         self._reply.profile = Profile(
-            frames, before_model_ms, *self._operators[:3], read_us, self._gpu is not None
+            frames,
+            before_model_ms,
+            *self._operators[:3],
+            read_us,
+            self._gpu is not None,
+            *self._operators[4:],
+            loaders.workers,
         )
 
     def _send(self) -> None:
@@ -154,6 +181,8 @@ class Diagnosis(Plugin):
         reply.step_ms, self._marks = [self._clock.elapsed_ms(*marks) for marks in self._marks], []
         reply.outcomes, reply.printed = self._outcomes.collect(), printable("".join(start.printed))
         start.printed.clear()
+        if self._batches is not None:
+            reply.batches, self._batches.recorded = self._batches.recorded, []
         shares = [psutil.Process().memory_info().rss / psutil.virtual_memory().total]
         if self._gpu is not None:
             board = torch.cuda.get_device_properties(self._gpu)

@@ -11,14 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from torchtwin.agent.link import Link
 from torchtwin.agent.plan import JOB_VARIABLE
-from torchtwin.agent.sources import owner_of
+from torchtwin.agent.sources import is_installed, owner_of
 from torchtwin.diagnosis.inside import values
-from torchtwin.diagnosis.protocol import Settings
+from torchtwin.diagnosis.protocol import Line, Settings
+from torchtwin.diagnosis.source import notebooks
 
 printed: list[str] = []
 
@@ -26,7 +27,7 @@ printed: list[str] = []
 def start(link: Link) -> None:
     settings, write = link.read("settings", Settings), sys.stdout.write
     vars(sys.stdout)["write"] = lambda text: printed.append(text) or write(text)  # type: ignore[func-returns-value]
-    if settings.watch or settings.sources:
+    if settings.watch or settings.sources or notebooks.is_notebook(sys.argv[0]):
         compile_file = partial(_compile, settings)
         _cover_imports(compile_file)
         vars(runpy)["compile"] = lambda source, path, *_: compile_file(path)  # for the children of `spawn`
@@ -38,18 +39,30 @@ def start(link: Link) -> None:
 def users_file(filename: str) -> str | None:
     """Its real path; or None for a file of Python, of an installed package or of ours."""
     path = Path(os.path.realpath(filename))
-    # Another environment's packages may be on the path too.
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     is_temporary = path.is_relative_to(os.environ.get(JOB_VARIABLE, os.devnull))
-    is_users = owner_of(filename) == "user" and not is_installed and not is_temporary
+    is_users = owner_of(filename) == "user" and not is_installed(path) and not is_temporary
     return str(path) if is_users and path.is_file() else None
+
+
+def calling_line(frame: FrameType | None, *, users_first: bool = False) -> Line | None:
+    """The innermost one outside PyTorch and Python itself; or, with `users_first`, the user's own if there is one."""
+    found = None
+    while frame is not None:
+        name = frame.f_code.co_filename
+        if file := users_file(name):
+            return (file, frame.f_lineno) if users_first or found is None else found
+        if found is None and owner_of(name) == "library":
+            found = os.path.realpath(name), frame.f_lineno
+        frame = frame.f_back
+    return found
 
 
 def _compile(settings: Settings, filename: str) -> CodeType:
     real = users_file(filename)
-    if source := settings.sources.get(
-        os.fsencode(real or ""), b""
-    ):  # TorchScript and tracebacks read it there
+    source = settings.sources.get(os.fsencode(real or ""), b"")
+    if notebooks.is_notebook(filename):
+        source = notebooks.as_script(source or Path(filename).read_bytes(), filename).encode()
+    if source:  # TorchScript and tracebacks read it there
         linecache.cache[filename] = 0, None, importlib.util.decode_source(source).splitlines(True), filename
     source = source or Path(filename).read_bytes()
     if real and settings.watch:
@@ -79,5 +92,9 @@ def _run_main(compile_file: Callable[[str], CodeType], event: str, arguments: tu
         names = vars(sys.modules["__main__"])
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         names.update(__file__=path, __cached__=None, __loader__=loader)
-        exec(compile_file(path), names)
+        code = compile_file(path)
+        if notebooks.is_notebook(path):  # as its kernel would run it
+            os.chdir(Path(path).parent)
+            names["display"] = print
+        exec(code, names)
         raise SystemExit(0)

@@ -4,6 +4,7 @@ import ast
 import builtins
 import sys
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ _WATCHED = (
     ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.List,
     ast.Tuple, ast.ListComp,
 )  # fmt: skip
+_PREPARERS = ("_BaseDataLoaderIter.__next__", "Thread._bootstrap")
 _LOOKS_IN_A_STEP = 3
 _ITEMS_LOOKED_AT = {4: 16, 3: 6, 2: 3, 1: 2}
 """In a nested list, by the levels that are left."""
@@ -25,14 +27,26 @@ _PLAIN: dict[type, KindName] = {
 
 
 class _Site:
-    __slots__ = ("count", "digests", "file", "kind", "looks", "repeats", "span", "steps", "total", "types")
+    __slots__ = (
+        "count",
+        "digests",
+        "file",
+        "kind",
+        "looks",
+        "prepares",
+        "repeats",
+        "span",
+        "steps",
+        "total",
+        "types",
+    )
 
     def __init__(self, file: str, node: ast.expr) -> None:
         self.file = file
         self.span: Span = (node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
         self.kind: Kind | None = None
         self.count = self.total = self.steps = 0
-        self.looks = 1
+        self.looks, self.prepares = 1, False
         self.types: set[type] = set()
         self.digests: dict[object, object] | None = {} if isinstance(node, ast.Call | ast.BinOp) else None
         self.repeats: bool | None = None
@@ -72,7 +86,14 @@ def sightings() -> dict[str, list[tuple[Span, Sighting]]]:
             found[site.file].append(
                 (
                     site.span,
-                    Sighting(site.kind, site.total, site.steps, site.repeats, _is_always_tensor(site)),
+                    Sighting(
+                        site.kind,
+                        site.total,
+                        site.steps,
+                        site.repeats,
+                        _is_always_tensor(site),
+                        site.prepares,
+                    ),
                 )
             )
     return found
@@ -93,9 +114,17 @@ def _saw(number: int, value: Any) -> Any:
             kind = describe(value)
             is_first = site.kind is None or (_watching and not site.steps and site.count == 1)
             site.kind = kind if is_first or site.kind is None else _merged(site.kind, kind)
+            site.prepares = site.prepares or (site.count == 1 and _is_preparing())
             if _watching and site.count == 1 and kind.type == "tensor" and not kind.has_grad:
                 _note_values(site, value)
     return value
+
+
+def _is_preparing() -> bool:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_qualname not in _PREPARERS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def describe(value: Any) -> Kind:
@@ -172,6 +201,7 @@ def _describe_list(items: Any, depth: int = 4) -> Kind:
         (kinds[0].ndim or 0) + 1,
         MIXED if is_mixed else next(iter(dtypes), None),
         numel,
+        any(kind.on_device for kind in kinds) if leaf == "tensor" else None,
         leaf=leaf,
         name=name,
     )

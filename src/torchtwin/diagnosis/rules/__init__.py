@@ -8,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Literal
 
+from torchtwin.diagnosis.protocol import Profile
 from torchtwin.diagnosis.source.edits import Edit
 from torchtwin.diagnosis.source.facts import Facts
 
@@ -39,6 +40,8 @@ class Match:
     also: Sequence[ast.expr] = field(default_factory=tuple)
     """Other expressions that it accounts for, which later rules then leave out."""
     adds_workers: bool = False
+    measured: Callable[[Profile], float] | None = None
+    """Its share of the step, where that lies on no line of its own."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Rule:
     """What it costs on a GPU, beyond any time on the host."""
     keeps_copies: bool = False
     """Its remedy takes away the waiting, but not the copying."""
+    saves_memory: bool = False
+    """So its rewrite is worth having though the step is no shorter."""
 
 
 @cache

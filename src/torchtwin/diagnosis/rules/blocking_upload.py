@@ -9,9 +9,9 @@ from torchtwin.diagnosis.source import edits, flow
 from torchtwin.diagnosis.source import syntax as s
 from torchtwin.diagnosis.source.asynchrony import is_non_blocking, rewritten_buffer
 from torchtwin.diagnosis.source.facts import Facts
+from torchtwin.diagnosis.source.vocabulary import words
 
-_SMALL_UPLOAD = 2**14
-"""Elements: 64 KiB of float32. For more, the driver may wait for the stream unless the memory is pinned."""
+_KEEP_THE_MEMORY = words("next view squeeze unsqueeze flatten reshape")
 
 
 def find(facts: Facts) -> Iterator[Match]:
@@ -52,24 +52,35 @@ def _rewrite(facts: Facts, call: ast.Call, source: ast.expr) -> list[edits.Edit]
     if buffer := rewritten_buffer(facts, source):
         raise edits.UnsafeError(f"{s.shown(buffer)} is a buffer that is filled again")
     changes = edits.add_keyword(call, "non_blocking=True")
-    for loader in filter(partial(_should_pin, facts, source), _loaders(facts, source)):
+    if facts.kind(source).pinned:
+        return changes
+    loaders = _loaders(facts, source)
+    edits.require(
+        loaders and all(_can_pin(facts, loader) for loader in loaders) and _is_as_loaded(facts, source),
+        "its memory is not pinned, so the copy would block all the same",
+    )
+    for loader in (each for each in loaders if not s.argument(each, 8, "pin_memory")):
         torch, more = edits.imported(loader, "torch")
         changes += more + edits.add_keyword(loader, f"pin_memory={torch}.cuda.is_available()")
     return changes
 
 
-def _should_pin(facts: Facts, source: ast.expr, loader: ast.Call) -> bool:
-    """Only the default collation is sure to allow it. Without workers it costs the step a copy on the host."""
-    chosen = (
-        s.argument(loader, 7, "collate_fn") or s.argument(loader, 8, "pin_memory") or s.has_unpacking(loader)
-    )
-    if chosen or s.is_literal(s.argument(loader, 1, "batch_size"), None):
+def _can_pin(facts: Facts, loader: ast.Call) -> bool:
+    """Only the default collation is sure to allow it."""
+    if pins := s.argument(loader, 8, "pin_memory"):
+        return s.is_literal(pins, True) or s.called(pins) == "is_available"
+    if s.argument(loader, 7, "collate_fn") or s.has_unpacking(loader):
         return False
     getter = facts.project.method(facts.kind(loader).name, "__getitem__")
     code = facts.project.reached_from(getter) if getter else []
-    if any(facts.kind(each).on_device for function in code for each in s.below(function, ast.expr)):
-        return False
-    return bool(facts.kind(loader).workers) or (facts.kind(source).numel or 0) > _SMALL_UPLOAD
+    return not any(facts.kind(each).on_device for function in code for each in s.below(function, ast.expr))
+
+
+def _is_as_loaded(facts: Facts, source: ast.expr) -> bool:
+    """What is computed from a pinned batch, or converted, is in ordinary memory again."""
+    made = (each for each in flow.sources(facts, source, 0) if isinstance(each, ast.Call | ast.BinOp))
+    on_host = (each for each in made if facts.in_step(each) and facts.on_host(each))
+    return all(s.called(each) in _KEEP_THE_MEMORY for each in on_host)
 
 
 def _loaders(facts: Facts, source: ast.expr) -> list[ast.Call]:

@@ -9,9 +9,10 @@ from torchtwin.diagnosis.rules import HostCost, Match, Rule, times
 from torchtwin.diagnosis.source import gather
 from torchtwin.diagnosis.source import syntax as s
 from torchtwin.diagnosis.source.facts import Facts
-from torchtwin.diagnosis.source.vocabulary import CONCATENATIONS
+from torchtwin.diagnosis.source.vocabulary import CONCATENATIONS, VIEWS
 
 _FEWEST_SAMPLES = 6
+_LARGE = 2**17
 _BATCH = re.compile(r"len\(|\.size\(0\)|\.shape\[0\]|\.size\(\)\[0\]|batch|\bbsz?\b|\bB\b")
 
 
@@ -26,12 +27,26 @@ def find(facts: Facts) -> Iterator[Match]:
             or facts.project.trains(loop)
             or loop in facts.project.step_loops
             or _carries_state(facts, loop)
+            or _has_work_of_its_own(facts, loop)
         ):
             continue
         found.append(loop)
         evidence = f"the loop takes {s.shown(samples[0])} one sample at a time{times(facts.passes(loop))}"
         cost = HostCost(gather.extent(facts, loop), 0.9, "callees")
         yield Match(loop, evidence, partial(gather.rewrite, facts, loop), cost)
+
+
+def _has_work_of_its_own(facts: Facts, loop: s.Loop) -> bool:
+    """Each pass has its own module, as over tables, heads or experts; or tensors so large that Python is no cost."""
+    pairs = list(s.unpacked(*s.headers(loop)[0]))
+    counters = s.names_in(*(target for target, _ in pairs))
+    if any(facts.kind(source).type == "module" or facts.kind(source).leaf == "module" for _, source in pairs):
+        return True
+    calls = [call for part in s.repeated_parts(loop) for call in s.below(part, ast.Call)]
+    if any(facts.kind(call.func).type == "module" and s.names_in(call.func) & counters for call in calls):
+        return True
+    made = [facts.kind(call) for call in calls if s.called(call) not in VIEWS and facts.is_tensor(call)]
+    return bool(made) and all((kind.numel or 0) >= _LARGE for kind in made)
 
 
 def _is_over_batch(facts: Facts, loop: s.Loop) -> bool:

@@ -184,9 +184,7 @@ def _define(
 ) -> tuple[str, list[edits.Edit]]:
     """A function that keeps its result for each set of sizes, types and devices; and the call of it."""
     edits.require(not facts.project.says("jit.script"), "TorchScript cannot call a cached function")
-    edits.require(
-        not facts.project.says("set_default_"), "the script changes PyTorch's default type or device"
-    )
+    edits.require(not facts.project.changes_defaults, "the script changes PyTorch's default type or device")
     edits.require(not constants.obstacle, constants.obstacle)
     functools, changes = edits.imported(near, "functools")
     name = edits.invent(near, f"_cached_{word.strip('_')}", near)

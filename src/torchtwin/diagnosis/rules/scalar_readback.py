@@ -70,6 +70,8 @@ def _is_kept(facts: Facts, read: ast.expr, depth: int = 2) -> bool:
         if collects and container:
             return _outlives_step(facts, container)
         return s.builtin(above) in ("float", "int") and _is_kept(facts, above, depth)
+    while isinstance(above, ast.IfExp) and not s.within(term, above.test):
+        above = s.parent(above)
     target = s.sole_target(above)
     if target is None:
         return (
@@ -77,6 +79,8 @@ def _is_kept(facts: Facts, read: ast.expr, depth: int = 2) -> bool:
         )
     if any(ast.unparse(each) == ast.unparse(target) for each in s.below(term, ast.expr)):
         return _outlives_step(facts, target)
+    if isinstance(choice := s.parent(term), ast.IfExp) and s.mentions(choice.test, s.dotted(target) or ""):
+        return False  # It only starts the total.
     uses = facts.project.reads(target) if isinstance(target, ast.Name) and depth else []
     return any(_is_kept(facts, use, depth - 1) for use in uses)
 

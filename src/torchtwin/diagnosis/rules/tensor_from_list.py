@@ -41,9 +41,7 @@ def _rewrite(facts: Facts, call: ast.Call, data: ast.expr) -> list[edits.Edit]:
     """`np.array` copies, so the tensor shares memory with nothing, as before."""
     name, given, made = called(call), facts.kind(data), facts.kind(call).dtype
     edits.require(library_call(call, "torch"), "it uses a constructor of torch.cuda")
-    edits.require(
-        not facts.project.says("set_default_"), "the script changes PyTorch's default type or device"
-    )
+    edits.require(not facts.project.changes_defaults, "the script changes PyTorch's default type or device")
     edits.require(given.dtype != MIXED, "the list holds values of several types")
     edits.require({made, given.dtype} <= {None, *_NUMPY_TYPES}, "NumPy or PyTorch lacks its type")
     edits.require(

@@ -3,9 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from torchtwin.diagnosis.rules import Match, Rule
-from torchtwin.diagnosis.source import flow
+from torchtwin.diagnosis.source import edits, flow
 from torchtwin.diagnosis.source import syntax as s
 from torchtwin.diagnosis.source.facts import Facts
 from torchtwin.diagnosis.source.project import is_backward
@@ -21,9 +22,11 @@ def find(facts: Facts) -> Iterator[Match]:
     for call in facts.project.all(ast.Call):
         if facts.kind(call.func).type == "module" and _records(facts, call):
             if _is_evaluation(facts, call, backward):
-                yield Match(call, f"{s.shown(call)} records gradients, and no backward pass follows")
+                evidence = f"{s.shown(call)} records gradients, and no backward pass follows"
+                yield Match(call, evidence, partial(_without_grad, facts, call))
             elif facts.in_step(call) and s.called(s.method_on(call)) == "detach":
-                yield Match(call, f"{s.shown(call)} records gradients, and is detached at once")
+                evidence = f"{s.shown(call)} records gradients, and is detached at once"
+                yield Match(call, evidence, partial(_detached_without_grad, facts, call))
     for call in filter(facts.in_step, backward):
         yield from _kept_graphs(facts, call)
 
@@ -49,7 +52,7 @@ def _is_evaluation(facts: Facts, call: ast.Call, backward: list[ast.Call]) -> bo
     loops, scope = s.loops_around(call), s.scope_of(call)
     if s.function_name(call) == "forward" or (loops and facts.project.trains(loops[0])):
         return False
-    if facts.ran and facts.in_step(call) and not backward:
+    if facts.ran and facts.in_step(call) and not (backward or facts.run.trains):
         return (
             not facts.project.says("optim")
             and facts.project.method(facts.kind(call.func).name, "forward") is not scope
@@ -93,7 +96,62 @@ def _kept_graphs(facts: Facts, backward: ast.Call) -> Iterator[Match]:
         if total is None or not adds or s.is_stored(use) or facts.kind(use).has_grad is False:
             continue
         if s.dotted(total) not in map(s.dotted, flow.sources(facts, loss, 0)):
-            yield Match(statement, f"{s.shown(total)} holds on to the graph of every step's `{loss.id}`")
+            evidence = f"{s.shown(total)} holds on to the graph of every step's `{loss.id}`"
+            yield Match(statement, evidence, partial(_detach, facts, use, total))
 
 
-RULE = Rule("unused-autograd", "Run it under torch.no_grad(), or detach() what you keep.", find, order=70)
+def _detach(facts: Facts, use: ast.expr, total: ast.expr) -> list[edits.Edit]:
+    edits.require(not _feeds_a_backward_pass(facts, total), "a later backward pass may need the graphs")
+    return edits.wrap(use, "", ".detach()")
+
+
+def _detached_without_grad(facts: Facts, call: ast.Call) -> list[edits.Edit]:
+    statement, detached = s.statement_of(call), s.method_on(call)
+    edits.require(getattr(statement, "value", None) is detached, "its statement computes other things too")
+    return _under_no_grad(facts, call, statement)
+
+
+def _without_grad(facts: Facts, call: ast.Call) -> list[edits.Edit]:
+    statement = s.statement_of(call)
+    results = [each for each in s.below(statement, ast.expr) if s.is_stored(each)]
+    needed = any(_feeds_a_backward_pass(facts, each) for each in (call, *results))
+    scope = s.scope_of(call)
+    if isinstance(scope, ast.FunctionDef) and not facts.project.callers(scope):
+        given = (each.value for each in s.below(scope, ast.Return) if each.value)
+        with_grad = [each for each in given if facts.kind(each).has_grad or facts.kind(each).type != "tensor"]
+        leaves = any(call in flow.sources(facts, each, 0) for each in with_grad)
+        edits.require(
+            not leaves or _EVALUATES.search(scope.name), "its result goes to a caller that is not known"
+        )
+    edits.require(not needed and not facts.project.trains(statement), "a backward pass may need it")
+    return _under_no_grad(facts, call, statement)
+
+
+def _feeds_a_backward_pass(facts: Facts, value: ast.expr) -> bool:
+    same = {value, *facts.project.occurrences(value)}
+    if s.dotted(value):  # A name that training uses too stands for another value there.
+        same = {each for each in same if s.position(each) >= s.position(value) or not s.loops_around(each)}
+    passes = (call for call in facts.project.all(ast.Call) if is_backward(call))
+    return any(not same.isdisjoint(flow.sources(facts, call)) for call in passes)
+
+
+def _under_no_grad(facts: Facts, call: ast.Call, statement: ast.stmt) -> list[edits.Edit]:
+    edits.require(not facts.ran or facts.sighting(call), "it did not run in the steps that were watched")
+    edits.require(not hasattr(statement, "body"), "it stands in the head of a block")
+    edits.require(
+        not any(isinstance(each, ast.GeneratorExp | ast.Lambda) for each in s.ancestors(call)),
+        "it runs later",
+    )
+    texts = (each for each in s.below(statement, ast.expr) if isinstance(each, ast.Constant | ast.JoinedStr))
+    edits.require(all(each.lineno == each.end_lineno for each in texts), "it holds a string of several lines")
+    torch, changes = edits.imported(call, "torch")
+    return changes + edits.inside_block(statement, f"with {torch}.no_grad():")
+
+
+RULE = Rule(
+    "unused-autograd",
+    "Run it under torch.no_grad(), or detach() what you keep.",
+    find,
+    order=70,
+    saves_memory=True,
+)

@@ -10,7 +10,7 @@ from itertools import chain, count, pairwise
 from typing import NamedTuple
 
 from torchtwin.diagnosis.source.files import Located, SourceFile, file_of, split_lines
-from torchtwin.diagnosis.source.syntax import ancestors, has_unpacking, position, text
+from torchtwin.diagnosis.source.syntax import ancestors, has_unpacking, lines_of, position, text
 
 _AFTER, _IMPORT, _DEFINITION = -2_000_000, -1_000_001, -1_000_000
 
@@ -113,6 +113,16 @@ def after(statement: ast.stmt, *lines: str) -> list[Edit]:
     at = file.line_starts[statement.end_lineno or 0]
     unfinished = "" if file.text[:at].endswith(("\n", "\r")) else file.newline
     return [Edit(file, at, at, _AFTER - statement.col_offset, unfinished + _indented(statement, lines))]
+
+
+def inside_block(statement: ast.stmt, head: str) -> list[Edit]:
+    """Indent the statement under a new line."""
+    file, margin, unit = file_of(statement), margin_of(statement), indent_unit(statement)
+    rest = file.text[file.bounds(statement)[1] : file.line_starts[statement.end_lineno or 0]].strip()
+    require(not rest or rest.startswith("#"), "it shares its line with another statement")
+    first, *others = (file.line_starts[line - 1] for line in lines_of(statement))
+    opening = Edit(file, first, first, 1, f"{margin}{head}{file.newline}{unit}")
+    return [opening, *(Edit(file, at, at, 1, unit) for at in others)]
 
 
 def replace_statements(statements: Sequence[ast.stmt], *lines: str, keep_comments: bool = True) -> list[Edit]:

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
-from torchtwin.diagnosis.protocol import Kind, Sighting, Span
+from torchtwin.diagnosis.protocol import Kind, Line, Run, Sighting, Span
 from torchtwin.diagnosis.source.files import N, file_of
 from torchtwin.diagnosis.source.inference import Inference
 from torchtwin.diagnosis.source.project import Project
@@ -46,8 +46,9 @@ class Facts:
         steps: int = 0,
         *,
         used_device: bool = False,
+        run: Run | None = None,
     ) -> None:
-        self.project = project
+        self.project, self.run = project, run or Run()
         self.ran = sightings is not None
         self._sightings, self._steps = sightings or {}, steps
         self._inference = Inference(project)
@@ -60,6 +61,14 @@ class Facts:
             return None
         span = (node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
         return self._sightings.get(str(file_of(node).path), {}).get(span)
+
+    def code_at(self, line: Line | None) -> ast.expr | ast.stmt | None:
+        file = next((each for each in self.project.files if line and str(each.path) == line[0]), None)
+        return file.code_at(line[1]) if file and line else None
+
+    def prepares(self, node: ast.AST) -> bool:
+        """Whether a run saw it under a loader, or in a thread beside the step's."""
+        return any(seen.prepares for seen in map(self.sighting, below(node, ast.expr)) if seen)
 
     def kind(self, node: ast.AST | None) -> Kind:
         seen = self.sighting(node)
@@ -134,7 +143,9 @@ class Facts:
         return self._in_step[node]
 
     def _surely_on_host(self, node: ast.AST | None) -> bool:
-        in_loading = node is not None and re.search("__getitem__|collate", function_name(node))
+        name = "" if node is None else function_name(node)
+        in_loading = re.search("__getitem__|collate", name) or name in self.project.collators
+        in_loading = in_loading or (node is not None and self.prepares(node))
         return bool(in_loading) or self._inference.kind(node).on_device is False
 
 

@@ -5,6 +5,7 @@ import platform
 import re
 import tokenize
 import warnings
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -12,6 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
+from torchtwin.diagnosis.source import notebooks
 from torchtwin.errors import TorchtwinError
 from torchtwin.files.ledger import note_input
 
@@ -35,7 +37,10 @@ class SourceFile:
     def __init__(self, path: Path, data: bytes | None = None) -> None:
         self.path = path
         self.data = _read(path) if data is None else data
-        self.encoding, self.text = _decode(path, self.data)
+        self.is_notebook = notebooks.is_notebook(path)
+        self.encoding, self.text = (
+            ("utf-8", notebooks.as_script(self.data, path)) if self.is_notebook else _decode(path, self.data)
+        )
         self.tree = _parse(path, self.text)
         self.lines = split_lines(self.text)
         self.newline = found[0] if (found := re.search(r"\r\n|\r|\n", self.text)) else "\n"
@@ -70,6 +75,28 @@ class SourceFile:
     @cached_property
     def line_starts(self) -> list[int]:
         return list(accumulate(map(len, self.lines), initial=0))
+
+    def encoded(self, text: str) -> bytes:
+        """The file that holds another text."""
+        return notebooks.with_script(self.data, text) if self.is_notebook else text.encode(self.encoding)
+
+    def place(self, line: int) -> tuple[int | None, int]:
+        """In a notebook, the cell and the line within it."""
+        return notebooks.cell_of(self.text, line) if self.is_notebook else (None, line)
+
+    def is_magic(self, start: int, end: int) -> bool:
+        """Whether these offsets lie within a line that only stands for one of a notebook's."""
+        line = bisect_right(self.line_starts, start) - 1
+        is_before = start == end == self.line_starts[line]
+        return self.is_notebook and not is_before and notebooks.is_magic(self.lines[line])
+
+    def code_at(self, line: int) -> ast.expr | ast.stmt | None:
+        """The simple statement that begins on a line; or else the largest expression that does."""
+        found = [each for each in self.nodes if isinstance(each, ast.expr | ast.stmt) and each.lineno == line]
+        whole = (each for each in found if not hasattr(each, "body") and isinstance(each, ast.stmt))
+        return next(whole, None) or max(
+            found[1:] or found, key=lambda each: len(ast.dump(each)), default=None
+        )
 
     def bounds(self, node: Located) -> tuple[int, int]:
         """Offsets into `text`."""
@@ -151,10 +178,10 @@ def _read(path: Path) -> bytes:
         if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
             raise TorchtwinError(f"cannot read {path}: it is not a regular file.")
         with path.open("rb") as stream:
-            data = stream.read(LARGEST_BYTES + 1)
+            data = stream.read(-1 if notebooks.is_notebook(path) else LARGEST_BYTES + 1)
     except OSError as error:
         raise TorchtwinError(f"cannot read {path}: {error.strerror}.") from error
-    if len(data) > LARGEST_BYTES:
+    if len(data) > LARGEST_BYTES and not notebooks.is_notebook(path):  # whose pictures are not code
         raise TorchtwinError(
             f"{path} is over {LARGEST_BYTES >> 20} MiB, the most that is read of a Python file. "
             "Move its data into a file of its own."
@@ -181,8 +208,11 @@ def _parse(path: Path, text: str) -> ast.Module:
             warnings.simplefilter("ignore")
             return ast.parse(text, str(path))
     except SyntaxError as error:
+        where = f"line {error.lineno}"
+        if notebooks.is_notebook(path):
+            where = "cell {}, line {}".format(*notebooks.cell_of(text, error.lineno or 1))
         raise TorchtwinError(
-            f"{path}, line {error.lineno}: syntax error: {error.msg}. Correct it; or, if it is written for a "
+            f"{path}, {where}: syntax error: {error.msg}. Correct it; or, if it is written for a "
             f"Python newer than {platform.python_version()}, run torchtwin with that one."
         ) from error
     except (RecursionError, MemoryError, ValueError) as error:

@@ -81,6 +81,7 @@ class Inference:
             case ast.Compare(ops=[op], left=left, comparators=[right]):
                 result = _combined([self.kind(left), self.kind(right)])
                 by_value = not isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn)
+                by_value &= {self.kind(left).type, self.kind(right).type}.isdisjoint(("str", "none"))
                 elementwise = by_value and result.type in ("tensor", "array")
                 return replace(result, dtype="bool") if elementwise else Kind("bool")
             case ast.IfExp(body=body, orelse=orelse):
@@ -127,7 +128,7 @@ class Inference:
         for place in reversed(
             range(bisect_right(stores, statement.end_lineno or 0, key=attrgetter("lineno")))
         ):
-            if scope_of(stores[place]) is scope and _comes_before(stores[place], node):
+            if scope_of(stores[place]) is scope and _reaches(stores[place], node):
                 return self._assigned(stores[place])
         if parameter := self._project.parameter(node):
             return self._parameter(parameter)
@@ -251,6 +252,8 @@ class Inference:
         base, parts = self.kind(node.value), indices(node)
         if base.type in ("size", "list") and isinstance(node.slice, ast.Slice):
             return base
+        if base.type == "module" and base.name in ("ModuleList", "ModuleDict", "Sequential"):
+            return Kind("module")
         if base.type not in ("tensor", "array"):
             return _item_of(base) if base.type in ("size", "list") else OTHER
         if self.kind(node.slice).type == "str":
@@ -259,6 +262,18 @@ class Inference:
         ndim = base.ndim - len(parts) if picks and base.ndim else None
         in_dataset = function_name(node) == "__getitem__"
         return replace(base, ndim=ndim, on_device=False if in_dataset else base.on_device)
+
+
+def _reaches(store: ast.expr, use: ast.expr) -> bool:
+    """Not from a branch that the use is the alternative to, or that leaves before it."""
+    for branch in (above for above in ancestors(store) if isinstance(above, ast.If)):
+        if any(within(store, each) for each in branch.body) and not any(
+            within(use, each) for each in branch.body
+        ):
+            leaves = isinstance(branch.body[-1], ast.Return | ast.Raise)
+            if leaves or within(use, branch):
+                return False
+    return _comes_before(store, use)
 
 
 def _comes_before(store: ast.expr, use: ast.expr) -> bool:
@@ -279,7 +294,8 @@ def _tensor_result(call: ast.Call, name: str, base: Kind, own_arguments: int) ->
         if tests or name.startswith("logical_")
         else known.CASTS.get(name, base.dtype if keeps else None)
     )
-    return Kind("tensor", ndim=0 if whole else None, dtype=dtype, on_device=base.on_device)
+    ndim = 0 if whole else base.ndim if name in ("detach", "clone", *known.CASTS) else None
+    return Kind("tensor", ndim=ndim, dtype=dtype, on_device=base.on_device)
 
 
 def _combined(kinds: list[Kind]) -> Kind:

@@ -33,6 +33,7 @@ from torchtwin.diagnosis.source.syntax import (
 )
 
 _STEP_METHODS = {"forward", "training_step", "validation_step", "train_step", "compute_loss", "__getitem__"}
+_SETS_DEFAULT = re.compile(r"torch\.set_default_(dtype|device|tensor_type)")
 _MODEL = re.compile(r"(^|_)(model|net|network)$")
 _COMMON_METHODS = frozenset(dir(list) + dir(dict) + dir(str) + ["to", "step", "view", "size", "mean", "sum"])
 
@@ -89,6 +90,17 @@ class Project:
         return [
             node for file in self.files for node in file.nodes if isinstance(node, ast.For | Comprehension)
         ]
+
+    @cached_property
+    def collators(self) -> set[str]:
+        """The names that are given as a loader's `collate_fn`."""
+        given = (each.value for each in self.all(ast.keyword) if each.arg == "collate_fn")
+        return {last_name(part) for value in given for part in below(value, ast.expr)} - {""}
+
+    @cached_property
+    def changes_defaults(self) -> bool:
+        """PyTorch's default type or device."""
+        return any(_SETS_DEFAULT.fullmatch(qualified(each)) for each in self.all(ast.Name, ast.Attribute))
 
     def says(self, *words: str) -> bool:
         """Whether any of them stands anywhere in its text."""

@@ -9,7 +9,7 @@ from torchtwin.diagnosis.rules import all_rules, times
 from torchtwin.diagnosis.rules.slow_loader import LEAST_SHARE
 from torchtwin.diagnosis.traces.idleness import Activity, loading_spans, op_ends
 from torchtwin.diagnosis.traces.quotes import Quotes
-from torchtwin.diagnosis.traffic import direction_of, on_device
+from torchtwin.diagnosis.traffic import cause_of_wait, direction_of, on_device
 from torchtwin.ops import Wait, calls, makes_host_wait, operator_of
 from torchtwin.results import DiagnoseResult
 from torchtwin.results.diagnose import Breakdown, Finding, GpuView
@@ -160,16 +160,4 @@ class _Examined:
 
 
 def _rule_number(direction: int, call: calls.Call) -> int:
-    return _RULES.index(_cause(call, direction))
-
-
-def _cause(call: calls.Call, direction: int) -> str | None:
-    wait = operator_of(call).waits_for
-    if wait is Wait.CONDITION:
-        return "branch-on-tensor"
-    # A trace shows `torch.where(mask)` and `unique` above the operators that wait.
-    if wait in (Wait.SHAPE, Wait.INDICES) or call.stem.startswith(("where", "unique", "index")):
-        return "host-index" if direction > 0 else "data-dependent-shape"
-    if wait is Wait.VALUE or direction < 0:
-        return "scalar-readback"
-    return "blocking-upload" if direction > 0 else None
+    return _RULES.index(cause_of_wait(call, direction))

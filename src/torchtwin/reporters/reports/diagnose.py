@@ -22,7 +22,7 @@ from torchtwin.reporters.document import (
 )
 from torchtwin.reporters.wording import counted, duration, place, share
 from torchtwin.results import DiagnoseResult, FixResult
-from torchtwin.results.diagnose import Applied, Breakdown, Finding, GpuView, LineChange
+from torchtwin.results.diagnose import Applied, Breakdown, Finding, GpuView, LineChange, Rejected
 
 _PRINTED_FINDINGS, _DRAWN_FINDINGS = 20, 100
 
@@ -89,12 +89,18 @@ def _joined(findings: list[Finding]) -> list[Finding]:
     """One entry for a pattern that a line has several times."""
     joined: dict[object, Finding] = {}
     for each in findings:
-        key = each.file, each.line, each.rule, each.provenance, each.left_alone
+        key = each.file, each.cell, each.line, each.rule, each.provenance, each.left_alone
         if first := joined.get(key):
             cost_ms = None if first.cost_ms is None else first.cost_ms + (each.cost_ms or 0)
             each = replace(first, cost_ms=cost_ms, evidence=f"{first.evidence}; {each.evidence}")
         joined[key] = each
     return sorted(joined.values(), key=lambda each: -(each.cost_ms or 0))
+
+
+def _place(found: Finding | Applied | Rejected) -> str:
+    return (
+        f"{found.file}, cell {found.cell}, line {found.line}" if found.cell else place(found.file, found.line)
+    )
 
 
 def _card(found: Finding, step_ms: float | None) -> Card:
@@ -110,7 +116,7 @@ def _card(found: Finding, step_ms: float | None) -> Card:
     ]
     if found.diff:  # The card's title names the file.
         blocks.append(PageOnly([Code(found.diff[found.diff.find("\n@@") + 1 :], is_diff=True)]))
-    return Card(found.rule, place(found.file, found.line), blocks, cost, found.provenance if cost else None)
+    return Card(found.rule, _place(found), blocks, cost, found.provenance if cost else None)
 
 
 def _breakdown(parts: Breakdown, step_ms: float, device: GpuView | None) -> Section:
@@ -174,10 +180,12 @@ def fix(result: FixResult) -> Document:
         )
     yield Section("Proved rewrites", [], list(map(_applied, result.applied)))
     rejected = [
-        Card(each.rule, place(each.file, each.line), [Facts({"Code": each.code, "Why": each.reason})])
+        Card(each.rule, _place(each), [Facts({"Code": each.code, "Why": each.reason})])
         for each in result.rejected
     ]
     yield Section("Rejected rewrites", [], rejected)
+    unproved = [Code(each.unproved_diff, is_diff=True) for each in result.rejected if each.unproved_diff]
+    yield Section("Unproved diffs", [], list(unproved), "Check these yourself: --write never applies them.")
     yield _findings("Left to you", result.remaining, result.original_ms, _PRINTED_FINDINGS)
     if result.diff:
         written = (
@@ -194,7 +202,7 @@ def _applied(each: Applied) -> Card:
         {"Code": each.code, "Evidence": each.evidence, "Fix": each.fix, "Predicted gain": predicted}
     )
     gain = "" if each.gain_ms is None else f"gains {duration(each.gain_ms)}"
-    return Card(each.rule, place(each.file, each.line), [facts], gain, each.provenance if gain else None)
+    return Card(each.rule, _place(each), [facts], gain, each.provenance if gain else None)
 
 
 def _outcome(result: FixResult) -> str:
