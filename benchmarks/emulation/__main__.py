@@ -29,7 +29,7 @@ HERE = Path(__file__).parent
 WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline")
 TARGETS = {"wait": "2% and 5%", "cpu": "5% and 10%"}
 # Wider on the faster links, so that communication is a good part of every step.
-WIDTHS = {"loopback": 384, "2gbit": 384, "500mbit": 256}
+WIDTHS = {"loopback": 384, "5gbit": 384, "2gbit": 384, "500mbit": 256}
 STEPS = 4
 
 

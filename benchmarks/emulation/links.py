@@ -5,7 +5,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-RATES = {"loopback": None, "2gbit": "2gbit", "500mbit": "500mbit"}
+RATES = {"loopback": None, "5gbit": "5gbit", "2gbit": "2gbit", "500mbit": "500mbit"}
 
 
 class End(NamedTuple):

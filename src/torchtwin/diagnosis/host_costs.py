@@ -93,6 +93,8 @@ def _claimed(frames: list[Frame], cost: HostCost) -> set[int]:
         for _ in around:
             found |= {place for place in places if frames[place].parent in found}
         return found
+    if cost.reach == "loader":
+        places = {place for place in places if frames[frames[place].parent].file == LOADER}
     return places if cost.reach == "lines" else _with_callees(frames, places)
 
 

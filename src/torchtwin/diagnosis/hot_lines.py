@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchtwin.agent.sources import is_installed
 from torchtwin.diagnosis.candidates import Candidate
-from torchtwin.diagnosis.protocol import BACKWARD, LOADER, MODULE, OPTIMIZER, Line, Profile
+from torchtwin.diagnosis.protocol import BACKWARD, LOADER, MODULE, OPTIMIZER, Frame, Line, Profile
 from torchtwin.diagnosis.rules import Match, Rule, all_rules
 from torchtwin.diagnosis.rules.slow_loader import LEAST_SHARE
 from torchtwin.diagnosis.source.files import SourceFile
@@ -47,13 +47,12 @@ def unexplained(profile: Profile, left_ms: list[float], step_ms: float, files: F
         under = at if frames[frame.parent].file == LOADER and frame.file != LOADER and at else None
         loaders.append(loaders[frame.parent] if at and loaders[frame.parent] is not None else under)
     totals: dict[tuple[Rule, Line], float] = {}
-    loading: dict[Line, float] = {}
+    loading: dict[Line, list[int]] = {}
     carried = {rule: [0.0] * len(frames) for rule in (WAIT, PYTHON)}
     for at in reversed(range(1, len(frames))):
         frame = frames[at]
         if (loader := loaders[at]) is not None:
-            line = frames[loader].file, frames[loader].line
-            loading[line] = loading.get(line, 0) + left_ms[at]
+            loading.setdefault((frames[loader].file, frames[loader].line), []).append(at)
             continue
         waited = min(frame.waited_share, 1 - frame.operators_share)
         python = 1 - frame.operators_share - waited if frame.operators_share < _MOSTLY_OPERATORS else 0
@@ -67,14 +66,29 @@ def unexplained(profile: Profile, left_ms: list[float], step_ms: float, files: F
                 totals[key] = totals.get(key, 0) + time_ms
             else:
                 carried[rule][frame.parent] += time_ms
-    slow = {line: time_ms for line, time_ms in loading.items() if time_ms >= LEAST_SHARE * step_ms}
-    totals |= {(all_rules()["slow-loader"], line): time_ms for line, time_ms in slow.items()}
+    workers = {}
+    for made_at, places in loading.items():
+        line = _users_line(frames, places, left_ms) or made_at if is_installed(Path(made_at[0])) else made_at
+        totals[all_rules()["slow-loader"], line] = sum(left_ms[at] for at in places)
+        workers[line] = profile.workers.get("{}:{}".format(*made_at), 0)
     idle_ms = max(step_ms - profile.kernels_ms, 0)
     for (rule, line), time_ms in totals.items():
-        found = at_line(rule, line, _evidence(rule, profile.workers.get("{}:{}".format(*line), 0)), files)
+        found = at_line(rule, line, _evidence(rule, workers.get(line, 0)), files)
         if found and min(time_ms, idle_ms) >= LEAST_SHARE * step_ms:  # What a busy GPU hides costs nothing.
             found.host_ms = min(time_ms, idle_ms)
             yield found
+
+
+def _users_line(frames: list[Frame], places: list[int], left_ms: list[float]) -> Line | None:
+    """The slowest of the user's own lines among these, with what it calls."""
+    totals = dict.fromkeys(places, 0.0)
+    for at in places:  # Callees come first.
+        totals[at] += left_ms[at]
+        if frames[at].parent in totals:
+            totals[frames[at].parent] += totals[at]
+    own = [at for at in places if frames[at].file[0] != "<" and not is_installed(Path(frames[at].file))]
+    slowest = max(own, key=totals.__getitem__, default=None)
+    return None if slowest is None else (frames[slowest].file, frames[slowest].line)
 
 
 def _evidence(rule: Rule, workers: int) -> str:

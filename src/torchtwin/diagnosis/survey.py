@@ -93,6 +93,8 @@ def survey(script: Script, target: PathLike | None) -> Survey:
     is_theirs = any(each.match.evidence == ANOMALY for each in candidates)
     in_libraries = find_candidates(installed, is_installed=True)
     candidates += [each for each in in_libraries if not (is_theirs and each.match.evidence == ANOMALY)]
+    # Of a loader that a package makes, the time says more: it leads to the user's own dataset.
+    candidates = [each for each in candidates if not (each.is_installed and each.rule.name == "slow-loader")]
     profile, files = (
         timed.profile and host_costs.scaled(timed.profile, undebugged_ms),
         _reader(facts, installed),

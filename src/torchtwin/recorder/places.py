@@ -61,6 +61,9 @@ _PASSED_OVER = _Role("torch")
 
 
 class Places:
+    prefers_libraries = False
+    """An op's line is then the innermost outside PyTorch, though the user's own code has called it."""
+
     def __init__(self) -> None:
         self.roots: list[Module] = []
         self._module_ran = False
@@ -210,7 +213,7 @@ class Places:
             if own is None and role.owner != "torch":
                 own, library = (frame, library) if role.owner == "user" else (None, library or frame)
             frame = frame.f_back
-        line = own or library
+        line = (library or own) if self.prefers_libraries else (own or library)
         place = (line.f_code.co_filename, line.f_lineno or 0) if line else None
         # Modules and marks are kept alive, here or in `_modules`, so their ids stay theirs.
         key = (place, id(marks), is_graphed, is_updating, *map(id, entered))

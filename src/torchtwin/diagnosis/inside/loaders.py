@@ -19,9 +19,8 @@ def watch_loaders() -> None:
         def watched(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
             initialise(loader, *args, **kwargs)
             if line := calling_line(sys._getframe(1)):
-                # A library's copy of the user's loader is still theirs.
-                known = None if users_file(line[0]) else _origins.get(id(loader.dataset))
-                line = known if known and users_file(known[0]) else line
+                # A library's copy of a loader goes by the original.
+                line = line if users_file(line[0]) else _origins.get(id(loader.dataset), line)
                 _origins[id(loader._index_sampler)] = _origins[id(loader.dataset)] = line
                 workers["{}:{}".format(*line)] = loader.num_workers
 

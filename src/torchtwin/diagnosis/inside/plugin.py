@@ -151,8 +151,10 @@ class Diagnosis(Plugin):
     def _record(self, _: int) -> Steps:
         from torchtwin.recorder.fake.session import FakeSession
         from torchtwin.recorder.observations import StepMode
+        from torchtwin.recorder.places import Places
         from torchtwin.recorder.session import Session
 
+        Places.prefers_libraries = True
         options: tuple[int, int, Any] = (0, 1, lambda: self.steps.optimizers)
         session = FakeSession(self._fake, None, *options) if self._fake else Session(*options)
         session.boundary(Boundary(0))

@@ -20,8 +20,8 @@ class HostCost:
     nodes: Sequence[ast.expr | ast.stmt]
     share: float
     """How much of that time goes away with the pattern."""
-    reach: Literal["call", "lines", "callees"] = "lines"
-    """Just the call's own line; all the nodes' lines; or those and what they call."""
+    reach: Literal["call", "lines", "callees", "loader"] = "lines"
+    """Just the call's own line; all the nodes' lines; those and what they call; or the loader made there."""
     weight: float = 1.0
     """Against others of its rule on the same line."""
     reads: float | None = None

@@ -37,13 +37,17 @@ def find(facts: Facts) -> Iterator[Match]:
 
 
 def _has_work_of_its_own(facts: Facts, loop: s.Loop) -> bool:
-    """Each pass has its own module, as over tables, heads or experts; or tensors so large that Python is no cost."""
+    """Each pass has its own module or weights, as over tables, heads or experts; or tensors so large that Python is no cost."""
     pairs = list(s.unpacked(*s.headers(loop)[0]))
     counters = s.names_in(*(target for target, _ in pairs))
     if any(facts.kind(source).type == "module" or facts.kind(source).leaf == "module" for _, source in pairs):
         return True
     calls = [call for part in s.repeated_parts(loop) for call in s.below(part, ast.Call)]
     if any(facts.kind(call.func).type == "module" and s.names_in(call.func) & counters for call in calls):
+        return True
+    picked = (each for part in s.repeated_parts(loop) for each in s.below(part, ast.Subscript))
+    weights = (each for each in picked if s.dotted(getattr(each.value, "value", None)) == "self")
+    if any(s.names_in(each.slice) & counters and facts.kind(each.value).has_grad for each in weights):
         return True
     made = [facts.kind(call) for call in calls if s.called(call) not in VIEWS and facts.is_tensor(call)]
     return bool(made) and all((kind.numel or 0) >= _LARGE for kind in made)

@@ -35,11 +35,11 @@ def find(facts: Facts) -> Iterator[Match]:
             continue
         if _can_slice(facts, call):
             evidence = "the loader indexes its tensors one sample at a time, and then stacks the samples"
-            cost = HostCost([call], 0.9, "callees")
+            cost = HostCost([call], 0.9, "loader")
             yield Match(call, evidence, partial(_slice, facts, call), cost, LEAST_SHARE)
         else:
             evidence = "the loader prepares every sample on the training thread, which waits for it"
-            cost = HostCost([call], 0.7, "callees")
+            cost = HostCost([call], 0.7, "loader")
             yield Match(
                 call, evidence, partial(_add_workers, facts, call), cost, LEAST_SHARE, adds_workers=True
             )
