@@ -2,10 +2,14 @@
 
     python -m benchmarks.emulation [--links ...] [--workloads ...] [--compute ...] [--keep DIR]
 
-It needs root, and about 5 minutes. Each link is calibrated for 30 s with `calibrate network`, which sees no
+It needs root, and about 10 minutes. Each link is calibrated for 30 s with `calibrate network`, which sees no
 workload. The limited links join two network namespaces by veth, under `tc tbf` with a 256 KiB burst. Rounds of
 4 real and 4 emulated steps alternate. Noise is the real odd rounds against the real even ones. A pipeline's
 peer comes from a capture on loopback. The emulation was developed against these same workloads.
+
+On a machine with few cores, gloo's network thread preempts the thread that holds its lock, and spins until the
+scheduler's next tick. That stalls about half of all collectives for up to 4 ms, by luck. So each rank gets a core
+of its own under SCHED_BATCH, unless --stalls is given.
 
 For a gloo cluster, the emulation holds the rank to its share of the cores, spends the transport's calibrated
 CPU time on another thread, and delays each collective by how far busy ranks were measured to drift apart.
@@ -24,19 +28,22 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.emulation.links import RATES, End, link
+from torchtwin.twin.timings import trimmed_mean
 
 HERE = Path(__file__).parent
 WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline")
-TARGETS = {"wait": "2% and 5%", "cpu": "5% and 10%"}
+TARGETS = {"wait": "1% and 6%", "cpu": "2% and 6%"}
 # Wider on the faster links, so that communication is a good part of every step.
 WIDTHS = {"loopback": 384, "5gbit": 384, "2gbit": 384, "500mbit": 256}
 STEPS = 4
 
 
 @contextmanager
-def worker(end):
+def worker(end, core=None):
+    """With a `core`, it keeps to that, and none of its threads preempts another as it wakes."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **end.variables}
-    command = [*end.prefix, sys.executable, HERE / "worker.py"]
+    own = [] if core is None else ["chrt", "--batch", "0", "taskset", "--cpu-list", str(core)]
+    command = [*own, *end.prefix, sys.executable, HERE / "worker.py"]
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
@@ -47,12 +54,16 @@ def worker(end):
 
 
 def ask(workers, *request):
+    return ask_all(workers, *request)[0]
+
+
+def ask_all(workers, *request):
     for process in workers:
         print(json.dumps(request), file=process.stdin, flush=True)
     answers = [process.stdout.readline() for process in workers]
     if not all(answers):
         sys.exit(f"a worker failed at {request}")
-    return json.loads(answers[0])
+    return list(map(json.loads, answers))
 
 
 def capture_pipeline(folder, compute, width):
@@ -72,23 +83,37 @@ def compare(real, emulated, rounds):
         emulated_steps += ask(emulated, "time", STEPS)
         real_rounds.append(ask(real, "time", STEPS))
 
-    def median(chosen):
-        return statistics.median(step for steps in chosen for step in steps)
+    def mean(chosen):
+        return trimmed_mean(step for steps in chosen for step in steps)
 
     return {
-        "real_ms": median(real_rounds),
-        "emulated_ms": statistics.median(emulated_steps),
-        "error": 100 * (statistics.median(emulated_steps) / median(real_rounds) - 1),
-        "real_rounds_ms": [statistics.median(steps) for steps in real_rounds],
-        "noise": 100 * abs(median(real_rounds[::2]) / median(real_rounds[1::2]) - 1),
+        "real_ms": mean(real_rounds),
+        "emulated_ms": mean([emulated_steps]),
+        "error": 100 * (mean([emulated_steps]) / mean(real_rounds) - 1),
+        "noise": 100 * abs(mean(real_rounds[::2]) / mean(real_rounds[1::2]) - 1),
     }
+
+
+def parts(real, emulated, steps=12):
+    """For each side, in milliseconds a step: the collectives from the last rank's arrival, rank 0's waits for
+    that arrival, and the CPU time that the transport took."""
+    own, other = ask_all(real, "parts", steps)
+    found = {"cpu": own["cpu"], "cost": 0.0, "waits": 0.0}
+    for name in {name for name, *_ in own["spans"]}:
+        opposite = {"gloo:send": "gloo:recv", "gloo:recv": "gloo:send"}.get(name, name)
+        theirs = [span for span in other["spans"] if span[0] == opposite]
+        for (_, start, end), (_, arrival, _) in zip(
+            (s for s in own["spans"] if s[0] == name), theirs, strict=False
+        ):
+            found["cost"] += max(end - max(start, arrival), 0) / 1e3 / steps
+            found["waits"] += max(min(arrival, end) - start, 0) / 1e3 / steps
+    return found, ask(emulated, "parts", steps)
 
 
 def run_link(name, options, folder, emulated):
     with ExitStack() as stack:
-        real = [
-            stack.enter_context(worker(end)) for end in stack.enter_context(link(name, options.congestion))
-        ]
+        ends = stack.enter_context(link(name, options.congestion))
+        real = [stack.enter_context(worker(end, None if options.stalls else n)) for n, end in enumerate(ends)]
         cluster = folder / f"{name}.toml"
         if not cluster.exists():
             ask(real, "calibrate", str(cluster), options.calibration_seconds)
@@ -106,6 +131,11 @@ def run_link(name, options, folder, emulated):
                     f"{row['emulated_ms']:6.1f} ms  error {row['error']:+5.1f}%  noise {row['noise']:4.1f}%",
                     flush=True,
                 )
+                if options.parts:
+                    ours, theirs = parts(real, emulated)
+                    print(
+                        " " * 14 + "  ".join(f"{key} {ours[key]:.1f} and {theirs[key]:.1f}" for key in ours)
+                    )
 
 
 def summarise(folder):
@@ -123,15 +153,20 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--links", nargs="+", choices=RATES, default=list(RATES))
+    parser.add_argument("--links", nargs="+", choices=RATES, default=["5gbit", "2gbit", "500mbit"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--compute", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--congestion", metavar="NAME", help="such as cubic (default: the system's)")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--stalls", action="store_true", help="leave the ranks to the default scheduler")
+    parser.add_argument("--parts", action="store_true", help="also split each side's communication")
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--calibration-seconds", type=int, default=30)
     parser.add_argument("--keep", type=Path, metavar="DIR")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, worker(End([], {})) as emulated:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        worker(End([], {}), None if options.stalls else 0) as emulated,
+    ):
         folder = options.keep or Path(scratch)
         folder.mkdir(exist_ok=True)
         for name in options.links:

@@ -40,7 +40,17 @@ def link(name, congestion=None):
                 _run(f"ip -n {space} route replace 192.0.2.0/24 dev wire congctl {congestion}")
             _run(f"tc -n {space} qdisc add dev wire root tbf rate {RATES[name]} burst 256kb latency 100ms")
         yield [
-            end(rank, ["ip", "netns", "exec", space], "192.0.2.1", "wire")
+            end(
+                rank,
+                [
+                    "ip",
+                    "netns",
+                    "exec",
+                    space,
+                ],
+                "192.0.2.1",
+                "wire",
+            )
             for rank, space in enumerate(spaces)
         ]
 

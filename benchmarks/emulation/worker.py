@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from contextlib import ExitStack
 
 import torch
@@ -17,6 +18,7 @@ from torchtwin.emulation.settings import World
 from torchtwin.emulation.world import emulated
 from torchtwin.formats.inputs import read_inputs
 from torchtwin.hardware.cluster_files import load_cluster
+from torchtwin.torch_private.profiler import Profiler, now_us
 
 
 class Worker:
@@ -51,6 +53,25 @@ class Worker:
 
         # The first step after a pause finds cold caches and a rested link.
         return timed(step, steps + 1)[1:]
+
+    def parts(self, steps):
+        """The CPU time of other threads than the step's, and each collective: its kind, when it began and ended."""
+        self.time(1)
+        log = self.emulation and self.emulation.clock.take_step_log(time.perf_counter())
+        profiler, cpu_s = Profiler(cuda=False), time.thread_time() - time.process_time()
+        self.time(steps - 1)
+        cpu_s += time.process_time() - time.thread_time()
+        events = profiler.stop().events()
+        if self.emulation:
+            log = self.emulation.clock.take_step_log(time.perf_counter())
+            cost_s, waits_s = (
+                sum(stop - start for start, stop in each) for each in (log.transfers, log.absences)
+            )
+            return {"cpu": 1e3 * cpu_s / steps, "cost": 1e3 * cost_s / steps, "waits": 1e3 * waits_s / steps}
+        epoch_us = time.time() * 1e6 - now_us()
+        gloo = [each for each in events.host if each.name.startswith("gloo:")]
+        spans = [(each.name, epoch_us + each.start_us, epoch_us + each.end_us) for each in gloo]
+        return {"cpu": 1e3 * cpu_s / steps, "spans": spans}
 
 
 if __name__ == "__main__":

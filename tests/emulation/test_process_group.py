@@ -278,12 +278,35 @@ def test_compiled_code_is_emulated_too(world):
     assert world.lap().split().operations["all_reduce"].count == 1
 
 
-def test_a_sharded_checkpoint_is_left_unwritten(world, tmp_path):
+def test_a_rank_loads_its_own_shards_again_and_spares_a_whole_checkpoint(world, tmp_path):
     import torch.distributed.checkpoint as checkpoint
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
-    checkpoint.save({"weight": torch.ones(4)}, checkpoint_id=tmp_path)
-    assert list(tmp_path.iterdir()) == []
-    assert any("wrote nothing" in note for note in world.notes)
+    def state(value):
+        return {
+            "weight": DTensor.from_local(torch.full((4,), value), init_device_mesh("cpu", (N,)), [Shard(0)])
+        }
+
+    checkpoint.save(state(1.0), checkpoint_id=tmp_path / "own")
+    checkpoint.load(loaded := state(0.0), checkpoint_id=tmp_path / "own")
+    assert loaded["weight"].to_local().tolist() == [1] * 4
+
+    checkpoint.save({"weight": torch.arange(4.0 * N)}, checkpoint_id=tmp_path / "whole", no_dist=True)
+    checkpoint.save(state(1.0), checkpoint_id=tmp_path / "whole")
+    checkpoint.load(loaded, checkpoint_id=tmp_path / "whole")
+    assert loaded["weight"].to_local().tolist() == [8, 9, 10, 11]
+    assert {note.code for note in world.notes} >= {"checkpoint-partial", "checkpoint-skipped"}
+
+
+def test_tokens_go_to_experts_and_come_back_with_gradients(world):
+    from torch.distributed._functional_collectives import all_to_all_single_autograd as exchange
+
+    tokens, counts = torch.ones(3 * N, 5, requires_grad=True), torch.tensor([1, 5] * (N // 2))
+    arriving = into(torch.empty_like(counts), lambda out: dist.all_to_all_single(out, counts)).tolist()
+    here = exchange(tokens, arriving, counts.tolist(), dist.group.WORLD)
+    exchange(here * 2, counts.tolist(), arriving, dist.group.WORLD).sum().backward()
+    assert arriving == [1] * N and (tokens.grad == 2).all()
+    assert world.lap().split().operations["all_to_all"].count == 5
 
 
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="new in torch 2.14")
@@ -299,7 +322,7 @@ def test_groups_can_be_split(world):
     assert dist.split_group(half, [[2, 3]]) is None
 
 
-def test_zero_consolidates_its_own_share(world):
+def test_zero_consolidates_every_ranks_share(world):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     weights = [nn.Parameter(torch.ones(3)) for _ in range(2 * N + 1)]
@@ -307,5 +330,8 @@ def test_zero_consolidates_its_own_share(world):
     sum(weights).sum().backward()
     optimizer.step()
     optimizer.consolidate_state_dict(to=2)
-    assert len(optimizer.state_dict()["state"]) == 2
+    state = optimizer.state_dict()
+    assert [each["exp_avg"].shape for each in state["state"].values()] == [(3,)] * len(weights)
+    optimizer.load_state_dict(state)
+    assert world.lap().split().operations["broadcast"].nbytes > (len(weights) - 2) * 2 * 3 * 4
     assert any("consolidate_state_dict" in note for note in world.notes)

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -20,25 +21,28 @@ _SHORTEST_S = 1.0
 
 
 def says_if_busy(function: Callable[P, R]) -> Callable[P, R]:
-    """Every process that the command starts has ended when it returns, so their time is known as its own."""
-
     @wraps(function)
     def watched(*args: P.args, **kwargs: P.kwargs) -> R:
-        cores = _cores()
-        started, before = time.monotonic(), _others_s(cores)
-        result = function(*args, **kwargs)
-        seconds = time.monotonic() - started
-        share = (_others_s(cores) - before) / seconds / len(cores)
-        # Under a launcher, the other ranks are not strangers.
-        if share > _BUSY_SHARE and seconds > _SHORTEST_S and os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
-            text = f"Other programs took {min(share, 1):.0%} of this machine's cores meanwhile"
-            result.warnings = [
-                *result.warnings,
-                Notice("busy-machine", f"{text}, so the times may be too long."),
-            ]
+        with watching_load() as notices:
+            result = function(*args, **kwargs)
+        result.warnings = [*result.warnings, *notices]
         return result
 
     return watched
+
+
+@contextmanager
+def watching_load() -> Iterator[list[Notice]]:
+    """The list is filled at the end. Processes that are started inside must end inside, to count as our own."""
+    cores, notices = _cores(), list[Notice]()
+    started, before = time.monotonic(), _others_s(cores)
+    yield notices
+    seconds = time.monotonic() - started
+    share = (_others_s(cores) - before) / seconds / len(cores)
+    # Under a launcher, the other ranks are not strangers.
+    if share > _BUSY_SHARE and seconds > _SHORTEST_S and os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
+        text = f"Other programs took {min(share, 1):.0%} of this machine's cores meanwhile"
+        notices.append(Notice("busy-machine", f"{text}, so the times may be too long."))
 
 
 def _cores() -> list[int]:

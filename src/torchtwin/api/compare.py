@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchtwin.agent.script import AllowWrites, Script, allowed_paths
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.busy import says_if_busy
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.errors import Notice, ScriptError
@@ -21,6 +22,7 @@ from torchtwin.scoring.scorecard import scorecard
 from torchtwin.scoring.suite import read_suite
 
 
+@says_if_busy
 @protects_inputs
 def compare(
     suite: PathLike,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.busy import says_if_busy
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.diagnosis import folders
@@ -71,6 +72,7 @@ def diagnose(
     return result
 
 
+@says_if_busy
 def _of_command(script: Script, target: PathLike | None) -> DiagnoseResult:
     from torchtwin.diagnosis.survey import survey
 

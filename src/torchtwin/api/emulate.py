@@ -6,6 +6,7 @@ from statistics import median
 
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.busy import says_if_busy
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.emulation.peer_scripts import pipeline_scripts
@@ -33,6 +34,7 @@ _SILENT = Notice(
 )
 
 
+@says_if_busy
 @protects_inputs
 def emulate(
     command: Command,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtwin.agent.pacing import PacedJob
 from torchtwin.api.arguments import listed
-from torchtwin.api.busy import says_if_busy
+from torchtwin.api.busy import watching_load
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.sources import load_part
 from torchtwin.errors import Notice, TorchtwinError
@@ -24,7 +24,6 @@ from torchtwin.twin.passes import Part, PhaseName, parse_swaps
 _SLOWEST_TIMED_S = 5
 
 
-@says_if_busy
 @protects_inputs
 def generate(
     inputs: Inputs,
@@ -95,6 +94,7 @@ def _time(
 
         device_with_room(twin, options, copies=2)
     with (
+        watching_load() as notices,
         PacedJob(lambda: Workers(twin, Task("paced", options), ranks), ranks) as replay,
         PacedJob(lambda: Workers(twin, Task("paced", options, benchmark=folder), ranks), ranks) as written,
     ):
@@ -102,3 +102,4 @@ def _time(
         turns.run(seconds)
     result.replay_ms, result.benchmark_ms = map(step_time, turns.sides)
     result.noise_percent = turns.noise_percent
+    result.warnings += notices

@@ -134,7 +134,7 @@ class CollectiveTimer:
         """Seconds, and CPU seconds in sending and in receiving, for one run."""
         one_way = operation in _ONE_WAY
         runs += runs % 2 if one_way else 0
-        paused, cpu = 0.0, [0.0, 0.0]
+        paused, cpu, times = 0.0, [0.0, 0.0], []
         self._shared(0.0)
         began = time.perf_counter()
         for run in range(runs):
@@ -146,15 +146,17 @@ class CollectiveTimer:
                 time.sleep(pause_s)
                 self._work(1)  # ranks that only slept would arrive closer together than those of any script
                 paused += time.perf_counter() - before
-            before = time.process_time()
+            before, called = time.process_time(), time.perf_counter()
             call(sender)
+            times.append(time.perf_counter() - called)
             cpu[sender != self._position] += time.process_time() - before
         rows = self._shared(time.perf_counter() - began, paused, *cpu)
-        wall, paused, sending, receiving = (sum(column) for column in zip(*rows, strict=True))
+        _, paused, sending, receiving = (sum(column) for column in zip(*rows, strict=True))
         if one_way:
             seconds = max(row[0] for row in rows) - paused
             return max(seconds / runs, 1e-6), sending / runs, receiving / runs
-        return (wall - paused) / runs / self._ranks, sending / runs / self._ranks, 0.0
+        # The rank that comes last takes least. The others' wait for it is no cost of the collective: see `_lag`.
+        return statistics.fmean(map(min, *self._shared(*times))), sending / runs / self._ranks, 0.0
 
     def _work(self, repeats: int) -> float:
         began = time.perf_counter()

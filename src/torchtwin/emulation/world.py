@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from torchtwin.emulation import cores, objects
+from torchtwin.emulation.checkpoints import keep_sharded_checkpoints_local
 from torchtwin.emulation.communicator import Communicator, lost_touch
 from torchtwin.emulation.exchange import Exchange
 from torchtwin.emulation.group import EmulatedGroup
@@ -62,7 +63,7 @@ class Emulation(RankClocks):
         self._store: Store | None = None
         distributed.replace_groups(patches, self._make_group, world.rank, world.size)
         objects.stand_in_for_sources(patches, self._real_ranks, self.note)
-        objects.skip_sharded_checkpoints(patches, self.note)
+        keep_sharded_checkpoints_local(patches, self._real_ranks, self.note)
         answer_for_absent_stages(patches, lambda rank: rank not in self._real_ranks, self._inputs_from)
         for owner in (EmulatedGroup, EmulatedWork):
             for method in filter(inspect.isfunction, vars(owner).values()):

@@ -86,7 +86,8 @@ def _have_one_form(first: Tape, second: Tape) -> bool:
 
 def make_twin(findings: Findings) -> Twin:
     profiled_unit_us = median(each.host_unit_us for each in findings.profiled() or findings.observations)
-    unit_us = _unit_us(findings.plain()) if findings.gpu is None and findings.plain() else profiled_unit_us
+    is_alone_on_a_cpu = findings.gpu is None and findings.world_size == 1
+    unit_us = _unit_us(findings.plain()) if is_alone_on_a_cpu and findings.plain() else profiled_unit_us
     overheads = measure_overheads(
         profiled_unit_us, can_profile=bool(findings.of(StepMode.PROFILE)) and not profiler.is_running()
     )

@@ -37,7 +37,7 @@ def find(facts: Facts) -> Iterator[Match]:
 
 
 def _has_work_of_its_own(facts: Facts, loop: s.Loop) -> bool:
-    """Each pass has its own module or weights, as over tables, heads or experts; or tensors so large that Python is no cost."""
+    """Each pass has its own module or weights, as over tables, heads or experts; or tensors that dwarf Python."""
     pairs = list(s.unpacked(*s.headers(loop)[0]))
     counters = s.names_in(*(target for target, _ in pairs))
     if any(facts.kind(source).type == "module" or facts.kind(source).leaf == "module" for _, source in pairs):
