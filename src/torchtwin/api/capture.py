@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torchtwin.agent.script import AllowWrites, Command, Script
 from torchtwin.api.arguments import at_least, listed
+from torchtwin.api.busy import watching_load
 from torchtwin.api.history import with_history
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.summary import summary_fields
@@ -49,12 +50,14 @@ def capture(
     script = replace(Script.of(command, skip, step_on, allow_writes), private=fake or not keep_running)
     check_output(output, force=force, keep=[*script.words, *listed(target)])
     settings = CaptureSettings(steps, keep_running)
-    twin, outcome, failure = (
-        capture_on_fake_device(script, settings, world_size, gpu)
-        if fake
-        else capture_command(script, settings)
-    )
+    with watching_load() as notices:
+        twin, outcome, failure = (
+            capture_on_fake_device(script, settings, world_size, gpu)
+            if fake
+            else capture_command(script, settings)
+        )
     result = saved(twin, outcome.rule, outcome.explanation, outcome.is_notable, output, force)
+    result.warnings += [] if fake else notices
     if failure and keep_running:
         raise ScriptError(f"{failure} The twin had been recorded by then, and is in {output}.")
     if failure:

@@ -95,7 +95,7 @@ class _Frees:
         self.last: dict[Variable, int] = {}
         self.wanted: set[Variable] = set()
         for position, statement in enumerate(script.statements):
-            used = list(variables_in(statement.expression))
+            used = variables_in(statement.expression)
             self.wanted.update(used)
             for variable in (*used, *variables_in(statement.targets)):
                 self.first.setdefault(variable, position)
@@ -103,7 +103,7 @@ class _Frees:
         self._lingering: defaultdict[int, list[Variable]] = defaultdict(list)
         self._handed_over: set[Variable] = set()
         self._hold(script, lives)
-        for statement in script.statements:
+        for statement in (each for each in script.statements if type(each.targets) is tuple):
             # An unused result beside a used one gets a name and is freed, since `_` would keep it alive.
             if not self.wanted.isdisjoint(variables_in(statement.targets)):
                 self.wanted.update(variables_in(statement.targets))
@@ -113,6 +113,8 @@ class _Frees:
                 self._ending[position].append(variable)
 
     def lines_after(self, position: int, names: dict[Variable, str]) -> list[str]:
+        if position not in self._ending and position not in self._lingering:
+            return []
         ending = self._ending.get(position, [])
         lines = [f"{WORKSPACE}.old_{variable.name} = None" for variable in self._lingering.get(position, ())]
         lines += [f"{WORKSPACE}.old_{v.name} = {names[v]}" for v in ending if v in self._handed_over]
@@ -134,10 +136,10 @@ class _Frees:
 def _targets(
     targets: Targets, names: dict[Variable, str], wanted: set[Variable], nested: bool = False
 ) -> str:
-    if targets is None or not wanted.intersection(variables_in(targets)):
-        return "_"
     if isinstance(targets, Variable):
-        return names[targets]
+        return names[targets] if targets in wanted else "_"
+    if targets is None or wanted.isdisjoint(variables_in(targets)):
+        return "_"
     words = ", ".join(_targets(item, names, wanted, True) for item in targets) + "," * (len(targets) == 1)
     return f"({words})" if nested else words
 
@@ -146,23 +148,24 @@ def _divide(script: Script, program: Program, compile: bool, suffix: str) -> lis
     scopes, phases = program.table.column("scope").tolist(), program.table.column("phase").tolist()
     chains = {scope: program.scope_chain(scope) for scope in set(scopes)}
     marked = {scope for scope, chain in chains.items() if any(each.kind == "compiled" for each in chain)}
-    modules = {
-        scope: [each.name for each in chain if each.kind == "module"] for scope, chain in chains.items()
+    blocks = {
+        scope: _block_of([each.name for each in chain if each.kind == "module"])
+        for scope, chain in chains.items()
     }
     fewest, most = _STATEMENTS_IN_A_FUNCTION
     functions: list[_Function] = []
     previous = None
     for position, statement in enumerate(script.statements):
-        scope, phase = scopes[statement.op], Phase(phases[statement.op])
+        scope, phase = scopes[statement.op], phases[statement.op]
         # Where the job itself compiled nothing, all of the model is compiled.
         in_model = scope in marked if marked else phase in (Phase.FORWARD, Phase.BACKWARD)
         is_compiled = compile and in_model and _is_operator(statement.expression)
-        part = (phase, is_compiled, "" if is_compiled else _block_of(modules[scope]))
+        part = (phase, is_compiled, "" if is_compiled else blocks[scope])
         size = position - functions[-1].start if functions else 0
         is_full = size >= (_STATEMENTS_TO_COMPILE if is_compiled else most)
         if previous is None or part[:2] != previous[:2] or is_full or (part != previous and size >= fewest):
             words = re.sub(r"[^a-z0-9]+", "_", part[2].lower())[-40:].strip("_")
-            name = "_".join(filter(None, (phase.name.lower(), str(len(functions) + 1), words)))
+            name = "_".join(filter(None, (Phase(phase).name.lower(), str(len(functions) + 1), words)))
             functions.append(_Function(name + suffix, position, is_compiled))
             previous = part
     return functions

@@ -26,7 +26,8 @@ ALONE = "one rank replays alone here, without its peers"
 
 
 class Coordination:
-    def __init__(self, stage: Stage, tensors: Tensors, communicate: bool) -> None:
+    def __init__(self, stage: Stage, tensors: Tensors, communicate: bool, *, has_one_stream: bool) -> None:
+        self._has_one_stream = has_one_stream
         self._stage, self._tensors, self._communicate = stage, tensors, communicate
         self._stream = 0
         self._streams_used = {0}
@@ -55,6 +56,8 @@ class Coordination:
 
     def before(self, index: int, op: Op, variables: list[Variable], written: list[int]) -> None:
         """Put an op on its stream, after what it reads. Autograd orders streams without our seeing it."""
+        if self._has_one_stream:
+            return
         self._use_stream(index, op.stream)
         for operand, variable in zip(op.inputs, variables, strict=True):
             stream, when = self._last_write.get(operand.storage, (op.stream, 0))

@@ -25,6 +25,10 @@ class Variant:
     tags: tuple[torch.Tag, ...] = ()
     substitution: str | None = None
 
+    def __post_init__(self) -> None:
+        self.reshapes = torch.Tag.inplace_view in self.tags
+        self.varies_in_shape = torch.Tag.dynamic_output_shape in self.tags
+
 
 @dataclass
 class Plan:
@@ -38,6 +42,9 @@ class Plan:
     seconds: float = 0.0
     proven: Any = None
     """For a slow call that has run once, results of the same form with no data."""
+    plain_runs: int = 0
+    last_result: Any = None
+    """In a very long step, a small call that has run well a few times is not run again, and gives this."""
 
 
 def plan_call(call: Call, stage: Stage, options: ReplayOptions) -> Plan:

@@ -30,6 +30,8 @@ from torchtwin.twin import Op, Operand, Program, main_device
 from torchtwin.twin.liveness import Lifetimes
 
 _SLOW_OP_S = 0.05
+_LONG_STEP_OPS, _RUNS_TO_TRUST, _SMALL_RESULT_BYTES = 100_000, 2, 1 << 16
+_NO_OPTIONS: dict[str, Any] = {}
 _SHAPE_CONTROLS = ("mask", "distinct", "runs", "bins", "lengths")
 
 
@@ -48,7 +50,10 @@ class _Rehearsal:
         self._device, self._stage = device, Stage(device, has_host=main_device(program) != "cpu")
         self._script = self._stage.script
         self._tensors = Tensors(program, lives, self._stage)
-        self._coordination = Coordination(self._stage, self._tensors, communicate)
+        self._coordination = Coordination(
+            self._stage, self._tensors, communicate, has_one_stream=not program.table.column("stream").any()
+        )
+        self._is_long = len(program) > _LONG_STEP_OPS
         self._plans: dict[int, Plan] = {}
         self._not_finite: set[str] = set()
         self._releases = defaultdict(list)
@@ -86,6 +91,9 @@ class _Rehearsal:
         plan = self._plans[id(op.call)]
         if plan.failure:
             raise CannotReplay(plan.failure)
+        if plan.last_result is not None:
+            self._add_routine(index, op, plan)
+            return
         crashes.now_running(plan.trail)
         errors = []
         for variant in plan.variants:
@@ -108,9 +116,19 @@ class _Rehearsal:
                     result if usable else None,
                 )
                 plan.variants = [variant]
+                plan.plain_runs += usable and not errors
+                if self._is_long and plan.plain_runs >= _RUNS_TO_TRUST and _is_routine(op.call, plan):
+                    plan.last_result = result
                 return
         plan.failure = errors[0]
         raise CannotReplay(plan.failure)
+
+    def _add_routine(self, index: int, op: Op, plan: Plan) -> None:
+        variables = [self._tensors.read(index, *pair) for pair in zip(op.inputs, plan.specs, strict=True)]
+        variant = plan.variants[0]
+        statement = Statement(index, self._expression(variant, op, plan, variables))
+        self._keep(index, op, plan, variant, statement, variables, plan.last_result)
+        self._script.work_s += plan.seconds
 
     def _run(self, op: Op, plan: Plan, expression: Expression) -> Any:
         """A large GEMM cannot fail on its values, so running it once is enough."""
@@ -157,20 +175,18 @@ class _Rehearsal:
 
     def _expression(self, variant: Variant, op: Op, plan: Plan, variables: list[Variable]) -> Expression:
         operands: list[Any] = list(variables)
-        results = {output.storage: output.tensor for output in op.outputs}
-        for at in plan.written or [0] * (torch.Tag.inplace_view in variant.tags):
+        for at in plan.written or [0] * variant.reshapes:
+            results = {output.storage: output.tensor for output in op.outputs}
             # An operator that reshapes its argument in place must not change it for other users.
             own = op.inputs[at]
-            if torch.Tag.inplace_view in variant.tags or results.get(own.storage, own.tensor) != own.tensor:
+            if variant.reshapes or results.get(own.storage, own.tensor) != own.tensor:
                 operands[at] = Expression("torch.detach", (variables[at],))
 
-        def fill(value: Any) -> Any:
-            if isinstance(value, Slot):
-                return operands[value.operand]
-            return list(map(fill, value)) if isinstance(value, list) else value
-
-        kwargs = {name: fill(value) for name, value in variant.kwargs.items()}
-        return Expression(variant.function, tuple(map(fill, variant.args)), kwargs)
+        kwargs = {name: _filled(value, operands) for name, value in variant.kwargs.items()}
+        args = [
+            operands[each.operand] if type(each) is Slot else _filled(each, operands) for each in variant.args
+        ]
+        return Expression(variant.function, tuple(args), kwargs or _NO_OPTIONS)
 
     def _has_sound_values(
         self, op: Op, plan: Plan, expression: Expression, variables: list[Variable], result: Any
@@ -201,13 +217,13 @@ class _Rehearsal:
         self._coordination.before(index, op, used, plan.written)
         for at in plan.written:
             self._tensors.note_write(op.inputs[at], used[at])
-        is_steered = any(control.kind in _SHAPE_CONTROLS for control in plan.controls)
-        if torch.Tag.dynamic_output_shape in variant.tags and not is_steered and "index" not in op.call.name:
-            result = None  # its shape could differ from one iteration to the next
+        if variant.varies_in_shape and "index" not in op.call.name:
+            # Its shape could differ from one iteration to the next, unless its inputs are made for it.
+            result = result if any(control.kind in _SHAPE_CONTROLS for control in plan.controls) else None
         unchanged = {op.inputs[at].tensor for at in plan.written}
         shape = op.call.outputs if len(op.call.outputs) != 1 else op.call.outputs[0]
         targets = self._targets(shape, result, iter(op.outputs), unchanged)
-        self._script.statements.append(statement._replace(targets=targets))
+        self._script.statements.append(Statement(index, statement.expression, targets))
         if variant.substitution:
             self._script.substituted[index] = variant.substitution
 
@@ -233,10 +249,23 @@ class _Rehearsal:
         return tuple((found + [None] * len(values))[: len(values)]) if any(found) else None
 
 
+def _filled(value: Any, operands: list[Any]) -> Any:
+    if type(value) is Slot:
+        return operands[value.operand]
+    if type(value) is not list or not value or type(value[0]) is int:
+        return value
+    return [_filled(each, operands) for each in value]
+
+
 def _has_nothing_to_do(call: Call) -> bool:
     """Traces have operators whose whole effect is already in the twin, and allocations of unknown size."""
     is_idle = not call.arguments_known and call.name in ("aten::empty", "aten::lift_fresh")
     return is_idle or call.name in ("aten::record_stream", "aten::set_", "aten::is_pinned")
+
+
+def _is_routine(call: Call, plan: Plan) -> bool:
+    is_small = sum(spec.nbytes for spec in call.output_tensors) <= _SMALL_RESULT_BYTES
+    return is_small and not plan.controls and not plan.variants[0].reshapes
 
 
 def _filled_like(form: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from torchtwin.replayer.runtime.workspace import Workspace
 from torchtwin.replayer.stage import RUNTIME
 from torchtwin.torch_private.autograd import compile_error
 from torchtwin.twin import Environment, Step, lifetimes
+from torchtwin.twin.builder import without_collector
 from torchtwin.twin.page_faults import usual_page_faults
 from torchtwin.twin.passes import recast, with_plain_lookups
 
@@ -36,14 +37,16 @@ class Replica:
         self._lives = lifetimes(self._program)
         self.memory_bytes = check_room(self._lives, device)
         self._units = host_units(self.step, environment, wanted=options.host)
-        self.script = rehearse(self._program, self._lives, device, options, communicate=communicate)
+        with without_collector():
+            self.script = rehearse(self._program, self._lives, device, options, communicate=communicate)
         self._units_spent = 0
         self.page_faults = min(usual_page_faults(self.step, environment, self._lives), _MOST_PAGE_FAULTS)
 
     def code(self, suffix: str = "") -> Code:
         program = self._program
         compiled = self._options.compile and not any(call.loops for call in program.calls)
-        return write_code(self.script, program, self._lives, self._units, compile=compiled, suffix=suffix)
+        with without_collector():
+            return write_code(self.script, program, self._lives, self._units, compile=compiled, suffix=suffix)
 
     def benchmark(self, network: Any = None) -> Benchmark:
         code, names = self.code(), dict(RUNTIME)
@@ -51,9 +54,10 @@ class Replica:
         if code.compiled:
             names["operator"] = operators.traceable_operator
         # One at a time: Python needs far more memory to compile a huge module than its functions apart.
-        for count, definition in enumerate(code.definitions):
-            progress.report("compiling the replay", count, len(code.definitions))
-            exec(compile(definition, _FILE_NAME, "exec"), names)
+        with without_collector():
+            for count, definition in enumerate(code.definitions):
+                progress.report("compiling the replay", count, len(code.definitions))
+                exec(compile(definition, _FILE_NAME, "exec"), names)
         for name in code.compiled:
             names[name] = self._compiled(names[name])
         workspace = Workspace(self.device)

@@ -4,7 +4,6 @@ Nothing here is text from a twin. Names are numbered, and strings are written wi
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +35,8 @@ class Name(NamedTuple):
     text: str
 
 
+_SEQUENCES, _CONTAINERS = (tuple, list), (tuple, list, dict)
+
 WORKSPACE = "w"
 DEVICE = Name(f"{WORKSPACE}.device")
 CAN_PIN = Name(f"{WORKSPACE}.can_pin")
@@ -65,21 +66,30 @@ class Script:
     warnings: list[Notice] = field(default_factory=list)
 
 
-def variables_in(value: Any) -> Iterator[Variable]:
-    if isinstance(value, Variable):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from variables_in(item)
+def variables_in(value: Any) -> list[Variable]:
+    if type(value) is Variable:
+        return [value]
+    found: list[Variable] = []
+    if type(value) is Expression:
+        value = (*value.args, *value.kwargs.values()) if value.kwargs else value.args
+    for item in value.values() if type(value) is dict else value if isinstance(value, _SEQUENCES) else ():
+        if type(item) is Variable:
+            found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            found += variables_in(item)
+    return found
 
 
 def source_of(value: Any, names: dict[Variable, str]) -> str:
     """Python for a value. Only these few types can be written, which keeps a twin's text out of the code."""
+    if value is None or type(value) in (bool, int, str):
+        return ascii(value)
     if isinstance(value, Variable):
         return names[value]
     if isinstance(value, Expression):
-        words = [source_of(item, names) for item in value.args]
-        words += [f"{_identifier(key)}={source_of(item, names)}" for key, item in value.kwargs.items()]
+        words = [names[item] if type(item) is Variable else source_of(item, names) for item in value.args]
+        for key, item in value.kwargs.items():
+            words.append(f"{_identifier(key)}={source_of(item, names)}")
         return f"{value.function}({', '.join(words)})"
     if isinstance(value, Name):
         return value.text
@@ -93,7 +103,7 @@ def source_of(value: Any, names: dict[Variable, str]) -> str:
         return f"complex({source_of(value.real, names)}, {source_of(value.imag, names)})"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) is float:
         return ascii(value)
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.qscheme):
         return str(value)

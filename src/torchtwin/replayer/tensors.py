@@ -199,7 +199,7 @@ class Tensors:
 def _agrees(value: Any, spec: TensorSpec) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_nested:
         return spec.layout == "nested"
-    return tuple(value.shape) == spec.shape and str(value.dtype) == f"torch.{spec.dtype}"
+    return value.shape == spec.shape and value.dtype is vars(torch).get(spec.dtype)
 
 
 def _storages_with_several_views(program: Program) -> set[int]:

@@ -26,7 +26,7 @@ _CHANCES = np.geomspace(0.05, 1, 24).tolist()
 _LIFE_STEPS = 0.3
 """Of such an object when every tensor leaves one. Rarer ones live longer."""
 _SETTLING_STEPS, _COUNTED_STEPS = 10, 20
-_MOST_EVENTS = 600_000
+_MOST_BLOCKS, _MOST_EVENTS = 5000, 400_000
 
 
 def usual_page_faults(step: Step, environment: Environment, lives: Lifetimes) -> int:
@@ -37,6 +37,7 @@ def usual_page_faults(step: Step, environment: Environment, lives: Lifetimes) ->
     made = (lives.born >= 0) & (lives.nbytes >= PAGE_BYTES)
     always = made & (lives.nbytes >= _ALWAYS_FRESH_BYTES)
     rows = np.flatnonzero(made & ~always)
+    rows = np.sort(rows[np.argsort(-lives.nbytes[rows], kind="stable")[:_MOST_BLOCKS]])
     moments = np.concatenate((2 * lives.born[rows], 2 * (lives.freed[rows] % max(lives.ops, 1)) + 1))
     sizes = np.concatenate((lives.nbytes[rows] + _SMALL_OBJECT_BYTES, np.zeros(len(rows), np.int64)))
     order = np.argsort(moments, kind="stable")
@@ -44,23 +45,20 @@ def usual_page_faults(step: Step, environment: Environment, lives: Lifetimes) ->
     fresh_bytes = float(lives.nbytes[always].sum())
     if events:
         # A long step averages over luck by itself.
-        affordable = max(_MOST_EVENTS // len(events), 2)
-        steps = min(affordable, _SETTLING_STEPS + _COUNTED_STEPS)
-        stride = -(-len(_CHANCES) // (affordable // steps))
+        stride = -(-len(_CHANCES) * len(events) * (_SETTLING_STEPS + _COUNTED_STEPS) // _MOST_EVENTS)
         chances = _CHANCES[stride // 2 :: stride]
-        fresh_bytes += sum(_fresh_bytes(events, chance, steps) for chance in chances) / len(chances)
+        fresh_bytes += sum(_fresh_bytes(events, chance) for chance in chances) / len(chances)
     return round(fresh_bytes / PAGE_BYTES)
 
 
-def _fresh_bytes(events: list[tuple[int, int]], chance: float, steps: int) -> float:
+def _fresh_bytes(events: list[tuple[int, int]], chance: float) -> float:
     """In a step, under one luck. An event is a storage and its size, or 0 where it is freed."""
     draw, heap = random.Random(chance), _Heap(2 * max(_TOP_PAD_BYTES, *(nbytes for _, nbytes in events)))
     blocks: dict[int, tuple[int, int]] = {}
     left_behind: list[tuple[float, int]] = []
     life = _LIFE_STEPS * len(events) / chance**0.5
-    settling = max(steps * _SETTLING_STEPS // (_SETTLING_STEPS + _COUNTED_STEPS), 1)
-    for step in range(steps):
-        heap.grown *= step != settling
+    for step in range(_SETTLING_STEPS + _COUNTED_STEPS):
+        heap.grown *= step != _SETTLING_STEPS
         for now, (storage, nbytes) in enumerate(events, step * len(events)):
             while left_behind and left_behind[0][0] < now:
                 heap.free(heapq.heappop(left_behind)[1], _SMALL_OBJECT_BYTES)
@@ -73,7 +71,7 @@ def _fresh_bytes(events: list[tuple[int, int]], chance: float, steps: int) -> fl
                     size -= _SMALL_OBJECT_BYTES
                     heapq.heappush(left_behind, (now + draw.expovariate(1 / life), start + size))
                 heap.free(start, size)
-    return heap.grown / (steps - settling)
+    return heap.grown / _COUNTED_STEPS
 
 
 class _Heap:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise
 from operator import add
 from typing import Literal, NamedTuple
 
@@ -162,7 +163,23 @@ class Program:
         )
 
     def __iter__(self) -> Iterator[Op]:
-        return map(self.__getitem__, range(len(self)))
+        """A few thousand at a time, since reading NumPy's rows one by one is slow."""
+        table, phases, splits = self.table, list(Phase), self.input_counts.tolist()
+        for start in range(0, len(table), 4096):
+            bounds = table.bounds[start : start + 4097]
+            operands = tuple(
+                Operand(tensor, storage, offset, self.contents[content], held)
+                for tensor, storage, offset, content, held in table.operands[bounds[0] : bounds[-1]].tolist()
+            )
+            rows = zip(
+                table.ops[start : start + 4096].tolist(), pairwise((bounds - bounds[0]).tolist()), strict=True
+            )
+            for (call, scope, source, thread, stream, phase), (first, stop) in rows:
+                inputs, outputs = (
+                    operands[first : first + splits[call]],
+                    operands[first + splits[call] : stop],
+                )
+                yield Op(self.calls[call], inputs, outputs, scope, source, thread, stream, phases[phase])
 
     def of_each_op(self, question: Callable[[Call], float]) -> np.ndarray:
         """Asked once for each distinct call."""
