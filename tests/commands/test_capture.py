@@ -156,7 +156,7 @@ def test_a_compiled_job_keeps_its_kernels_and_they_are_compiled_again(cli, tmp_p
     assert op_counts(twin) == {"aten::addmm": 1, "aten::empty_strided": 2, "inductor::kernel": 1}
     replayed = replayed_whole(twin)
     assert not replayed.substituted and "not-compiled" not in replayed.warning_codes
-    torchtwin.generate(twin, tmp_path / "out")
+    torchtwin.generate(twin, tmp_path / "out", seconds=0)
     assert "= generated(" in (tmp_path / "out/benchmark.py").read_text()
 
 
@@ -218,6 +218,10 @@ def test_verify_compares_and_holds_a_threshold(cli, tmp_path):
     command = script(tmp_path, TRAINING, "for _ in range(400): train_step()")
     result = cli.json("verify", "--seconds", 0, "--max-error", 0, "--", *command, status=1)
     assert result["error_percent"] == pytest.approx((result["replay_ms"] / result["original_ms"] - 1) * 100)
+    assert len(result["run_errors_percent"]) == 1
+    assert "aten::addmm" in [
+        each["op"] for each in result["operators"] if each["recorded_ms"] and each["replayed_ms"]
+    ]
     assert result["noise_percent"] >= 0 and abs(result["memory_error_percent"]) < 10
 
 

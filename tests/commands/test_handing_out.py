@@ -40,7 +40,9 @@ def twin(tmp_path_factory):
 
 
 def test_an_anonymous_benchmark_needs_only_torch_and_tells_nothing(twin, tmp_path):
-    result = torchtwin.generate(twin, tmp_path / "out", anonymize=True)
+    result = torchtwin.generate(twin, tmp_path / "out", anonymize=True, seconds=0.1)
+    assert result.benchmark_ms > 0 and result.replay_ms > 0
+    assert not list((tmp_path / "out").rglob("__pycache__"))
     assert [note.op for note in result.skipped] == ["custom::op1"]
     text = "".join(path.read_text() for path in (tmp_path / "out").rglob("*.*")).lower()
     assert [secret for secret in SECRETS if secret.lower() in text] == []

@@ -76,7 +76,7 @@ def test_communication_alone_under_the_users_own_torchrun(twin):
 
 
 def test_a_generated_benchmark_starts_its_ranks(twin, tmp_path):
-    torchtwin.generate(twin, tmp_path / "out")
+    torchtwin.generate(twin, tmp_path / "out", seconds=0)
     command = [sys.executable, tmp_path / "out/benchmark.py", "--json", "--iterations", "2"]
     assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["ranks"] == 2
 

@@ -95,3 +95,13 @@ def test_a_host_that_slowed_down_meanwhile_is_not_taken_for_the_profiler():
         return [SimpleNamespace(step_ms=step_ms, host_unit_us=unit_us)] * 4
 
     assert _slowdown(steps(10, 1.0), steps(17, 1.5)) == pytest.approx((2000, 300))
+
+
+def test_the_profile_gives_the_shares_of_a_plain_step():
+    gaps, durations = times(profile(), step_ms=3.4, slowdown=Slowdown(0, 1))
+    assert (gaps, durations) == (pytest.approx([200, 100, 40, 60]), pytest.approx([2000, 600, 400]))
+
+
+def test_a_heap_that_shrinks_by_more_than_the_block_freed_is_not_the_scripts_work():
+    step = profile(gaps=(100, 100, 1100), tail=100)
+    assert times(step, released=(0, 0, 1e6, 0), fresh_bytes=6e6)[0] == pytest.approx([100, 100, 500, 100])

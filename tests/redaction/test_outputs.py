@@ -145,7 +145,7 @@ def test_nothing_that_is_made_of_an_input_leaks(kind, request, tmp_path):
 
 
 def test_a_benchmark_leaks_nothing(old_twin, tmp_path):
-    torchtwin.generate(old_twin, tmp_path / "out")
+    torchtwin.generate(old_twin, tmp_path / "out", seconds=0)
     assert leaks(tmp_path / "out") == []
 
 

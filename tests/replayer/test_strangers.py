@@ -69,7 +69,7 @@ def test_text_stays_text_in_a_generated_benchmark(tmp_path):
     ]
     environment = Environment(cpu=text, switches={text: text, "default_dtype": text})
     result = torchtwin.generate(
-        twin_of(tmp_path, *calls, scope=f"a.{text}", environment=environment), tmp_path / "out"
+        twin_of(tmp_path, *calls, scope=f"a.{text}", environment=environment), tmp_path / "out", seconds=0
     )
     subprocess.run([sys.executable, tmp_path / "out/benchmark.py", "--iterations", "1"], check=True)
     assert result.ops_replayed == 2 and not marker.exists()
@@ -120,7 +120,7 @@ def test_an_operator_that_crashes_the_process_is_named(cli, tmp_path, command):
     builder.add(Op(Call("aten::neg", "", (SPEC,), (SPEC,)), (view,), (total,)))
     path = tmp_path / "stranger.twin"
     file.save(Twin((Rank(0, (Step(builder.build()),)),), "capture"), path)
-    arguments = [command, path, *(["-o", tmp_path / "out"] if command == "generate" else [])]
+    arguments = [command, path, *(["-o", tmp_path / "out", "--seconds", 0] if command == "generate" else [])]
 
     message = cli.error(*arguments)
     assert "aten::neg(float32[4]) crashed" in message and "--without aten::neg" in message

@@ -11,6 +11,8 @@ from torchtwin.recorder.summarise import summarise
 from torchtwin.replayer.recipes import recipe_for, recipe_for_control
 from torchtwin.replayer.runtime.workspace import fill
 from torchtwin.replayer.stage import Stage
+from torchtwin.twin import Content
+from torchtwin.twin.passes.anonymity import _content
 
 
 def imitation(tensor, control=None):
@@ -66,3 +68,15 @@ def test_floats_keep_scale_sign_and_sparsity(dtype):
 def test_a_causal_mask_stays_causal():
     mask = torch.ones(9, 9, dtype=torch.bool).tril().repeat(2, 1, 1)
     assert torch.equal(imitation(mask), mask)
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-42])
+def test_an_anonymous_twin_keeps_zeros_and_denormals_but_no_constant(value):
+    state = torch.full((1024,), 3.25)
+    state[:768] = value
+    summary = _content(Content(values=summarise(state)), spec_of(state)).values
+    made = torch.empty(1024)
+    fill(made, Stage("cpu").evaluate(recipe_for(spec_of(state), summary)), 1)
+    is_small = made.abs() < torch.finfo().tiny
+    assert float(is_small.float().mean()) == pytest.approx(0.75, abs=0.05)
+    assert bool(made[is_small].any()) == bool(value) and made.max() <= 1

@@ -91,7 +91,7 @@ def test_an_anonymous_benchmark_keeps_the_work_and_not_the_names(twin, tmp_path)
     assert [(call.name, flops(call)) for call in launches(tmp_path / "a.twin")] == [
         (f"triton::kernel{at + 1}", count) for at, count in enumerate(FLOPS)
     ]
-    assert len(torchtwin.generate(twin, tmp_path / "out", anonymize=True).substituted) == 3
+    assert len(torchtwin.generate(twin, tmp_path / "out", anonymize=True, seconds=0).substituted) == 3
     assert not any(b"causal_attention" in each.read_bytes() for each in (tmp_path / "out").rglob("*.*"))
     done = subprocess.run(
         [sys.executable, tmp_path / "out/benchmark.py", "--json"], capture_output=True, check=True

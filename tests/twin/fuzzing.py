@@ -71,7 +71,7 @@ COMMANDS = {
     "diagnose": "diagnose job.twin",
     "fleet": "fleet jobs --pick 1",
 }
-SLOW_COMMANDS = {"generate": "generate job.twin -o benchmark --force"}
+SLOW_COMMANDS = {"generate": "generate job.twin -o benchmark --force --seconds 0"}
 _HANG_S = 30
 
 
