@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 # Tests run side by side, and PyTorch's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["TORCHTWIN_SHARED_MACHINE"] = "1"  # Tests run side by side.
 # For the processes that tests start, and for this one's workers.
 _STARTUP = str(Path(__file__).with_name("startup"))
 if _STARTUP not in (_given := os.environ.get("PYTHONPATH", "")):

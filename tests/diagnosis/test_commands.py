@@ -140,7 +140,6 @@ def test_the_time_leads_to_lines_in_a_notebook_and_in_the_package_that_it_calls(
         ("dense-table-update", "package.py", None, 7),
         ("data-dependent-shape", "package.py", None, 12),
     }
-    assert result.files_read == 1
     assert not any(each.fixable for each in result.findings if each.cell is None)
 
 

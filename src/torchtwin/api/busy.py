@@ -40,7 +40,8 @@ def watching_load() -> Iterator[list[Notice]]:
     seconds = time.monotonic() - started
     share = (_others_s(cores) - before) / seconds / len(cores)
     # Under a launcher, the other ranks are not strangers.
-    if share > _BUSY_SHARE and seconds > _SHORTEST_S and os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
+    is_expected = os.environ.get("LOCAL_WORLD_SIZE", "1") != "1" or "TORCHTWIN_SHARED_MACHINE" in os.environ
+    if share > _BUSY_SHARE and seconds > _SHORTEST_S and not is_expected:
         text = f"Other programs took {min(share, 1):.0%} of this machine's cores meanwhile"
         notices.append(Notice("busy-machine", f"{text}, so the times may be too long."))
 
