@@ -85,7 +85,7 @@ class Turns:
 
     def operators(self, profiles: int) -> list[OperatorTime]:
         """From steps of both sides that are profiled in turns. The largest difference comes first."""
-        request = Request("operators", discard=self.discard, core=0 if self.reference.ranks == 1 else None)
+        request = Request("operators", core=0 if self.reference.ranks == 1 else None)
         pairs = [(usual_answer(self.reference, request), self.other.ask(request)) for _ in range(profiles)]
         sides = [[pair[side][0].operators for pair in pairs] for side in (0, 1)]
         rows = []

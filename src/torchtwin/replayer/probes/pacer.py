@@ -115,12 +115,10 @@ class Pacer:
         )
 
     def _operators(self) -> Generator[None, None, Round]:
+        yield from _one_plain_step()
         running, starts = Profiler(cuda=self._device != "cpu"), [now_us()]
         self.resume = lambda: starts.append(now_us())
         try:
-            for _ in range(2 * self.request.discard):
-                yield
-            starts.append(now_us())
             yield
         finally:
             running.stop()
@@ -135,6 +133,7 @@ class Pacer:
         return Round(operators=totals)
 
     def _memory(self) -> Generator[None, None, Round]:
+        yield from _one_plain_step()
         meter = PeakMeter(self._device)
         self.resume = meter.begin
         try:
@@ -150,6 +149,13 @@ class Pacer:
         return Round(
             peak_memory_bytes=peak - self._others_bytes, kernel_ms=kernel_ms if events.device else None
         )
+
+
+def _one_plain_step() -> Generator[None]:
+    """Steps end inside the optimizer's label. If that opens under one profiler and closes under the next, PyTorch
+    writes to freed memory."""
+    yield
+    yield
 
 
 def gpu_meter(device: str) -> Meter:
