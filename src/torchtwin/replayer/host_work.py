@@ -57,7 +57,7 @@ def _own_overhead(program: Program) -> Floats:
 def _call_units(call: Call) -> float:
     lists = sum(isinstance(argument, tuple) for argument in call.args)
     scalars = sum(not isinstance(argument, tuple | TensorSpec | None) for argument in call.args)
-    return 3.0 + 3.0 * scalars + 4.3 * lists
+    return 2.1 + 3.0 * scalars + 4.3 * lists
 
 
 def _operand_bytes(call: Call) -> int:
