@@ -36,13 +36,14 @@ TARGETS = {"wait": "1% and 6%", "cpu": "2% and 6%"}
 # Wider on the faster links, so that communication is a good part of every step.
 WIDTHS = {"loopback": 384, "5gbit": 384, "2gbit": 384, "500mbit": 256}
 STEPS = 4
+BATCH = ("chrt", "--batch", "0")
 
 
 @contextmanager
 def worker(end, core=None):
     """With a `core`, it keeps to that, and none of its threads preempts another as it wakes."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **end.variables}
-    own = [] if core is None else ["chrt", "--batch", "0", "taskset", "--cpu-list", str(core)]
+    own = [] if core is None else [*BATCH, "taskset", "--cpu-list", str(core)]
     command = [*own, *end.prefix, sys.executable, HERE / "worker.py"]
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -66,14 +67,14 @@ def ask_all(workers, *request):
     return list(map(json.loads, answers))
 
 
-def capture_pipeline(folder, compute, width):
+def capture_pipeline(folder, compute, width, stalls):
     """Always on loopback: a twin gives only the stages' compute, and the link is the cluster file's."""
     twin = folder / f"pipeline-{compute}-{width}.twin"
     if not twin.exists():
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
         script = [HERE / "pipeline.py", "--compute", compute, "--width", str(width), "--steps", "25"]
         command = [sys.executable, "-m", "torchtwin", "capture", "-o", twin, "--", *launcher, *script]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(command if stalls else [*BATCH, *command], check=True, capture_output=True)
     return str(twin)
 
 
@@ -120,7 +121,9 @@ def run_link(name, options, folder, emulated):
         ask(real, "join")
         for compute in options.compute:
             for workload in options.workloads:
-                peers = capture_pipeline(folder, compute, WIDTHS[name]) if workload == "pipeline" else None
+                peers = None
+                if workload == "pipeline":
+                    peers = capture_pipeline(folder, compute, WIDTHS[name], options.stalls)
                 ask(emulated, "emulate", str(cluster), peers)
                 for workers in (real, emulated):
                     ask(workers, "build", workload, compute, WIDTHS[name])

@@ -1,8 +1,13 @@
 """Traces from the field replay on a CPU."""
 
 import pytest
+import torch
 
 import torchtwin
+from tests.formats.recording import record
+from torchtwin.formats.inputs import read_inputs
+from torchtwin.replayer.options import ReplayOptions
+from torchtwin.replayer.single import prepared
 
 DLRM = [
     "public/param/dlrm_pytorch_et/dlrm_eg_0.json.gz",
@@ -50,3 +55,25 @@ def test_dlrm_with_its_embedding_backward_among_emulated_ranks(data, tmp_path):
 def test_a_trace_with_no_shapes_says_how_to_record_them(data):
     with pytest.raises(torchtwin.TorchtwinError, match="record_shapes=True"):
         replay(data, ["public/hta/critical_path/alexnet"])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_trace_of_sparse_updates_replays_whichever_rows_collide(tmp_path):
+    table = torch.nn.Embedding(400_000, 48, sparse=True)
+    optimizer = torch.optim.Adagrad(table.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        (table(torch.arange(1000)).sum() + table(torch.arange(1000, 2400)).sum()).backward()
+        optimizer.step()
+
+    twin = read_inputs(record(tmp_path, step))
+    with prepared(twin.ranks[0].typical_step, twin.environment, ReplayOptions(host=False)) as replica:
+        benchmark = replica.benchmark()
+        for _ in range(300):
+            benchmark.workspace.next_batch()
+            benchmark.step()
+        statements = replica.script.statements
+        indices = {each.targets for each in statements if each.expression.function.startswith("indices")}
+        sparse = [each.expression for each in statements if each.expression.function.startswith("sparse_coo")]
+        assert any(each.args[3] in indices for each in sparse)

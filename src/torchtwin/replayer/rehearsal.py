@@ -224,6 +224,8 @@ class _Rehearsal:
         shape = op.call.outputs if len(op.call.outputs) != 1 else op.call.outputs[0]
         targets = self._targets(shape, result, iter(op.outputs), unchanged)
         self._script.statements.append(Statement(index, statement.expression, targets))
+        if isinstance(targets, Variable) and op.call.name in ("aten::_indices", "aten::indices"):
+            self._tensors.coordinates.add(targets)
         if variant.substitution:
             self._script.substituted[index] = variant.substitution
 

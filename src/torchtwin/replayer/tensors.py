@@ -33,6 +33,8 @@ class Tensors:
         self._older = dict(zip(lives.storage[older].tolist(), lives.nbytes[older].tolist(), strict=True))
         self._shared = _storages_with_several_views(program)
         self._written: set[int] = set()
+        self.coordinates: set[Variable] = set()
+        """The indices of sparse results. They go on with their values, since collisions change the count of both."""
 
     def known(self, operand: Operand) -> Variable | None:
         return self._variables.get(operand.tensor)
@@ -61,6 +63,9 @@ class Tensors:
         """An input that meets a control's terms, whatever the step computes from made-up values."""
         recipe = recipe_for_control(spec, operand.content.values, control) if spec.numel else None
         if recipe is None or spec.layout != "strided":
+            return None
+        known = self.known(operand)
+        if known and known in self.coordinates and _agrees(self._stage.values[known], spec):
             return None
         key = (operand.tensor, repr(recipe))
         if key not in self._pins:
