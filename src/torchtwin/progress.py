@@ -16,7 +16,15 @@ def report(activity: str, done: int | None = None, total: int | None = None) -> 
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def stage(activity: str, done: int, total: int) -> Iterator[None]:
+    """One of several parts of the work. What it reports itself is heard only if it is the only one."""
+    report(activity, *((done, total) if total > 1 else ()))
+    with listening(None if total > 1 else _listener.get()):
+        yield
+
+
+@contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield

@@ -17,6 +17,7 @@ def browser():
 def visit(browser):
     """Opens a page at a laptop's width. The test fails if the page logs anything or asks for anything."""
     context, problems, opened = browser.new_context(viewport={"width": 1280, "height": 800}), [], []
+    context.grant_permissions(["clipboard-read"])
     context.set_default_timeout(20_000)
     context.on("console", lambda message: problems.append(message.text))
     context.on("weberror", lambda error: problems.append(error.error))

@@ -73,17 +73,17 @@ def badges(page):
         ("estimate job.twin --target h200 --target t4", ["Targets", "Timeline on h200"], "estimated"),
         (
             "estimate job.twin --cluster dgx-h100",
-            ["Timeline", "Time by rank", "Power over time", *STEP],
+            ["Timeline", "Ranks", "Power over time", *STEP],
             "estimated",
         ),
         (
             "plan config.json --cluster dgx-h100 --gpus 2 --batch 4 --seq 32 --tp 1",
-            ["Layouts", "Time against memory", "Timeline of the first layout"],
+            ["Layouts", "Time against memory", "Timeline of layout 1"],
             "estimated",
         ),
         (
             "serving config.json --target l4,h200 --input-len 20 --output-len 5 --max-batch 4 --gpus 1",
-            ["Latency", "Throughput against latency", "Timeline of a decoding batch"],
+            ["Latency", "Throughput against latency", "Timeline for a decoding batch"],
             "estimated",
         ),
         ("fleet . --workers 1 --cache cache", ["Picked jobs", "Where the fleet's time goes"], "measured"),
@@ -101,6 +101,11 @@ def test_a_page_leads_with_the_terminals_answer(
     assert set(titles) <= found.keys()
     assert source is None or all(source in found[title] for title in titles)
     assert page.locator("section:has(svg, canvas, .bars):not(:has(.badge))").count() == 0
+    assert "`" not in page.inner_text("body") and ". " not in page.inner_text("h1")
+    assert ("80% band" in page.inner_text("h1")) == words.startswith(("estimate", "plan", "serving"))
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert all(label.bounding_box()["height"] >= 9 for label in page.locator("svg:visible .title").all())
 
 
 @pytest.fixture
@@ -143,7 +148,7 @@ def test_emulate_draws_a_curve_for_each_bandwidth(show):
         ("Scaling with bandwidth", ["emulated"]),
     ]
     assert page.locator("svg").first.locator("polyline").count() == 2
-    page.locator("svg circle").nth(2).hover()
+    page.locator("svg:visible circle").nth(2).hover()
     assert page.inner_text("#tip").startswith("512 ranks at 100 Gbit/s\n51.0 ms")
 
 
@@ -224,4 +229,4 @@ def test_the_scorecard_keeps_provenances_apart(show):
     page.get_by_role("tab", name="2 ranks, measured").click()
     # The strategy that fails the gate is the quickest, and is neither marked best nor drawn.
     assert step.locator(".good").all_inner_texts() == ["60.0 ms"]
-    assert page.locator("svg circle").count() == 4 and page.locator("b").count() == 0
+    assert page.locator("svg:visible circle").count() == 4 and page.locator("b").count() == 0

@@ -46,7 +46,7 @@ def click(page, times=1):
 
 def test_the_timeline_zooms_and_pans(report):
     page = report()
-    assert view(page) == "0 ms to 100 ms"
+    assert view(page) == "0 ms to 100 ms" and "It spans" not in page.inner_text("main")
     assert point_at(page, 0.45, 3).startswith("aten::add\n10.0 ms, from 40.000 ms")
     assert point_at(page, 0.45, 2).startswith("Net.first\n50.0 ms")
     page.get_by_label("Zoom in").click()
@@ -87,6 +87,37 @@ def test_search_and_theme_repaint_the_timeline(report):
     pale = page.evaluate(background)
     page.click("#theme")
     assert page.evaluate(background) != pale and pixels(page) != light
+
+
+def test_a_hit_among_thin_neighbours_has_the_tip(report):
+    thin = [("aten::add", "Net", 0.01)] * 500
+    page = report(ops=[*thin, ("aten::relu", "Net", 0.001), *thin])
+    assert point_at(page, 0.501, 2).startswith("aten::add")
+    page.get_by_label("Find a name").fill("relu")
+    assert point_at(page, 0.501, 2).startswith("aten::relu")
+    assert point_at(page, 0.6, 2).startswith("aten::add")
+
+
+def test_hits_are_counted_by_kind_and_stepped_through(report):
+    page = report(ranks=3)
+    search, found = page.get_by_label("Find a name"), page.locator(".found")
+    search.fill("Net.second")
+    assert found.inner_text() == "6 found on the ranks drawn: 3 scopes, 3 operators"
+    search.fill("aten::add")
+    for number, move in enumerate([page.get_by_label("Next hit").click, lambda: search.press("Enter")]):
+        move()
+        page.locator("#tip", has_text=f"from {40 + 10 * number}.000 ms").wait_for()
+        assert found.inner_text().startswith(f"{number + 1} of 3 found")
+    for _ in range(2):
+        page.get_by_label("Previous hit").click()
+    page.locator("#tip", has_text="from 60.000 ms").wait_for()
+    assert found.inner_text().startswith("3 of 3 found")
+    search.fill("nothing")
+    assert found.inner_text().startswith("0 found") and not page.get_by_label("Next hit").is_visible()
+
+
+def test_a_timeline_says_why_it_outlasts_the_step(report):
+    assert "It spans 120 ms and not the step's 100 ms on rank 0" in report(ranks=3).inner_text("main")
 
 
 def test_tables_switch_unfold_sort_and_filter(report):
@@ -133,8 +164,12 @@ def test_a_crowded_timeline_is_merged_and_says_so(visit, tmp_path, monkeypatch):
     torchtwin.report(tmp_path / "large.twin", tmp_path / "large.html")
     page = visit(tmp_path / "large.html")
     assert "are merged" in page.inner_text("section")
-    assert len(page.get_attribute(".timeline", "data-packed")) < 20_000
     assert " shorter\n" in point_at(page, 0.5, 4)
+    [maxima] = (
+        each for each in torchtwin.show(tmp_path / "large.twin").by_operator if "maximum" in each.name
+    )
+    page.get_by_label("Find a name").fill("aten::maximum")
+    assert f"{maxima.count:,} operators" in page.inner_text(".found")
 
 
 def test_the_megatron_trace_is_a_light_page(visit, data, tmp_path):

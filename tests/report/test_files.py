@@ -103,7 +103,7 @@ def test_kernels_with_no_model_stay_in_a_simulated_ranks_breakdown(data):
 
 def test_merging_keeps_long_slices_and_counts_the_short():
     start, end, index = np.array([0.0, 1, 4, 5, 30]), np.array([1.0, 4, 5, 30, 31]), np.arange(5)
-    merged = Track("", False, start, end, index, index, str, index, index * 0 + 1).merged(10)
+    merged = Track("", "kernel", False, start, end, index, index, str, index, index * 0 + 1).merged(10)
     rows = zip(merged.start_us, merged.end_us, merged.name, merged.count, strict=True)
     assert list(rows) == [(0, 5, 1, 3), (5, 30, 3, 1), (30, 31, 4, 1)]
 

@@ -77,9 +77,9 @@ def test_many_streams_share_a_track_and_lose_no_kernel():
 
 def test_a_page_says_when_its_timeline_is_longer_than_the_step(tmp_path):
     step = file.load(twin_file(tmp_path / "host.twin")).ranks[0].steps[0]
-    assert "profiled step," not in torchtwin.show(tmp_path / "host.twin")._repr_html_()
+    assert "It spans" not in torchtwin.show(tmp_path / "host.twin")._repr_html_()
     page = torchtwin.show(saved(tmp_path / "job.twin", replace(step, step_ms=50)))._repr_html_()
-    assert "2.0 times as long as the usual 50.0 ms" in page
+    assert "It spans 100 ms and not the step&amp;#39;s 50.0 ms, as this step was profiled" in page
 
 
 def test_a_name_cannot_forge_a_row_or_bury_the_rest(tmp_path, capsys):

@@ -173,12 +173,15 @@ def _case(report: Report, size: int, rate: float | None, warnings: list[Notice])
         )
     if size > 1 and not any(split.operations for split in steps):
         warnings.append(_SILENT)
-    typical = sorted(steps, key=lambda split: split.total)[len(steps) // 2]
+    ordered = sorted(steps, key=lambda split: split.total)
+    low, typical, high = (ordered[at] for at in (len(steps) // 10, len(steps) // 2, -1 - len(steps) // 10))
     return EmulatedCase(
         world_size=size,
         bandwidth_gb_per_s=bandwidth,
         steps=len(steps),
         step_ms=total,
+        step_low_ms=1e3 * low.total,
+        step_high_ms=1e3 * high.total,
         compute_ms=total - exposed,
         exposed_communication_ms=exposed,
         waiting_ms=1e3 * median(split.peer_wait for split in steps),

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import overload
+from typing import Any, overload
 
 from msgspec.structs import replace
 
+from torchtwin import progress
 from torchtwin.api.arguments import at_least, target_names
 from torchtwin.api.estimate_cluster import Run, on_cluster
 from torchtwin.api.inputs import protects_inputs
@@ -145,9 +146,8 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
 
     def estimate_on(device: Target, first: bool) -> EstimateResult:
         if isinstance(device, Gpu):
-            own = settings if first else dataclasses.replace(settings, within_percent=None)
             others = [(at, ported(each)) for at, each in rivals]
-            return estimate_on_gpu(ported(step), device, own, number, others, sizes_batch=first)
+            return estimate_on_gpu(ported(step), device, settings, number, others, sizes_batch=first)
         if settings != Settings(host_us=settings.host_us):
             raise UnsuitableTargetError(f"{device.name} is a CPU, which has no clock or power limit to set.")
         check = self_check(ported(step))._asdict() if len(step.kernels) else {}
@@ -155,9 +155,10 @@ def _on_targets(twin: Twin, rank: int | None, targets: list[Target], settings: S
 
     results: list[EstimateResult] = []
     refusals = []
-    for device in targets:
+    for done, device in enumerate(targets):
         try:
-            results.append(result := estimate_on(device, not results))
+            with progress.stage("estimating each target", done, len(targets)):
+                results.append(result := estimate_on(device, not results))
         except UnsuitableTargetError as refusal:
             refusals.append(refusal)
             continue
@@ -215,5 +216,10 @@ def _caveats(twin: Twin, result: EstimateResult, rank: int | None) -> list[Notic
 
 
 def _row(result: EstimateResult) -> TargetRow:
-    shared = {name: getattr(result, name) for name in TargetRow.__struct_fields__ if name != "headroom_bytes"}
-    return TargetRow(**shared, headroom_bytes=result.memory.headroom_bytes if result.memory else None)
+    own: dict[str, Any] = {
+        "headroom_bytes": result.memory and result.memory.headroom_bytes,
+        "least_energy": result.sweep and result.sweep.least_energy,
+    }
+    return TargetRow(
+        *(own[name] if name in own else getattr(result, name) for name in TargetRow.__struct_fields__)
+    )

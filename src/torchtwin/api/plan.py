@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
+from torchtwin import progress
 from torchtwin.api.arguments import listed
 from torchtwin.api.inputs import protects_inputs
 from torchtwin.api.prices import Prices, prices_of
@@ -114,10 +116,10 @@ def plan(
         check_settings(machines[name].gpu, settings)
     hourly = prices_of([(name, machine.gpu) for name, machine in machines.items()], price)
     places = list(product(zip(machines, hourly, strict=True), dict.fromkeys(counts)))
-    outcomes = [
-        _outcome(name, Planner(request, machines[name], count, own), len(places) == 1)
-        for (name, own), count in places
-    ]
+    outcomes = []
+    for done, ((name, own), count) in enumerate(places):
+        with progress.stage("planning each option", done, len(places)):
+            outcomes.append(_outcome(name, Planner(request, machines[name], count, own), len(places) == 1))
     return _result(outcomes, timeline, force)
 
 
@@ -214,12 +216,13 @@ def _result(outcomes: list[_Outcome], timeline: PathLike | None, force: bool) ->
         return result
     first = found.priced[0].layout
     count = simulated_counts(first)[-1]
+    note = f"The timeline shows a step of {count} micro-batches, not all {first.micro_batches:,}."
+    note *= count < first.micro_batches
     if timeline is not None:
         from torchtwin.api.estimate_cluster import write_timeline
 
-        if count < first.micro_batches:
-            text = f"The timeline shows a step of {count} micro-batches, not all {first.micro_batches:,}."
-            result.warnings.append(Notice("timeline-shortened", text))
+        if note:
+            result.warnings.append(Notice("timeline-shortened", note))
         result.warnings += write_timeline(planner.pricer.simulate(first, count), timeline, force)
         result.timeline = os.fspath(timeline)
-    return result.showing(lambda: planner.pricer.simulate(first, count).view())
+    return result.showing(lambda: replace(planner.pricer.simulate(first, count).view(), note=note))

@@ -23,6 +23,6 @@ def report(
     result = ReportResult(**summary_fields(twin, rank), output=os.fspath(output)).showing(
         StepView(twin, rank)
     )
-    progress.report("Drawing the page")
+    progress.report("drawing the page")
     result.save_html(output, force=force)
     return result

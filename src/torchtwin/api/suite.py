@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from torchtwin import progress
 from torchtwin.errors import Notice, TorchtwinError
 from torchtwin.files import PathLike
 from torchtwin.results import ReplayResult, SuiteResult
@@ -13,9 +14,10 @@ from torchtwin.selection.suite import LEAST_REPLAYABLE_SHARE, read_suite
 
 def score_suite(folder: PathLike, replay_job: Callable[[Path], ReplayResult]) -> SuiteResult:
     jobs, warnings = [], []
-    for job in read_suite(folder):
+    for done, job in enumerate(suite := read_suite(folder)):
         try:
-            result = replay_job(job.path)
+            with progress.stage("replaying the jobs", done, len(suite)):
+                result = replay_job(job.path)
         except TorchtwinError as error:
             jobs.append(JobScore(job.name, job.weight, None, None, None, str(error)))
             warnings.append(

@@ -1,15 +1,17 @@
 """What `show`, `report` and `capture` say of a twin."""
 
 from collections import Counter
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from torchtwin import progress
 from torchtwin.errors import Notice
 from torchtwin.results.breakdown import Breakdown, has_shapes, outside_operators
-from torchtwin.results.show import Share
+from torchtwin.results.show import RankSummary, Share
 from torchtwin.results.uncounted import finite
-from torchtwin.twin import NONE, Program, Step, Twin, lifetimes, main_device
+from torchtwin.twin import NONE, KernelKind, Program, Step, Twin, lifetimes, main_device
 from torchtwin.twin.guessed_memory import why_memory_is_unknown
 
 _NOTABLE_SHARE = 0.2
@@ -95,8 +97,37 @@ def summary_fields(twin: Twin, rank_number: int | None = None) -> dict[str, Any]
         "memory_bytes_by_role": by_role,
         **{f"by_{kind}": list(each) for kind, each in tally.shares.items()},
         "outside_operators": outside,
+        "by_rank": _by_rank(twin) if twin.ranks[1:] else [],
         "warnings": warnings,
     }
+
+
+def _by_rank(twin: Twin) -> list[RankSummary]:
+    alike: dict[Step, list[int]] = {}
+    for rank in twin.ranks:
+        alike.setdefault(rank.typical_step, []).append(rank.rank)
+    peak_of = cache(lambda program: int(lifetimes(program).live_bytes(main_device(program)).max()))
+    rows = []
+    for done, (step, ranks) in enumerate(alike.items()):
+        progress.report("summing up the ranks", done, len(alike))
+        is_sized = has_shapes(step.program) and not why_memory_is_unknown(twin, step)
+        peak = peak_of(step.program) if is_sized else None
+        rows.append(RankSummary(ranks, twin.recorded_ms(step), *_compute_and_communication_ms(step), peak))
+    return rows
+
+
+def _compute_and_communication_ms(step: Step) -> tuple[float | None, float | None]:
+    if len(kernels := step.kernels):
+        times, communicates = (
+            kernels.duration_us * step.device_shares(),
+            kernels.kind == KernelKind.COMMUNICATION,
+        )
+    elif step.host is not None:
+        times = np.nan_to_num(step.host.duration_us)
+        communicates = step.program.of_each_op(lambda call: call.name.startswith("c10d::"))
+    else:
+        return None, None
+    return float(times[~communicates].sum()) / 1000, float(times[communicates].sum()) / 1000
 
 
 def _share_without_shapes(shares: list[Share]) -> float:

@@ -118,7 +118,7 @@ def _meter(timings: list[Timing], probes: list[list[Op]], device: str) -> Iterat
         builder = ProgramBuilder()
         builder.add(ops[timing.call])
         options = ReplayOptions(device=device, iterations=math.ceil(_METERED_US / timing.time_us))
-        with progress.listening(lambda *_: None):
+        with progress.listening(None):
             replayed = replay_step(Step(builder.build()), Environment(), options)
         if replayed.power_w is None:
             return

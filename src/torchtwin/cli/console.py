@@ -1,10 +1,9 @@
-"""Printing results, warnings and progress, on streams that may be closed or full."""
+"""Printing results and warnings, on streams that may be closed or full."""
 
 import codecs
 import io
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
@@ -58,34 +57,6 @@ def _as_text(result: "Result") -> str:
             console.print(block, crop=False)
         texts.append(captured.get())
     return "\n".join(texts)
-
-
-class ProgressLine:
-    """Progress on stderr: one line rewritten on a terminal, and a line now and then in a log.
-
-    It has no thread of its own, which would disturb the timings that it reports on.
-    """
-
-    def __init__(self) -> None:
-        self._terminal = sys.stderr.isatty()
-        self._interval_s = 0.2 if self._terminal else 10.0
-        self._shown_at = time.monotonic()
-        self._visible = False
-
-    def __call__(self, activity: str, done: int | None, total: int | None) -> None:
-        # An activity without a count is reported once, so on a terminal it must not be passed over.
-        due = time.monotonic() - self._shown_at >= self._interval_s or (self._terminal and done is None)
-        if not due:
-            return
-        count = "" if done is None else f" {done:,}" if total is None else f" {done:,}/{total:,}"
-        text = one_line(f"{activity}{count}…")
-        # The cursor goes back to the margin, so that a script's own output overwrites the line.
-        write_message(f"\x1b[2K{text[:77]}\r" if self._terminal else f"{text}\n")
-        self._shown_at, self._visible = time.monotonic(), self._terminal
-
-    def clear(self) -> None:
-        if self._visible:
-            write_message("\x1b[2K")
 
 
 class ReaderGoneError(Exception):

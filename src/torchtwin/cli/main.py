@@ -13,10 +13,8 @@ from inspect import signature
 from typing import TYPE_CHECKING
 
 import torchtwin
-from torchtwin import progress
 from torchtwin.cli import failures
 from torchtwin.cli.console import (
-    ProgressLine,
     ReaderGoneError,
     output_to_stderr,
     prepare_streams,
@@ -25,6 +23,7 @@ from torchtwin.cli.console import (
     write_message,
     write_output,
 )
+from torchtwin.cli.progress_bar import showing_progress
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import check_output
 from torchtwin.files.ledger import using_ledger
@@ -85,24 +84,23 @@ def _carry_out(arguments: Sequence[str]) -> int:
         # From deep in a chain of imports it can take twice as long, as Python 3.11 maps and unmaps its stack.
         import numpy  # noqa: F401
     as_json, page, force = options.pop("json", False), options.pop("html", None), options.get("force", False)
-    function, progress_line = getattr(torchtwin, "_".join(command.words)), ProgressLine()
+    function = getattr(torchtwin, "_".join(command.words))
     if "force" not in signature(function).parameters:
         options.pop("force", None)
-    with using_ledger(), progress.listening(progress_line), output_to_stderr() if as_json else nullcontext():
+    with using_ledger(), output_to_stderr() if as_json else nullcontext():
         if page is not None:  # Commands know nothing of it, and it must be refused before their long work.
             values = (value if isinstance(value, list | tuple) else [value] for value in options.values())
             check_output(
                 page, force=force, keep=[word for value in values for word in value if isinstance(word, str)]
             )
-        try:
+        with showing_progress(f"running {command.name}"):
             result: Result = function(**options)
-        finally:
-            progress_line.clear()
     if not result.is_printed_elsewhere:
         # A closed pipe does not lose the page, and a page that cannot be written does not lose the result.
         try:
             if page is not None:
-                result.save_html(page, force=force)
+                with showing_progress("drawing the page"):
+                    result.save_html(page, force=force)
         finally:
             print_result(result, as_json=as_json)
         if page is not None:

@@ -1,6 +1,7 @@
 """What commands are declared with: kinds of value, and the options that several share."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,9 @@ import click
 
 from torchtwin.errors import TorchtwinError
 from torchtwin.files import units
+
+COMPLETING = "_TORCHTWIN_COMPLETE"
+_PATH_WORDS = re.compile("FILE|DIR|PATH|INPUT|TWIN|OUT")
 
 
 class Command(click.Command):
@@ -77,7 +81,7 @@ def list_of(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
 
 
 def words(name: str, metavar: str, *, required: bool = False) -> click.Argument:
-    return click.Argument([name], metavar=metavar, nargs=-1, required=required)
+    return click.Argument([name], metavar=metavar, nargs=-1, required=required, type=_Parsed(str))
 
 
 def output(metavar: str, help: str, **more: Any) -> click.Option:
@@ -96,6 +100,27 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         except TorchtwinError as error:
             self.fail(str(error), param, ctx)
 
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
+
+        before, comma, last = incomplete.rpartition(",")
+        if names := [name for name in _names_for(param) if name.startswith(last.lower())]:
+            return [CompletionItem(before + comma + name) for name in names]
+        is_path = isinstance(param, click.Argument) or _PATH_WORDS.search(param.metavar or "")
+        return [CompletionItem(incomplete, type="file")] if is_path else []
+
+
+def _names_for(param: click.Parameter) -> Iterable[str]:
+    if param.name == "cluster":
+        from torchtwin.hardware.cluster_files import preset_names
+
+        return preset_names()
+    if param.name == "target":
+        from torchtwin.hardware.gpus import catalog
+
+        return catalog.boards()
+    return ()
+
 
 FORCE = flag("--force", "replace outputs that exist")
 PAGE = (option("--html", "FILE", "also write the result as one offline page"), FORCE)
@@ -103,6 +128,7 @@ SALVAGE = flag("--salvage", "read what is whole of a damaged trace")
 INPUTS = (words("inputs", "INPUT...", required=True), SALVAGE)
 ANONYMIZE = flag("--anonymize", "remove names, paths and telling constants")
 CLUSTER = option("--cluster", "FILE", "a cluster file, or a preset's name", required=True)
+MODEL = click.Argument(["config"], metavar="MODEL", type=_Parsed(str))
 USER_COMMAND = words("command", "-- COMMAND")
 ALLOW_WRITES = option(
     "--allow-writes", "PATH", "let the script's writes under PATH reach the real files", multiple=True

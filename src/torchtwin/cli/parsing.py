@@ -1,6 +1,7 @@
 """From the words of a command line to one command's options, or to what was probably meant."""
 
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import click
 
 from torchtwin.cli.commands import COMMANDS, GROUPS
 from torchtwin.cli.commands.improving import DIAGNOSE
-from torchtwin.cli.options import USER_COMMAND, Command
+from torchtwin.cli.options import COMPLETING, USER_COMMAND, Command
 from torchtwin.errors import TorchtwinError
 from torchtwin.version import __version__
 
@@ -30,6 +31,10 @@ _OTHER_WORDS = {
 
 def parse(arguments: Sequence[str]) -> tuple[Command, dict[str, Any]] | str:
     """A command and the options that were given; or a text, where help was asked for."""
+    if COMPLETING in os.environ or list(arguments[:1]) == ["completion"]:
+        from torchtwin.cli import completion
+
+        return completion.answer() if COMPLETING in os.environ else completion.script(arguments[1:])
     words = [*arguments[1:], "--help"] if list(arguments[:1]) == ["help"] else list(arguments)
     split = words.index("--") if "--" in words else len(words)
     own, rest = sorted(words[:split], key=lambda word: word == "--json"), words[split:]
@@ -89,6 +94,7 @@ def _overview(groups: Mapping[str, Sequence[Command]]) -> str:
             *(f"  {each.name:<19}{each.summary}\n{'':21}$ {each.example}" for each in commands),
         ]
     lines += ["", "`torchtwin COMMAND --help` lists a command's options. Each takes --json."]
+    lines += ["`torchtwin completion bash|zsh|fish` prints a script for your shell to source."]
     return "\n".join([*lines, "`torchtwin --version` prints the version.", ""])
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
+from torchtwin import progress
 from torchtwin.diagnosis import host_costs
 from torchtwin.diagnosis.candidates import Candidate
 from torchtwin.diagnosis.comparison import Comparison, changed_line, compare
@@ -136,6 +137,8 @@ class AbTest:
             is_young = original.step < CHECKED_STEPS
             if original.last.ended or (not is_young and number > fewest and time.monotonic() > deadline):
                 return
+            spent = round(self.seconds + time.monotonic() - deadline)
+            progress.report("timing both versions, seconds", spent, round(self.seconds))
             # Step by step at first, in case the script is short.
             steps = 1 if is_young and not on_gpu else steps_in_round(step_ms, on_gpu=on_gpu)
             if number == 4 and not on_gpu:

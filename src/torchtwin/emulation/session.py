@@ -70,7 +70,7 @@ def run_ranks(script: Script, run: Run) -> list[Report]:
     one_rank = replace(script, words=without_torchrun(script.words))
     with Job(one_rank, "torchtwin.emulation.plugin:RealRank", run, ranks=ranks) as job:
         try:
-            _follow(job, reports, run.worlds[0].size)
+            _follow(job, reports, run)
         except (ScriptError, TimeoutError):
             if not any(report.stopped for report in reports):  # the others then lose touch with it
                 raise
@@ -86,8 +86,8 @@ def run_ranks(script: Script, run: Run) -> list[Report]:
     return run_ranks(script, run) if job.was_slowed else reports
 
 
-def _follow(job: Job, reports: list[Report], size: int) -> None:
-    deadline = math.inf
+def _follow(job: Job, reports: list[Report], run: Run) -> None:
+    deadline, size, began = math.inf, run.worlds[0].size, math.inf
     progress.report(f"emulating {size} ranks: waiting for the script's first step")
     while not all(report.stopped for report in reports) and (
         message := job.receive(deadline - time.monotonic())
@@ -97,7 +97,11 @@ def _follow(job: Job, reports: list[Report], size: int) -> None:
         if reports[index].stopped:
             deadline = min(deadline, time.monotonic() + _GRACE_S)
         if steps := len(reports[0].steps):
-            progress.report(f"emulating {size} ranks: step", steps)
+            began = min(began, time.monotonic())
+            at_this_pace = (
+                round(steps * run.seconds / spent) if (spent := time.monotonic() - began) > 1 else None
+            )
+            progress.report(f"emulating {size} ranks: step", steps, run.steps or at_this_pace)
 
 
 def _threads(world: World, script: Script) -> dict[str, str]:

@@ -128,7 +128,7 @@ class Job:
                     "Estimate it with --target alone."
                 )
             if len(step.program) > _LONG_PROGRAM:
-                progress.report("Pricing the ranks that differ", done, len(self.ranks))
+                progress.report("pricing the ranks that differ", done, len(self.ranks))
             if identity(step) not in priced:
                 priced[identity(step)] = price(
                     ported(step), machine.gpu, machine.settings.host_us, networked=True

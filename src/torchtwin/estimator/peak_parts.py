@@ -4,11 +4,13 @@ import re
 from collections import Counter, defaultdict
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchtwin.estimator.requests import StepRequests
 from torchtwin.estimator.storages import Storages, Use
 from torchtwin.results.estimate import ModuleMemory, PeakParts
-from torchtwin.twin import NONE, JobMemory, Phase, Scope
+from torchtwin.twin import NONE, JobMemory, Scope
+from torchtwin.twin.attribution import PHASE_NAMES, phases, scope_names
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _WRAPPER = re.compile(r"\._(fsdp|checkpoint)_wrapped_module")
@@ -26,7 +28,9 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
     parts[Use.OTHER] = max(parts[Use.OTHER] - job.host_bytes, 0) + job.untouched_bytes
 
     held = np.flatnonzero((storages.uses == Use.ACTIVATIONS) & (nbytes > 0))
-    scopes, modules = [*program.scopes, Scope("module", "")], program.enclosing("module")
+    names, modules = scope_names(program), program.enclosing("module")
+    scopes = [replace(scope, name=name) for scope, name in zip(program.scopes, names, strict=True)]
+    scopes.append(Scope("module", ""))
     makers = [scopes[number] for number in modules[lives.born[held]].tolist()]
     beyond = max(job_bytes - sum(parts.values()), 0)
     rest = max(reserved_bytes - sum(parts.values()) - beyond, 0)
@@ -37,7 +41,7 @@ def peak_parts(step: StepRequests, storages: Storages, job_bytes: int, reserved_
         workspace_bytes=workspaces,
         fragmentation_bytes=rest - workspaces,
         activations_by_module=_by_module(makers, nbytes[held].tolist()),
-        phase=Phase(table.column("phase")[op]).name.lower(),
+        phase=PHASE_NAMES[phases(program)[op]],
         op=program.calls[table.column("call")[op]].name,
         module=_name(scopes[modules[op]]) or None,
     )

@@ -289,7 +289,7 @@ def simulate(
         for transfer in ended:
             runnable += transfer.waiting or ()
         if transfers % _REPORT_EVERY == 0:
-            progress.report("Simulating transfers", transfers)
+            progress.report("simulating transfers", transfers)
     if not all(host.done for host in hosts):
         places = zip(schedules, (host.stuck_at() for host in hosts), strict=True)
         stuck = [f"rank {rank} waits at {place}" for rank, place in places if place]

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+from torchtwin import progress
 from torchtwin.errors import InputError, Notice
 from torchtwin.files.text import as_utf8
 from torchtwin.formats.limits import MAX_PACKING, MAX_TRACE_BYTES, PACKING_FREE_BYTES
@@ -67,6 +68,10 @@ class InputFile:
                 for chunk in self._gunzipped(stream) if stream.peek(2).startswith(_GZIP) else blocks:
                     size += len(chunk)
                     self._check_size(size, stream.tell(), limit)
+                    if limit is not None:
+                        progress.report(
+                            f"reading {self.path.name}, kB", stream.tell() // 1000, status.st_size // 1000
+                        )
                     yield chunk
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {self}: {getattr(error, 'strerror', None) or error}.") from error

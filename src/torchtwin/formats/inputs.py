@@ -65,8 +65,8 @@ def _read_run(inputs: list[Input], groups: dict[str, Group]) -> Twin:
     )
     twins, holders, sizes = list[Twin](), dict[int, Input](), dict[int, Input]()
     for (entry, *later), rank in zip(cycles, named, strict=True):
-        progress.report("Reading ranks", len(twins), len(cycles))
-        twins.append(_read(entry, later, rank, world_size, groups))
+        with progress.stage("reading ranks", len(twins), len(cycles)):
+            twins.append(_read(entry, later, rank, world_size, groups))
         for own in twins[-1].ranks:
             if (other := holders.setdefault(own.rank, entry)) is not entry:
                 raise InputError(f"{other.file} and {entry.file} each hold rank {own.rank}. {_ONE_RUN}")

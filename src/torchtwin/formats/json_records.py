@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from torchtwin import progress
 from torchtwin.errors import InputError, Notice, TorchtwinError
 from torchtwin.formats.input_file import InputFile
 from torchtwin.formats.json_repair import repairs
@@ -45,7 +44,6 @@ class JsonRecords(Generic[T]):
                 batch, rest = self._decode(rest + more)
                 if len(rest) > MAX_RECORD_BYTES:
                     raise self._error(f"is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB")
-                progress.report(f"Reading {self._file.path.name}", self._count)
                 yield batch
                 # Text that gave no record is looked at again only when it has doubled.
                 more = _at_least(len(rest), chunks)

@@ -41,7 +41,7 @@ def write_perfetto(twin: Twin, stream: BinaryIO) -> None:
     ]
     writer = _Writer(stream, min(starts, default=0.0), -min(firsts))
     for done, rank in enumerate(twin.ranks):
-        progress.report("Writing the timeline", done, len(twin.ranks))
+        progress.report("writing the timeline", done, len(twin.ranks))
         writer.add_rank(rank)
 
 

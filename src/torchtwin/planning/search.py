@@ -58,7 +58,7 @@ class Search:
     def run(self, splits: list[Layout]) -> Findings:
         found = self._found
         for done, split in enumerate(splits):
-            progress.report("Sizing each split of the GPUs", done, len(splits))
+            progress.report("sizing each split of the GPUs", done, len(splits))
             if layout := self._least_recomputed(split):
                 self._push(self._floors.of_split(layout), self._expand, layout)
         done = 0
@@ -74,8 +74,8 @@ class Search:
                     continue
             done += 1
             left = sum(each[0] < self._bar for each in self._queue) + _MOST_NEAR
-            progress.report("Simulating the most promising layouts", done, done + left)
-            advance(layout)
+            with progress.stage("simulating the best layouts", done, done + left):
+                advance(layout)
         if not found.priced and (smallest := self._smallest[1]):
             found.nearest_miss = -self._pricer.needs(smallest).memory.headroom_bytes, smallest
         return found

@@ -59,6 +59,10 @@ class StepChooser:
     def session(self) -> Session | None:
         return self._session
 
+    @property
+    def steps_to_watch(self) -> int | None:
+        return None if self._watch is None else round(self._watch)
+
     def boundary(self, step: Boundary) -> None:
         if (
             self._session

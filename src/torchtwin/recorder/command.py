@@ -67,7 +67,7 @@ class Gathering:
     def take(self, message: Message) -> None:
         if message.kind == "status":
             status = message.read(Status)
-            progress.report(f"{self._who}{status.activity}", status.step)
+            progress.report(f"{self._who}{status.activity}", status.step, status.last_step)
             self._awaited.add(message.sender)
             self._note_ranks(status.local_ranks)
             return

@@ -55,7 +55,9 @@ class Capture(Plugin):
         if time.monotonic() > self._status_at + _STATUS_EVERY_S:
             activity = "waiting for training, at call" if self.steps.expects_training else "watching step"
             local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_and_world()[1] > 1 else 1
-            self.link.send("status", Status(activity, step.completed + 1, local_ranks))
+            self.link.send(
+                "status", Status(activity, step.completed + 1, local_ranks, self._chooser.steps_to_watch)
+            )
             self._status_at = time.monotonic()
         if self._choice is None:
             self._chooser.boundary(step)

@@ -30,6 +30,8 @@ class Status(Struct):
     step: int
     local_ranks: int
     """How many processes on this machine are known to be taking steps."""
+    last_step: int | None = None
+    """That is to be watched, once that is known."""
 
 
 class Outcome(Struct):

@@ -54,7 +54,7 @@ def time_op(op: Op, device: str) -> float | None:
     inputs, outputs = (tuple(each._replace(held=0) for each in side) for side in (op.inputs, op.outputs))
     builder.add(Op(op.call, inputs, outputs))
     try:
-        with progress.listening(lambda *_: None):
+        with progress.listening(None):
             replica = Replica(
                 Step(builder.build()), Environment(), ReplayOptions(), device, communicate=False
             )

@@ -53,7 +53,8 @@ class Turns:
         """With the run that is under way."""
         (first, second), deadline = self.runs[-1], time.monotonic() + seconds
         while len(first) < _FEWEST_ROUNDS or time.monotonic() < deadline:
-            progress.report("timing both sides in turns, round", self.rounds + 1)
+            spent = round(seconds + time.monotonic() - deadline)
+            progress.report(f"timing both sides in run {len(self.runs)}, seconds", spent, round(seconds))
             core = len(self.runs) if self.reference.ranks == 1 else None
             first.append(self.reference.ask(Request("time", self.steps, self.discard, core)))
             if not any(first[-1][0].typical):  # or a round might fall on the evaluation every time

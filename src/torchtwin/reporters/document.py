@@ -1,11 +1,14 @@
-"""What a report is made of. The terminal, the page and Markdown each draw these, and never read text as markup."""
+"""What a report is made of. The terminal, the page and Markdown each draw these.
+
+Text is never markup, except that a sentence may put `code` between backticks.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from torchtwin.reporters.charts import Chart
-from torchtwin.reporters.wording import UNKNOWN, shortened
+from torchtwin.reporters.wording import UNKNOWN, shortened, wrapped
 from torchtwin.results.base import Provenance
 
 T = TypeVar("T")
@@ -32,6 +35,15 @@ class Cell(NamedTuple):
     """One under another."""
     tone: Tone = ""
     is_text: bool = False
+    is_unbroken: bool = False
+    is_prose: bool = False
+    """A sentence of ours, which may mark `code`."""
+    command: str = ""
+    """A page offers to copy it."""
+
+    @property
+    def needs_page(self) -> bool:
+        return bool(self.bars or self.command)
 
 
 Row = Mapping[str, Cell | str | None]
@@ -47,14 +59,21 @@ class Grid(NamedTuple):
 
 class Table:
     def __init__(
-        self, items: Sequence[T], row: Callable[[T], Row], *, shown: int = 12, legend: Legend = ()
+        self,
+        items: Sequence[T],
+        row: Callable[[T], Row],
+        *,
+        shown: int = 12,
+        legend: Legend = (),
+        is_searched: bool = False,
     ) -> None:
-        """A terminal prints `shown` rows, and a page folds the others away."""
+        """A terminal prints `shown` rows. A page folds the others away, and then has a filter, as it always has
+        for a table that `is_searched`."""
         self.items: Sequence[Any] = items
         self.row: Callable[[Any], Row] = row
-        self.shown, self.legend = shown, legend
+        self.shown, self.legend, self.is_searched = shown, legend, is_searched
 
-    def grid(self, most_rows: int, *, with_bars: bool = False) -> Grid:
+    def grid(self, most_rows: int, *, on_page: bool = False) -> Grid:
         rows, columns = [self.row(each) for each in self.items[:most_rows]], {}
         for header in dict.fromkeys(header for row in rows for header in row):
             given = [row.get(header) for row in rows]
@@ -62,7 +81,7 @@ class Table:
                 each if isinstance(each, Cell) else Cell(each or "", is_text=bool(each)) for each in given
             ]
             if any(each is not None for each in given) and (
-                with_bars or not any(cell.bars for cell in cells)
+                on_page or not any(cell.needs_page for cell in cells)
             ):
                 longest = max(
                     (sum(each.length for each in bar) for cell in cells for bar in cell.bars), default=0
@@ -81,7 +100,7 @@ def _fitted(cell: Cell, longest: float) -> Cell:
 
 
 class Headline(NamedTuple):
-    """The answer, in a sentence. A report begins with it."""
+    """The answer, in one sentence, with its error band if it has one. A report begins with it."""
 
     text: str
 
@@ -103,7 +122,7 @@ class KeyFigure(NamedTuple):
 
 class Facts:
     def __init__(self, rows: Mapping[str, str | None]) -> None:
-        """Empty ones are left out."""
+        """Empty ones are left out. One named "Code" is a line of the user's."""
         self.rows = {name: text for name, text in rows.items() if text}
 
 
@@ -182,6 +201,14 @@ Document = Iterator[Block]
 
 def figure(value: float | None, spell: Callable[[float], str] = "{:,.0f}".format, tone: Tone = "") -> Cell:
     return Cell(UNKNOWN) if value is None else Cell(spell(value), value, tone=tone)
+
+
+def prose(text: str | None) -> Cell | None:
+    return Cell(text, is_text=True, is_prose=True) if text else None
+
+
+def copyable(command: str | None) -> Cell | None:
+    return Cell(command=wrapped(command)) if command else None
 
 
 def known(value: float | None, spell: Callable[[float], str] = "{:,.0f}".format) -> Cell | None:

@@ -23,7 +23,7 @@ from torchtwin.reporters.document import (
     Section,
     is_empty,
 )
-from torchtwin.reporters.wording import printable
+from torchtwin.reporters.wording import code_spans, printable
 from torchtwin.results.base import Provenance
 from torchtwin.version import __version__
 
@@ -99,11 +99,23 @@ def _templates() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        # The names in a drawn step are no part of the result.
         finalize=lambda value: (
-            printable(redact(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+            _shown(value) if isinstance(value, str) and not isinstance(value, Markup) else value
         ),
     )
     templates.globals.update(plot=plot, on_page=_on_page, most_rows=MOST_ROWS)
     templates.filters["kind"] = lambda block: type(block).__name__
+    templates.filters["prose"] = _prose
     return templates
+
+
+def _shown(text: str) -> str:
+    """The names in a drawn step are no part of the result, so they have not been redacted with it."""
+    return printable(redact(text))
+
+
+def _prose(sentence: str) -> Markup:
+    pieces = code_spans(_shown(sentence))
+    return Markup().join(
+        Markup("<code>{}</code>").format(piece) if is_code else piece for piece, is_code in pieces
+    )

@@ -66,7 +66,8 @@ def _table(grid: Grid) -> RenderableType:
     table = rich_table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for at, header in enumerate(grid.headers):
         if at in grid.text_columns:
-            table.add_column(_line(header), overflow="fold")
+            is_unbroken = any(row[at].is_unbroken for row in grid.rows)
+            table.add_column(_line(header), overflow="fold", no_wrap=is_unbroken)
         else:
             table.add_column(_line(header), justify="right", no_wrap=True)
     for row in grid.rows:

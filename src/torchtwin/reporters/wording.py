@@ -1,7 +1,7 @@
 """Figures and names, spelled the same way in every report."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 UNKNOWN = "unknown"
@@ -10,6 +10,7 @@ _CONTROL_CHARACTERS = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _COMMAND_LINE = 100
+_CODE = re.compile(r"`([^`\n]+)`|(?<![\w-])(--[a-z]+(?:-[a-z]+)*)")
 
 
 def printable(text: str) -> str:
@@ -44,6 +45,24 @@ def ranged(value: float | None, least: float, most: float | None, spell: Callabl
     return f"at least {spell(least)}" if least else UNKNOWN
 
 
+def band(low: float | None, high: float | None, spell: Callable[[float], str]) -> str | None:
+    if low is None or high is None:
+        return None
+    (first, _, unit), last = spell(low).partition(" "), spell(high)
+    return f"{first if last.endswith(f' {unit}') else spell(low)} to {last}"
+
+
+def with_band(text: str, low: float | None, high: float | None, spell: Callable[[float], str]) -> str:
+    return f"{text} (80% band: {ends})" if (ends := band(low, high, spell)) else text
+
+
+def code_spans(sentence: str) -> Iterator[tuple[str, bool]]:
+    """Its pieces, and whether each is code: what stands between backticks, or a flag."""
+    for at, piece in enumerate(_CODE.split(sentence)):
+        if piece:
+            yield piece, at % 3 > 0
+
+
 def size(nbytes: float | None) -> str:
     return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
@@ -59,6 +78,8 @@ def watts(power_w: float | None) -> str:
 def joules(energy_j: float | None) -> str:
     if energy_j is None:
         return UNKNOWN
+    if abs(energy_j) >= 10_000:
+        return f"{_three_digits(energy_j / 1000)} kJ"
     return f"{_three_digits(energy_j)} J" if abs(energy_j) >= 1 else f"{_three_digits(energy_j * 1000)} mJ"
 
 

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from torchtwin.ops import flops, moved_bytes
 from torchtwin.results.show import Share
 from torchtwin.results.uncounted import NEGLIGIBLE, uncounted_in
-from torchtwin.twin import NONE, Floats, Interned, Ints, Phase, Program, Scope, ScopeKind, Step, Twin
+from torchtwin.twin import NONE, Floats, Interned, Ints, Program, Scope, ScopeKind, Step, Twin
+from torchtwin.twin.attribution import PHASE_NAMES, owners, phases, scope_names
 
 
 def has_shapes(program: Program) -> bool:
@@ -43,32 +44,46 @@ class Breakdown:
     def shares(self) -> dict[str, list[Share]]:
         """By operator, module, phase and label."""
         names = [call.name for call in self._program.calls]
-        phases = [phase.name.lower() for phase in Phase]
+        call_of, phase_of = self._program.table.column("call"), phases(self._program)
         return {
-            "operator": self._ranked(names, self._totals("call", len(names))),
-            "module": self._by_scope("module"),
-            "phase": self._shares(phases, self._totals("phase", len(phases))),
-            "label": self._by_scope("label"),
+            "operator": self._ranked(names, _summed(call_of, self._rows, len(names))),
+            "module": self._by_module(),
+            "phase": self._shares(PHASE_NAMES, _summed(phase_of, self._rows, len(PHASE_NAMES))),
+            "label": self._by_label(),
         }
 
-    def _by_scope(self, kind: ScopeKind) -> list[Share]:
-        scopes = self._program.scopes
-        chosen = _outermost(scopes, kind)
-        return self._ranked([scopes[index].name for index in chosen], self._scope_totals[chosen])
+    def _by_module(self) -> list[Share]:
+        """An op counts for each module that it ran inside, and for those above them by path."""
+        scopes, names = self._program.scopes, scope_names(self._program)
+        known = {name for name, scope in zip(names, scopes, strict=True) if scope.kind == "module"}
+        chains, chain_of = Interned[tuple[str, ...]]([()]), [0] * (len(scopes) + 1)
 
-    @cached_property
-    def _scope_totals(self) -> Floats:
+        @cache
+        def entered(outer: int, name: str) -> int:
+            paths = (*chains.values[outer], *(each for each in owners(name) if each in known), name)
+            return chains.number(tuple(dict.fromkeys(paths)))
+
+        for number, scope in enumerate(scopes):
+            outer = chain_of[scope.parent]
+            chain_of[number] = entered(outer, names[number]) if scope.kind == "module" else outer
+        keys = np.array(chain_of, np.int64)[self._program.table.column("scope")]
+        totals = _summed(keys, self._rows, len(chains.values))
+        lengths = list(map(len, chains.values))
+        return self._ranked(
+            [name for chain in chains.values for name in chain], totals.repeat(lengths, axis=0)
+        )
+
+    def _by_label(self) -> list[Share]:
         """Each with the scopes inside it."""
-        parents = [scope.parent for scope in self._program.scopes]
-        columns = self._totals("scope", len(parents) + 1).T.tolist()
+        scopes, keys = self._program.scopes, self._program.table.column("scope")
+        if not (chosen := _outermost(scopes, "label")):
+            return []
+        parents = [scope.parent for scope in scopes]
+        columns = _summed(keys % (len(scopes) + 1), self._rows, len(scopes) + 1).T.tolist()
         for column in columns:
             for index in reversed(range(len(parents))):
                 column[parents[index]] += column[index]
-        return np.array(columns, np.float64).T
-
-    def _totals(self, column: str, size: int) -> Floats:
-        keys = self._program.table.column(column)
-        return _summed(np.where(keys == NONE, size - 1, keys), self._rows, size)
+        return self._ranked([scopes[index].name for index in chosen], np.array(columns, np.float64).T[chosen])
 
     def _ranked(self, names: list[str], totals: Floats) -> list[Share]:
         distinct = Interned[str]()
@@ -77,7 +92,7 @@ class Breakdown:
         order = np.lexsort(-totals.T[3:0:-1])  # by time, then FLOPs, then bytes
         return self._shares([distinct.values[index] for index in order.tolist()], totals[order])
 
-    def _shares(self, names: list[str], totals: Floats) -> list[Share]:
+    def _shares(self, names: Sequence[str], totals: Floats) -> list[Share]:
         timed, counted = self._is_timed, self.moved_bytes is not None
         return [
             Share(

@@ -23,6 +23,9 @@ class EmulatedCase(Struct, kw_only=True):
     """What was put in the place of the cluster's own, if anything."""
     steps: int = 0
     step_ms: float | None = None
+    step_low_ms: float | None = None
+    step_high_ms: float | None = None
+    """The middle 80% of its steps lie between these."""
     compute_ms: float | None = None
     exposed_communication_ms: float | None = None
     """Waiting for communication. With compute, it makes up the step."""

@@ -95,7 +95,7 @@ class Bands(Struct):
     memory_high_bytes: int | None = None
     """Of all that the fullest device holds: tensors, slack, buffers and context."""
     like: list[str] = field(default_factory=list)
-    """The kinds of case, as docs/accuracy.md names them."""
+    """The kinds of case, as `python -m benchmarks.bands` names them."""
 
 
 class LoadingCost(Struct):
@@ -187,6 +187,10 @@ class Sweep(Struct):
     cheapest: ClockPoint
     """The point of least energy among those within that slowdown of the fastest."""
 
+    @property
+    def least_energy(self) -> ClockPoint:
+        return min(self.points, key=lambda point: point.energy_j)
+
 
 class TargetRow(Struct):
     target: str
@@ -207,6 +211,8 @@ class TargetRow(Struct):
     headroom_bytes: int | None
     basis: str
     cost_per_1000_steps: float | None
+    least_energy: ClockPoint | None = None
+    """Its clock of least energy, after a sweep."""
 
 
 class EstimateResult(Result, kw_only=True):

@@ -17,6 +17,17 @@ class Share(Struct):
     moved_bytes: int | None
 
 
+class RankSummary(Struct):
+    """One step of the ranks that share a recording."""
+
+    ranks: list[int]
+    step_ms: float | None
+    compute_ms: float | None
+    communication_ms: float | None
+    """These two are profiled, as `Share.time_ms` is. A collective's time includes its wait for other ranks."""
+    peak_memory_bytes: int | None
+
+
 class ShowResult(Result, kw_only=True):
     """Unless it says otherwise, a figure is of one step of the rank shown."""
 
@@ -56,7 +67,10 @@ class ShowResult(Result, kw_only=True):
     """At that peak."""
     recorded_peak_memory_bytes: int | None
     """Measured as the step was captured, with any tensors that it does not touch."""
+    by_rank: list[RankSummary] = []
+    """Empty for an input of one rank."""
     by_phase: list[Share]
+    """Forward, backward, optimizer and loading, and "after backward" for other work that follows a backward pass."""
     by_operator: list[Share]
     by_module: list[Share]
     """Each includes the modules inside it, and its backward pass."""

@@ -29,6 +29,8 @@ class StepView:
     """During each op, where the device would hold other tensors than the recording did."""
     alike: Mapping[int, list[int]] | None = None
     """For each simulated rank, all those that it stands for."""
+    note: str = ""
+    """How it differs from the step that the result's figures are of."""
 
 
 def spread(count: int, room: int) -> list[int]:

@@ -43,10 +43,9 @@ class Runner:
             if outcome := journal.recall(entry):
                 self.outcomes[run], recalled = outcome, recalled + 1
                 continue
-            purpose = run.kind if run.timed else "checked"
-            progress.report(f"run {done + 1} of {len(runs)}: {strategy.name} at {run.ranks}, {purpose}")
             try:
-                self.outcomes[run] = self._perform(run)
+                with progress.stage("running the strategies", done, len(runs)):
+                    self.outcomes[run] = self._perform(run)
             except TorchtwinError as error:
                 self.failures[run] = str(error)
             else:

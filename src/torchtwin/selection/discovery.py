@@ -28,7 +28,7 @@ def find_inputs(folder: Path, *, salvage: bool) -> tuple[list[Input], dict[Path,
         # A suite that an earlier run wrote inside the fleet would count its jobs twice.
         if path.parent != folder and holds_suite(path.parent):
             continue
-        progress.report("Finding traces", len(inputs))
+        progress.report("finding traces", len(inputs))
         try:
             inputs.append(identify(InputFile(path, salvage=salvage)))
         except TorchtwinError as error:

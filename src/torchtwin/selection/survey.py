@@ -49,7 +49,7 @@ def survey(inputs: list[Input], cache: Path, workers: int) -> Survey:
         todo = {index: entry for index, entry in enumerate(inputs) if index not in outcomes}
         for index, outcome in _profiled(todo, workers):
             outcomes[index] = outcome
-            progress.report("Reading the fleet", len(outcomes), len(inputs))
+            progress.report("reading the fleet", len(outcomes), len(inputs))
             if isinstance(outcome, Profile):
                 result.kept &= _keep(outcome, inputs[index], cache)
         inputs = _sort_out(inputs, outcomes, result)
@@ -135,7 +135,7 @@ def _become_worker() -> None:
 
 def _profile_files(paths: list[Path], salvage: bool) -> Outcome:
     try:
-        with progress.listening(lambda *_: None):
+        with progress.listening(None):
             return profile(read_inputs(paths, salvage=salvage))
     except TorchtwinError as error:
         return str(error)

@@ -34,7 +34,7 @@ class TrialRunner:
         try:
             while waiting or self._running:
                 waiting = [trial for trial in waiting if not self._take_up(trial)]
-                progress.report("Trying", len(self.checks), len(trials))
+                progress.report("trying the checks", len(self.checks), len(trials))
                 time.sleep(_POLL_S)
                 for run in [run for run in self._running if run.is_over(self._timeout_s)]:
                     self._running.remove(run)

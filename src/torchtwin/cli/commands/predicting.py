@@ -3,11 +3,10 @@
 import re
 from functools import partial
 
-import click
-
 from torchtwin.cli.options import (
     CLUSTER,
     INPUTS,
+    MODEL,
     PAGE,
     SCRIPT,
     Command,
@@ -100,7 +99,7 @@ PLAN = Command(
     "leave out are searched. With --tp, --pp, --dp and --micro-batch all given, that one layout is priced even if it "
     "does not fit: unsharded and 1F1B unless you say otherwise.",
     "Qwen/Qwen3-8B --cluster dgx-h100 --gpus 64 --batch 512 --seq 4096 --tokens 1T --price 2.5",
-    click.Argument(["config"], metavar="MODEL"),
+    MODEL,
     option(
         "--cluster",
         "FILE",
@@ -177,7 +176,7 @@ SERVING = Command(
     "--arrivals. With none, each layout gets the most requests in flight that keep within the limits. With --tp and a "
     "load, that one layout is priced.",
     "Qwen/Qwen3-32B --target h100-sxm --input-len 2000 --output-len 500 --rate 40 --max-tpot 30",
-    click.Argument(["config"], metavar="MODEL"),
+    MODEL,
     option(
         "--target",
         "NAME|FILE",

@@ -30,7 +30,7 @@ def write_chakra(twin: Twin, folder: Path, prefix: str = "chakra") -> list[Path]
     groups = Interned[tuple[tuple[int, ...], str]]([(everyone, "")])
     paths: list[Path] = []
     for rank in twin.ranks:
-        progress.report("Writing Chakra files", len(paths), len(twin.ranks))
+        progress.report("writing Chakra files", len(paths), len(twin.ranks))
         names = [
             str(groups.number((group.ranks, "" if group.ranks else group.name))) for group in rank.groups
         ]

@@ -85,7 +85,7 @@ class Server:
             if len(window) == 1 and self._added == count and self._done > done:
                 window.append(self._totals())
             if self._done // _REPORTED > done // _REPORTED:
-                progress.report("Serving the requests", self._done, count)
+                progress.report("serving the requests", self._done, count)
         totals = self._totals()
         if window[1:] and window[1].tokens > window[0].tokens:
             totals = Totals(*(later - earlier for earlier, later in zip(*window, strict=True)))

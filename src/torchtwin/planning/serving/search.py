@@ -33,15 +33,15 @@ def search(question: Question, places: Sequence[Place], objective: Objective, to
         return Findings(
             [min(found, key=lambda each: each.replica.missing_bytes).answer()], len(found), len(found)
         )
-    if objective == "energy":
-        fitting = [min(_at_each_clock(each), key=lambda each: each.promise(objective)) for each in fitting]
+    for done, each in enumerate(fitting if objective == "energy" else ()):
+        progress.report("trying each layout's clocks", done, len(fitting))
+        fitting[done] = min(_at_each_clock(each), key=lambda each: each.promise(objective))
     ranked = sorted(fitting, key=lambda each: each.promise(objective)) if fitting[1:] else fitting
     firsts = {each.place: each for each in reversed(ranked)}
     chosen, answers = list(dict.fromkeys([*ranked[: max(top, 3)], *firsts.values()])), []
     for done, candidate in enumerate(chosen):
-        if chosen[1:]:
-            progress.report("Running the best layouts", done, len(chosen))
-        answers.append(_at_a_clock_that_holds(candidate))
+        with progress.stage("running the best layouts", done, len(chosen)):
+            answers.append(_at_a_clock_that_holds(candidate))
     answers.sort(key=lambda each: _rank(each, objective))
     kept = {each.candidate.place: each for each in reversed(answers)}
     shown = [each for at, each in enumerate(answers) if at < top or kept[each.candidate.place] is each]

@@ -1,5 +1,5 @@
 "use strict";
-// The theme, tips, tabs and tables. Text from a user's file is only ever set as textContent.
+// The theme, tips, copying, tabs and tables. Text from a user's file is only ever set as textContent.
 
 const tip = document.getElementById("tip");
 
@@ -28,6 +28,32 @@ document.getElementById("theme").addEventListener("click", () => {
   document.dispatchEvent(new Event("themechange"));
 });
 
+// navigator.clipboard is not allowed in a notebook's frame.
+function copy(button) {
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", button.dataset.copy);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill);
+  getSelection().selectAllChildren(button);
+  const isCopied = document.execCommand("copy");
+  getSelection().removeAllRanges();
+  document.removeEventListener("copy", fill);
+  button.textContent = isCopied ? "Copied" : "Not copied";
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
+document.addEventListener("click", (event) => event.target.dataset?.copy && copy(event.target));
+
+// A row must have every term. A name with its number is one term, so "TP 2" is neither "TP 24" nor "TP 1 × PP 2".
+function termsOf(wanted) {
+  const escaped = (word) => word.replace(/[^\p{L}\p{N}]/gu, (sign) => `\\u{${sign.codePointAt(0).toString(16)}}`);
+  return Array.from(wanted.matchAll(/([^\s,×=]+)(?:[\s=]+(\d+)(?![^\s,×]))?/g), ([, word, number]) => {
+    const source = number ? `${escaped(word)}[\\s=]*${number}(?!\\d)` : escaped(word).replace(/^(\p{L}+)(?=\d+$)/u, "$1\\s?");
+    return new RegExp(source, "iu");
+  });
+}
+
 function setUpTabs(tabs) {
   const [list, ...panels] = tabs.children;
   const buttons = [...list.children];
@@ -48,13 +74,15 @@ function setUpTable(holder) {
   let isFolded = true;
 
   function refresh() {
-    const wanted = filter.value.trim().toLowerCase();
+    const terms = termsOf(filter.value);
     let matches = 0;
     for (const row of body.rows) {
-      const isMatch = [...row.cells].some((cell) => cell.textContent.toLowerCase().includes(wanted));
+      const texts = [...row.cells].filter((cell) => !cell.querySelector("button")).map((cell) => cell.textContent);
+      const isMatch = terms.every((term) => texts.some((text) => term.test(text)));
       matches += isMatch;
       row.hidden = !isMatch || (isFolded && matches > foldedTo);
     }
+    if (!unfold) return;
     unfold.disabled = matches <= foldedTo;
     unfold.textContent = isFolded || unfold.disabled ? `Show all ${matches}` : "Show fewer";
   }
@@ -86,7 +114,7 @@ function setUpTable(holder) {
   });
   if (!filter) return;
   filter.addEventListener("input", refresh);
-  unfold.addEventListener("click", () => {
+  unfold?.addEventListener("click", () => {
     isFolded = !isFolded;
     refresh();
   });

@@ -60,7 +60,7 @@ function spellTime(time, step = time / 100, size = time) {
 
 class Timeline {
   constructor(holder, data) {
-    Object.assign(this, { holder, data, from: 0, to: data.spanUs, matches: null, isDue: false });
+    Object.assign(this, { holder, data, from: 0, to: data.spanUs, matches: null, hits: [], hit: -1, isDue: false });
     for (const name of ["ruler", "slices", "viewport", "range", "found"]) this[name] = holder.querySelector(`.${name}`);
     for (const group of data.groups) group.isOpen = data.groups.length <= MOST_RANKS_UNFOLDED;
     this.readTheme();
@@ -116,27 +116,72 @@ class Timeline {
   find(wanted) {
     wanted = wanted.trim().toLowerCase();
     this.matches = wanted ? Uint8Array.from(this.data.texts, (text) => text.toLowerCase().includes(wanted)) : null;
-    let count = 0;
-    for (const track of wanted ? this.data.groups.flatMap((group) => group.tracks) : []) {
-      for (let at = 0; at < track.size; at++) count += this.isWanted(track, at);
+    [this.hits, this.hit] = [[], -1];
+    for (const group of wanted ? this.data.groups : []) {
+      for (const track of group.tracks.filter((each) => each.noun)) {
+        for (let at = 0; at < track.size; at++) if (this.isWanted(track, at)) this.hits.push({ group, track, slice: at });
+      }
     }
-    this.found.textContent = wanted ? `${count.toLocaleString("en")} found` : "";
+    this.hits.sort((a, b) => a.track.start[a.slice] - b.track.start[b.slice]);
+    for (const button of this.holder.querySelectorAll("[data-step]")) button.hidden = !this.hits.length;
+    this.tally = wanted ? this.counted() : "";
+    this.found.textContent = this.tally;
     this.redraw();
+  }
+
+  // Where slices were merged, the page comes with a count of those that there were.
+  counted() {
+    const { unmerged, isMerged, groups } = this.data;
+    const counts = new Map();
+    const add = (noun, count) => counts.set(noun, (counts.get(noun) ?? 0) + count);
+    if (!unmerged) this.hits.forEach(({ track }) => add(track.noun, 1));
+    else unmerged.forEach(([noun, name, about, count]) => (this.matches[name] || this.matches[about]) && add(noun, count));
+    const spelled = (count) => count.toLocaleString("en");
+    const parts = Array.from(counts, ([noun, count]) => `${spelled(count)} ${noun}${count === 1 ? "" : "s"}`);
+    const total = [...counts.values()].reduce((sum, count) => sum + count, 0);
+    const where = groups.length > 1 ? " on the ranks drawn" : "";
+    const kinds = parts.length > 1 ? `: ${parts.join(", ")}` : "";
+    return `${isMerged && !unmerged ? "at least " : ""}${spelled(total)} found${where}${kinds}`;
+  }
+
+  stepThroughHits(step) {
+    if (!this.hits.length) return;
+    this.hit = (this.hit < 0 && step < 0 ? -1 : this.hit + step) % this.hits.length;
+    if (this.hit < 0) this.hit += this.hits.length;
+    const { group, track, slice } = this.hits[this.hit];
+    group.isOpen ||= track.isDetail;
+    const [start, length] = [track.start[slice], track.end[slice] - track.start[slice]];
+    const span = Math.min(Math.max(this.to - this.from, length * 1.2), length * 20);
+    this.view(start + length / 2 - span / 2, span);
+    this.layOut();
+    const top = this.rows.findIndex((row) => row.track === track) * ROW;
+    this.viewport.scrollTop = Math.min(Math.max(this.viewport.scrollTop, top + ROW - TALLEST), top);
+    this.found.textContent = `${(this.hit + 1).toLocaleString("en")} of ${this.tally}`;
+    const box = this.slices.getBoundingClientRect();
+    const place = { clientX: box.left + this.xOf(start + length / 2), clientY: box.top + top - this.viewport.scrollTop + ROW / 2 };
+    // After the scroll, which hides any tip.
+    requestAnimationFrame(() => showTip(this.describe({ track, slice }), place));
+  }
+
+  xOf(time) {
+    return GUTTER + ((time - this.from) / (this.to - this.from)) * this.width;
   }
 
   isWanted(track, at) {
     return !this.matches || this.matches[track.name[at]] || this.matches[track.about[at]];
   }
 
-  // The row under the pointer, and its slice there or within two pixels.
+  // The row under the pointer, and its slice there or within two pixels. A hit comes before all others, as it is drawn.
   under(event) {
     const row = this.rows[Math.floor((event.offsetY + this.viewport.scrollTop) / ROW)] ?? {};
     const [time, track] = [this.timeAt(event.offsetX), row.track];
     if (!track || event.offsetX < GUTTER) return row;
-    let [slice, nearest] = [undefined, (2 * (this.to - this.from)) / this.width];
-    for (let at = firstReaching(track, time - nearest); track.start[at] <= time + nearest; at++) {
+    const reach = (2 * (this.to - this.from)) / this.width;
+    let [slice, nearest] = [undefined, Infinity];
+    for (let at = firstReaching(track, time - reach); track.start[at] <= time + reach; at++) {
       const distance = Math.max(track.start[at] - time, time - track.end[at], 0);
-      if (distance <= nearest) [slice, nearest] = [at, distance];
+      const ranked = this.isWanted(track, at) ? distance : distance + 2 * reach;
+      if (distance <= reach && ranked <= nearest) [slice, nearest] = [at, ranked];
     }
     return { track, slice };
   }
@@ -197,7 +242,12 @@ class Timeline {
     for (const button of this.holder.querySelectorAll("[data-zoom]")) {
       button.addEventListener("click", () => this.zoom(Number(button.dataset.zoom)));
     }
-    this.holder.querySelector("input").addEventListener("input", (event) => this.find(event.target.value));
+    for (const button of this.holder.querySelectorAll("[data-step]")) {
+      button.addEventListener("click", () => this.stepThroughHits(Number(button.dataset.step)));
+    }
+    const search = this.holder.querySelector("input");
+    search.addEventListener("input", () => this.find(search.value));
+    search.addEventListener("keydown", (event) => event.key === "Enter" && this.stepThroughHits(event.shiftKey ? -1 : 1));
     this.viewport.addEventListener("scroll", () => this.redraw());
     new ResizeObserver(() => this.redraw()).observe(this.viewport);
     document.addEventListener("themechange", () => {
@@ -229,6 +279,7 @@ class Timeline {
       const y = at * ROW - this.viewport.scrollTop;
       if (y <= -ROW || y >= height) return;
       if (track) this.drawTrack(pen, track, y);
+      if (track && track === this.hits[this.hit]?.track) this.outline(pen, this.hits[this.hit], y);
       pen.fillStyle = this.theme.page;
       if (group) pen.fillRect(0, y, GUTTER + this.width, ROW - 1);
       pen.fillStyle = group ? this.theme.ink : this.theme.faint;
@@ -239,13 +290,19 @@ class Timeline {
     this.range.textContent = `${spellTime(this.from, step, this.to)} to ${spellTime(this.to, step)}`;
   }
 
+  outline(pen, { track, slice }, y) {
+    const [left, right] = [Math.max(this.xOf(track.start[slice]), GUTTER), this.xOf(track.end[slice])];
+    Object.assign(pen, { strokeStyle: this.theme.ink, lineWidth: 2 });
+    if (right >= GUTTER) pen.strokeRect(left, y + 1, right - left, ROW - 2);
+  }
+
   drawRuler(under, height) {
     const pen = this.pen(this.ruler, RULER);
     const least = ((this.to - this.from) * 100) / this.width;
     const step = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
     [pen.fillStyle, under.fillStyle] = [this.theme.faint, this.theme.rule];
     for (let tick = Math.ceil(this.from / step); tick * step <= this.to; tick++) {
-      const x = GUTTER + Math.round(((tick * step - this.from) / (this.to - this.from)) * this.width);
+      const x = Math.round(this.xOf(tick * step));
       const label = tick ? spellTime(tick * step, step, this.to) : "0";
       if (x + 4 + pen.measureText(label).width < GUTTER + this.width) pen.fillText(label, x + 4, RULER / 2);
       pen.fillRect(x, RULER / 2, 1, RULER / 2);
@@ -287,7 +344,7 @@ class Timeline {
     pen.fillStyle = this.palette[track.colour[at]];
     pen.fillRect(x, y + 1, width > 4 ? width - 1 : width, ROW - 2);
     // A slice that begins before this one ends is drawn over it.
-    const next = GUTTER + ((track.start[at + 1] - this.from) / (this.to - this.from)) * this.width;
+    const next = this.xOf(track.start[at + 1]);
     if (next > x && next < x + width) width = next - x;
     if (width < 24) return;
     const isScope = this.data.colours[track.colour[at]] === "scope";

@@ -4,6 +4,8 @@ from torchtwin.reporters.wording import cost, joined
 from torchtwin.results import ClusterEstimateResult
 from torchtwin.results.plan import PlannedLayout
 
+PRICE_HINT = "To find the cheapest, give what an hour of each GPU costs: `--price NAME=COST`."
+
 
 def days(count: float) -> str:
     if count >= 2:
@@ -27,7 +29,7 @@ def bill_facts(tokens: int | None, bill: PlannedLayout | ClusterEstimateResult) 
         days(bill.days),
         f"{amount(bill.gpu_hours)} GPU-hours",
         None if bill.energy_kwh is None else f"{amount(bill.energy_kwh)} kWh in the GPUs",
-        "no --price given" if bill.cost is None else f"a cost of {cost(bill.cost)}",
+        "and `--price` gives its cost" if bill.cost is None else f"a cost of {cost(bill.cost)}",
     )
     return {f"{abbreviated(tokens)} tokens": whole, **facts}
 

@@ -60,7 +60,7 @@ def changes(result: ChangeResult) -> Document:
         )
     else:
         yield Section("What changed", [], [Paragraph("No operator or module differs.")])
-    yield PageOnly(step_sections(result, " of the first input", breakdown=False))
+    yield PageOnly(step_sections(result, " of the first input", breakdown=()))
     if result.is_too_slow:
         yield Paragraph(f"The slowdown is over the limit of {result.max_slowdown_percent:g}%.")
     if result.is_too_large:
@@ -121,7 +121,7 @@ def _table(kind: str, changes: list[Change], timed: bool) -> Table:
             "Ops": Cell(f"{each.against_count:,} → " * bool(more) + f"{each.count:,}", more),
             **(times if timed else {}),
             "FLOPs": difference(done, flops),
-            "Bytes": difference(moved, size),
+            "Read and written": difference(moved, size),
         }
 
     return Table(changes, row, shown=10, legend=[("less", "blue"), ("more", "orange")])

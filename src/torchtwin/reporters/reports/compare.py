@@ -19,6 +19,7 @@ from torchtwin.reporters.document import (
     Tabs,
     figure,
     known,
+    prose,
 )
 from torchtwin.reporters.reports.colours import SERIES
 from torchtwin.reporters.wording import UNKNOWN, counted, duration, joules, share, size
@@ -54,14 +55,14 @@ _RATES = {
     "Samples/s": _Measure("samples_per_s", "{:,.1f}".format, max),
     "MFU": _Measure("model_flop_utilization", share, max),
     "HFU": _Measure("hardware_flop_utilization", share, None),
-    "Exposed": _Measure("exposed_communication_share", share),
+    "Exposed or waiting": _Measure("exposed_communication_share", share),
     "Bubble": _Measure("pipeline_bubble_share", share),
     "Load balance": _Measure("load_balance", _TWO_PLACES, max),
 }
 _COSTS = {
-    "Memory": _Measure("peak_memory_bytes", size),
+    "Peak tensors": _Measure("peak_memory_bytes", size),
     "Sent": _Measure("sent_bytes", size),
-    "Energy/step": _Measure("energy_j", joules, None),
+    "Energy/step, all GPUs": _Measure("energy_j", joules, None),
     "Energy/sample": _Measure("energy_per_sample_j", joules),
     "Cost/step": _Measure("cost_per_step", "{:.3g}".format, None),
     "Cost/sample": _Measure("cost_per_sample", "{:.3g}".format),
@@ -117,12 +118,20 @@ def compare(result: CompareResult) -> Document:
 
 def _answer(result: CompareResult) -> str:
     failed = list(dict.fromkeys(s.name for s in result.strategies if s.equivalent is False))
-    verdict = f" {_listed(failed)} {'fails' if len(failed) == 1 else 'fail'} the gate." if failed else ""
+    verdict = f"; {_listed(failed)} {'fails' if len(failed) == 1 else 'fail'} the gate" if failed else ""
     if not result.comparisons:
-        return f"No two strategies could be compared.{verdict}"
+        return f"No two strategies could be compared{verdict}."
     largest = max(result.comparisons, key=lambda comparison: comparison.ranks)
+    cell = (largest.fastest, largest.ranks, largest.provenance, largest.scaling)
+    steps = (
+        _SPEED["Step"].cell(s)
+        for s in result.strategies
+        if (s.name, s.ranks, s.provenance, s.scaling) == cell
+    )
+    step = f", with a step of {found.text}" if (found := next(steps, None)) else ""
     ranked = f", and {largest.ranking.places[0].name} ranks first by your weights" if largest.ranking else ""
-    return f"At {counted(largest.ranks, 'rank')} ({largest.provenance}), {largest.fastest} is fastest{ranked}.{verdict}"
+    where = f"{counted(largest.ranks, 'rank')} ({largest.provenance})"
+    return f"At {where}, {largest.fastest} is fastest{step}{ranked}{verdict}."
 
 
 def _name(comparison: Comparison, result: CompareResult) -> str:
@@ -261,13 +270,13 @@ def _gates(result: CompareResult) -> Section:
             rows[score.name, failure] = {
                 "Strategy": score.name,
                 "Equivalent": Cell("failed", tone="bad"),
-                "Why": failure,
+                "Why": prose(failure),
             }
         elif (gate := score.gate) and score.name != result.baseline:
             rows[score.name, gate.reason] = {
                 "Strategy": score.name,
                 "Equivalent": Cell(_YES_OR_NO[gate.equivalent], tone="good" if gate.equivalent else "bad"),
-                "Why": gate.reason,
+                "Why": prose(gate.reason),
                 "Loss": known(gate.loss_difference, "{:.1e}".format),
                 "Gradient norm": known(gate.gradient_norm_difference, "{:.1e}".format),
             }

@@ -51,7 +51,7 @@ def diagnose(result: DiagnoseResult) -> Document:
         yield _lines(result.line_changes)
     if is_source_alone and result.findings:
         yield Paragraph(
-            "The source alone shows no costs. To rank these, run: torchtwin diagnose -- python SCRIPT"
+            "The source alone shows no costs. To rank these, run `torchtwin diagnose -- python SCRIPT`."
         )
     elif fixable := sum(each.fixable for each in result.findings):
         yield Paragraph(f"`torchtwin fix` can rewrite {fixable} of these.")

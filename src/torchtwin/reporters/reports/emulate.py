@@ -19,7 +19,7 @@ from torchtwin.reporters.document import (
 )
 from torchtwin.reporters.reports.cluster import STEP_PARTS
 from torchtwin.reporters.reports.colours import SERIES
-from torchtwin.reporters.wording import counted, duration, link_rate, share, size
+from torchtwin.reporters.wording import band, counted, duration, link_rate, share, size
 from torchtwin.results import EmulateResult
 from torchtwin.results.emulate import EmulatedCase
 
@@ -35,18 +35,18 @@ def emulate(result: EmulateResult) -> Document:
         return
     fastest, slowest = (pick(cases, key=lambda case: case.step_ms or 0) for pick in (min, max))
     exposed = share((slowest.exposed_communication_ms or 0) / (slowest.step_ms or 1))
+    spread = band(slowest.step_low_ms, slowest.step_high_ms, duration)
+    varies = f" (80% of {counted(slowest.steps, 'step')}: {spread})" * bool(spread)
     if len(cases) == 1:
-        yield Headline(
-            f"A step takes {_step(slowest)}, emulated (rank {rank}, median of {counted(slowest.steps, 'step')})."
-        )
+        yield Headline(f"Emulated as rank {rank}, a step takes {_step(slowest)}{varies}.")
         yield KeyFigure("Step", duration(slowest.step_ms), "emulated")
         yield Facts(
-            {"Exposed communication": f"{duration(slowest.exposed_communication_ms)} ({exposed} of the step)"}
+            {"Exposed, with waiting": f"{duration(slowest.exposed_communication_ms)} ({exposed} of the step)"}
         )
     else:
         yield Headline(
-            f"A step takes from {_step(fastest)} to {_step(slowest)}, where {exposed} of it is exposed "
-            f"communication (emulated, rank {rank})."
+            f"Emulated as rank {rank}, a step takes from {_step(fastest)} to {_step(slowest)}{varies}, "
+            f"of which {exposed} is exposed communication and waiting."
         )
     yield from _scaling(cases)
     split = Table(result.cases, _case_row, shown=len(result.cases), legend=STEP_PARTS[:3])
@@ -58,11 +58,16 @@ def emulate(result: EmulateResult) -> Document:
             "Operation": pair[1].op,
             "": bar(pair[1].time_ms, "orange"),
             "Calls": figure(pair[1].count),
-            "Size": figure(pair[1].bytes, size),
+            "Messages": figure(pair[1].bytes, size),
             "Time alone": figure(pair[1].time_ms, duration),
         },
     )
-    yield Section("Transfers in a step", ["estimated"], [calls], "One after another, on idle links.")
+    yield Section(
+        "Transfers in a step",
+        ["estimated"],
+        [calls],
+        "One after another on idle links, whether or not compute hides them.",
+    )
 
 
 def _case_row(case: EmulatedCase) -> Row:
@@ -72,8 +77,8 @@ def _case_row(case: EmulatedCase) -> Row:
         "": stacked_bar((case.compute_ms or 0, max(exposed - waiting, 0), waiting), STEP_PARTS[:3], duration),
         "Step": figure(case.step_ms, duration),
         "Compute": figure(case.compute_ms, duration),
-        "Exposed": figure(case.exposed_communication_ms, duration),
-        "Of that, waiting": known(waiting or None, duration),
+        "Exposed": known(case.step_ms and max(exposed - waiting, 0), duration),
+        "Waiting": known(waiting or None, duration),
         "Hidden": figure(case.hidden_communication_ms, duration),
     }
 
@@ -111,7 +116,7 @@ def _curves(title: str, axis: Axis, curves: dict[str, list[Point]]) -> Section:
 
 
 def _dot(case: EmulatedCase, x: float) -> Point:
-    tip = f"{_name(case)}\n{duration(case.step_ms)}, with {duration(case.exposed_communication_ms)} exposed"
+    tip = f"{_name(case)}\n{duration(case.step_ms)}, with {duration(case.exposed_communication_ms)} exposed or waiting"
     return Point(x, case.step_ms or 0, tip)
 
 

@@ -1,6 +1,6 @@
 """Charts of one step, recorded or predicted: its roofline, its memory and its power."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import get_args
@@ -25,10 +25,11 @@ from torchtwin.results import Result
 from torchtwin.results.breakdown import Breakdown, outside_operators
 from torchtwin.twin import Role, lifetimes, main_device
 
+_BREAKDOWNS = ("operator", "module", "phase", "label")
 _MOST_DOTS = 300
 _LEAST_DOT_SHARE = 0.001  # of the largest, or one tiny GEMM stretches both axes
 _MEMORY_POINTS = 400
-_ROLE_COLOURS = dict(zip(get_args(Role), ("blue", "grey", "orange", "purple"), strict=True))
+_ROLE_COLOURS = dict(zip(get_args(Role), ("blue", "grey", "purple", "green"), strict=True))
 
 
 def roofline(drawn: DrawnStep) -> Iterator[Section]:
@@ -89,20 +90,22 @@ def memory(drawn: DrawnStep) -> Iterator[Section]:
     fullest = np.array([0, *(part[total[part].argmax()] for part in parts), len(total) - 1])
     starts = op_starts_us(step, on_device=drawn.provenance == "estimated")
     xs = [0, *(fullest if starts is None else starts[fullest] / 1000).tolist()[1:]]
-    layers, level = [], np.zeros(len(fullest))
+    at, layers, level = int(total[fullest].argmax()), [], np.zeros(len(fullest))
+    below = 0.0
     for role, colour in _ROLE_COLOURS.items():
         if (own := np.array([each == role for each in lives.role], bool)).any():
             level = level + replace(lives, nbytes=lives.nbytes * own).live_bytes(device)[fullest]
-            points = list(map(Point, xs, np.minimum(level, total[fullest]).tolist()))
-            layers.append(Series(role.replace("_", " "), colour, "area", points))
-    rest = "activation and other" if layers else ""
+            tops = np.minimum(level, total[fullest]).tolist()
+            name = f"{role.replace('_', ' ')}: {size(tops[at] - below)}"
+            layers.append(Series(name, colour, "area", list(map(Point, xs, tops))))
+            below = tops[at]
+    rest = f"all other tensors: {size(total.max() - below)}" if layers else ""
     layers.append(Series(rest, "teal", "area", list(map(Point, xs, total[fullest].tolist()))))
-    at = int(total[fullest].argmax())
     peak = Point(
         xs[at],
         float(total.max()),
         f"at {step.program[int(fullest[at])].call.name}",
-        f"peak {size(total.max())}",
+        f"the step's peak, {size(total.max())}",
         3,
     )
     chart = Chart(
@@ -110,7 +113,8 @@ def memory(drawn: DrawnStep) -> Iterator[Section]:
         Axis("Tensors alive", size, "from zero in bytes"),
         [*reversed(layers), Series("", "ink", "dots", [peak])],
     )
-    note = f"Worked out from when each tensor{drawn.of_rank} is made and freed."
+    note = f"Worked out from when each tensor{drawn.of_rank} that the step touches is made and freed."
+    note += " The sizes are those at the peak." * bool(rest)
     yield Section("Memory over time", ["estimated"], [chart], note, wide=False)
 
 
@@ -152,9 +156,9 @@ def _peak_rates(drawn: DrawnStep, gpu: Gpu) -> dict[str, float]:
 
 
 def step_sections(
-    result: Result, of: str = "", *, breakdown: bool = True, lifetimes: bool = True
+    result: Result, of: str = "", *, breakdown: Collection[str] = _BREAKDOWNS, lifetimes: bool = True
 ) -> Iterator[Section]:
-    """All that a page draws of the step behind a result. `of` ends each title."""
+    """All that a page draws of the step behind a result. `of` ends each title, and `breakdown` names the tables."""
     if (view := result.context.view) is None:
         return
     drawn = DrawnStep(view)
@@ -163,5 +167,5 @@ def step_sections(
         # A simulation's kernels with no op are mostly its waits, which are no work.
         unseen = outside_operators(drawn.focus) if view.provenance == "measured" else []
         shares = Breakdown(view.twin, drawn.focus, is_measured=view.provenance == "measured").shares
-        sections.append(breakdown_section(shares, unseen, view.provenance, drawn.of_rank))
+        sections.append(breakdown_section(shares, unseen, view.provenance, drawn.of_rank, breakdown))
     yield from (each._replace(title=each.title + of) for each in sections)

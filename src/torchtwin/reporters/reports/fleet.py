@@ -14,6 +14,7 @@ from torchtwin.reporters.document import (
     bar,
     figure,
     paired_bars,
+    prose,
 )
 from torchtwin.reporters.reports.replay import SIDES
 from torchtwin.reporters.wording import counted, duration, joined, share
@@ -40,10 +41,10 @@ def fleet(result: FleetResult) -> Document:
     reasons = [file.reason for file in result.unreadable] + [
         f"{name} has no operator times." for name in result.untimed
     ]
-    yield Section("Left out", [], [Table(reasons, lambda reason: {"Why": reason}, shown=10)])
+    yield Section("Left out", [], [Table(reasons, lambda reason: {"Why": prose(reason)}, shown=10)])
     if result.output is not None:
         yield Paragraph(
-            f"Wrote the suite. Score a machine with: torchtwin replay {shlex.quote(result.output)}"
+            f"Wrote the suite. Score a machine with `torchtwin replay {shlex.quote(result.output)}`."
         )
 
 
@@ -79,13 +80,14 @@ def suite(result: SuiteResult) -> Document:
             "Original": figure(job.recorded_step_ms, duration),
             "Replay": figure(job.step_ms, duration),
             "Coverage": figure(job.time_coverage, share),
-            "Not replayed": job.error,
+            "Not replayed": prose(job.error),
         }
 
-    score = "" if result.score is None else f"This machine scores {result.score:.3g}× the recordings' speed. "
-    yield Headline(
-        f"{score}The mean step is {duration(result.step_ms)}, over {share(result.covered_share)} of the suite's weight."
+    mean = (
+        f"a mean step of {duration(result.step_ms)} over {share(result.covered_share)} of the suite's weight"
     )
+    score = "has" if result.score is None else f"scores {result.score:.3g}× the recordings' speed, with"
+    yield Headline(f"This machine {score} {mean}.")
     yield KeyFigure("Score", figure(result.score, "{:.3g}×".format).text, "replayed")
     yield KeyFigure("Mean step", duration(result.step_ms), "replayed")
     if any(job.error for job in result.by_job):

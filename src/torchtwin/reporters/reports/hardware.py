@@ -27,7 +27,7 @@ def targets(result: TargetsResult) -> Document:
         shown=len(result.targets),
     )
     yield Paragraph(
-        "± is the mean error on cases left out of the fit. `torchtwin targets NAME` gives the sources."
+        "Each error is the mean on cases left out of the fit. `torchtwin targets NAME` gives the sources."
     )
 
 
@@ -77,7 +77,7 @@ def calibrate_device(result: CalibrateDeviceResult) -> Document:
         )
     if result.power_error_percent is not None:
         yield Paragraph(f"Their power is off by {result.power_error_percent:.0f}%.")
-    yield Paragraph(f"Use it with: torchtwin estimate INPUT --target {shlex.quote(result.output)}")
+    yield Paragraph(f"Use it with `torchtwin estimate INPUT --target {shlex.quote(result.output)}`.")
 
 
 def calibrate_network(result: CalibrateNetworkResult) -> Document:

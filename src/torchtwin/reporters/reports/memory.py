@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from torchtwin.reporters.document import Block, Paragraph, Row, Section, Table, bar, figure
-from torchtwin.reporters.wording import joined, share, size
+from torchtwin.reporters.document import Block, KeyFigure, Paragraph, Row, Section, Table, bar, figure
+from torchtwin.reporters.wording import joined, share, size, with_band
 from torchtwin.results import ClusterEstimateResult, EstimateResult
-from torchtwin.results.estimate import PEAK_CAUSES, Batch, HostMemory, Memory, ModuleMemory, Peak
+from torchtwin.results.estimate import PEAK_CAUSES, Bands, Batch, HostMemory, Memory, ModuleMemory, Peak
 
 
 def memory_facts(result: EstimateResult | ClusterEstimateResult) -> dict[str, str | None]:
@@ -15,8 +15,9 @@ def memory_facts(result: EstimateResult | ClusterEstimateResult) -> dict[str, st
     outside = memory.context_bytes + memory.communication_bytes
     amounts = joined(
         f"{size(result.peak_memory_bytes)} of tensors",
-        f"{size(result.reserved_memory_bytes)} reserved" * bool(result.reserved_memory_bytes),
-        f"{size(outside)} of context and buffers" * bool(outside),
+        f"{size(result.reserved_memory_bytes)} with the allocator's slack"
+        * bool(result.reserved_memory_bytes),
+        f"{size(needed(memory))} with the context and buffers" * bool(outside),
     )
     return {
         "Memory": f"{amounts}: {headroom(memory)}",
@@ -35,6 +36,34 @@ def peak_cause(peak: Peak | None, step_bytes: int | None, devices: int) -> str |
         f"it grows by {size(peak.growth_bytes_per_step)} a step" * bool(peak.growth_bytes_per_step),
     ]
     return "; ".join(filter(None, facts))
+
+
+def needed(memory: Memory) -> int:
+    return memory.capacity_bytes - memory.headroom_bytes
+
+
+def memory_figure(fits: bool | None, memory: Memory | None) -> KeyFigure:
+    return KeyFigure(
+        "Memory needed", size(needed(memory) if memory else None), "estimated", "bad" if fits is False else ""
+    )
+
+
+def verdict(fits: bool | None, memory: Memory | None, bands: Bands | None) -> str:
+    """To follow a step's time, in a headline."""
+    if memory is None or fits is False:
+        return ""
+    if fits is None:
+        return ", but its memory grows and may not fit"
+    is_narrow = bands and (bands.memory_high_bytes or 0) > memory.capacity_bytes
+    return ", and it fits" + ", though by less than the error" * bool(is_narrow)
+
+
+def shortfall(where: str, memory: Memory, bands: Bands | None, batch: Batch | None = None) -> str:
+    """The headline of a job that does not fit."""
+    ends = bands or Bands()
+    amount = with_band(size(needed(memory)), ends.memory_low_bytes, ends.memory_high_bytes, size)
+    remedy = f", and a batch of {batch.largest:,} would fit" if batch and batch.largest else ""
+    return f"It does not fit on {where}: a GPU needs {amount} but has {size(memory.capacity_bytes)}{remedy}."
 
 
 def headroom(memory: Memory) -> str:
@@ -79,8 +108,8 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
             ("libraries' workspaces", "yellow", parts.workspace_bytes),
             ("fragmentation", "yellow", parts.fragmentation_bytes),
         ]
-        place = f" of {parts.module}" * bool(parts.module)
-        blocks.append(Paragraph(f"The step is fullest in {parts.op}{place} ({parts.phase})."))
+        place = f" of `{parts.module}`" * bool(parts.module)
+        blocks.append(Paragraph(f"The step is fullest in `{parts.op}`{place} ({parts.phase})."))
         if any(each.module for each in parts.activations_by_module):
             is_counted = any(each.modules > 1 for each in parts.activations_by_module)
             blocks.append(Table(parts.activations_by_module, partial(_module_row, is_counted), shown=5))
@@ -96,12 +125,14 @@ def capacity(tensor_bytes: int | None, memory: Memory | None, where: str = "") -
             "Part": name,
             "": bar(nbytes, colour),
             "Size": figure(nbytes, size),
-            "Of the device": figure(nbytes / memory.capacity_bytes, share),
+            "Of the GPU": figure(nbytes / memory.capacity_bytes, share),
         }
 
+    name, _, largest = max(rows, key=lambda each: each[2])
+    why = f"The largest part is {name}, with {size(largest)} of the {size(total)} that are needed."
     rows = [each for each in rows if each[2]] + [("all that is needed", "grey", total)]
-    blocks.insert(0, Table(rows, row, shown=len(rows)))
-    yield Section(f"Memory needed{where}", ["estimated"], blocks, f"{headroom(memory)}.", wide=False)
+    blocks[:0] = [Paragraph(why, strong=True), Table(rows, row, shown=len(rows))]
+    yield Section(f"Memory needed{where}", ["estimated"], blocks, f"On the fullest GPU: {headroom(memory)}.")
 
 
 def _module_row(is_counted: bool, each: ModuleMemory) -> Row:

@@ -19,9 +19,12 @@ from torchtwin.reporters.document import (
     figure,
     known,
     paired_bars,
+    prose,
 )
 from torchtwin.reporters.reports.figures import step_sections
+from torchtwin.reporters.reports.ranks import ranks_section
 from torchtwin.reporters.wording import (
+    band,
     counted,
     duration,
     flops,
@@ -50,39 +53,32 @@ def replay(result: ReplayResult) -> Document:
     against = ""
     if recorded := result.recorded_step_ms:
         against = f", against {duration(recorded)} recorded ({signed_percent((result.step_ms / recorded - 1) * 100)})"
-    yield Headline(f"A step replays in {duration(result.step_ms)} on {result.device}{against}.")
+    spread = f"80% of {counted(result.iterations, 'step')}: {band(result.step_low_ms, result.step_high_ms, duration)}"
+    yield Headline(f"A step replays in {duration(result.step_ms)} on {result.device} ({spread}){against}.")
     yield KeyFigure("Replay", duration(result.step_ms), result.provenance)
     yield KeyFigure("Original", duration(recorded), "measured")
     yield KeyFigure("Peak memory", size(result.peak_memory_bytes), result.provenance)
-    spread, compute = (
-        f"{duration(result.step_low_ms)} to {duration(result.step_high_ms)}",
-        share(result.compute_time_coverage),
-    )
+    compute = share(result.compute_time_coverage)
     yield Facts(
         {
-            "Spread": f"{spread} (the middle 80% of {counted(result.iterations, 'step')})",
             "Host work": f"{duration(result.host_ms)} of the step, with {counted(result.threads, 'thread')}",
             "Coverage": _coverage(result)
             + f" ({compute} without communication)" * (compute != share(result.time_coverage)),
             "Peak memory": size(result.peak_memory_bytes),
-            "Communication": f"{duration(result.exposed_communication_ms)} exposed (emulated)"
+            "Communication": f"{duration(result.exposed_communication_ms)} exposed, with waiting (emulated)"
             * (result.exposed_communication_ms is not None),
-            "Power": f"{watts(result.power_w)}, {joules(result.energy_j)} a step"
+            "Power": f"{watts(result.power_w)}, {joules(result.energy_j)} a step, for one GPU"
             * (result.power_w is not None),
         }
     )
     yield _operators(result, "Original against replay")
     if len(result.by_rank) > 1:
-        ranks = Table(
+        yield ranks_section(
             result.by_rank,
-            lambda each: {
-                "Rank": str(each.rank),
-                "": bar(each.step_ms),
-                "Step": figure(each.step_ms, duration),
-                "Peak memory": figure(each.peak_memory_bytes, size),
-            },
+            lambda each: {"": bar(each.step_ms), "Step": figure(each.step_ms, duration)},
+            ("for its step", lambda each: each.step_ms),
+            result.provenance,
         )
-        yield Section("Ranks", [result.provenance], [ranks])
     alone = Table(result.each_op, _microbenchmark, shown=len(result.each_op))
     yield Section("Each call by itself", ["replayed", "measured"], [alone], "With warm caches.")
     yield from _departures(result)
@@ -105,7 +101,10 @@ def _operators(result: ReplayResult | VerifyResult, title: str) -> Section:
     )
     kind = result.provenance if isinstance(result, ReplayResult) else "replayed"
     return Section(
-        title, ["measured", kind], [operators], "Both profiled, with the largest difference first."
+        title,
+        ["measured", kind],
+        [operators],
+        "Both under the profiler, so they need not add up to the step. The largest difference is first.",
     )
 
 
@@ -169,7 +168,7 @@ def generate(result: GenerateResult) -> Document:
             f"{change}, give or take {result.noise_percent or 0:.1f}%."
         )
     yield from _departures(result)
-    yield Paragraph(f"Run it with: python {shlex.quote(str(Path(result.output, 'benchmark.py')))}")
+    yield Paragraph(f"Run it with `python {shlex.quote(str(Path(result.output, 'benchmark.py')))}`.")
 
 
 def _coverage(result: ReplayResult | VerifyResult | GenerateResult) -> str:
@@ -184,7 +183,7 @@ def _departures(result: ReplayResult | VerifyResult | GenerateResult) -> Iterato
             lambda each: {
                 "Operator": shortened(each.op, 100),
                 "Count": figure(each.count),
-                "Why": each.reason,
+                "Why": prose(each.reason),
             },
             shown=20,
         )

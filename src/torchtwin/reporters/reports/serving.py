@@ -17,17 +17,36 @@ from torchtwin.reporters.document import (
     Section,
     Table,
     bar,
+    copyable,
     figure,
     known,
 )
-from torchtwin.reporters.reports.bill import abbreviated
+from torchtwin.reporters.reports.bill import PRICE_HINT, abbreviated, amount
 from torchtwin.reporters.reports.colours import SERIES
 from torchtwin.reporters.reports.figures import step_sections
-from torchtwin.reporters.wording import cost, counted, duration, joined, joules, share, size, watts, wrapped
+from torchtwin.reporters.wording import (
+    cost,
+    counted,
+    duration,
+    joined,
+    joules,
+    share,
+    size,
+    watts,
+    with_band,
+    wrapped,
+)
 from torchtwin.results import ServingResult
 from torchtwin.results.serving import BATCH_PARTS, ServedLayout
 
 _GOALS = {"gpu": "for each GPU", "cost": "for the money", "energy": "for each joule"}
+_Measure = tuple[str, Callable[[float], str], str]
+_MEASURES: dict[str, _Measure] = {
+    "gpu": ("output_tokens_per_s_per_gpu", amount, "tokens a second for each GPU"),
+    "cost": ("cost_per_million_tokens", cost, "the cost of a million tokens"),
+    "energy": ("energy_per_token_j", joules, "the energy of a token"),
+}
+_ROOM: _Measure = ("highest_rate_per_s", amount, "the requests a second that it could take")
 _PART_COLOURS = ("blue", "green", "purple", "teal", "orange")
 
 
@@ -40,21 +59,17 @@ def serving(result: ServingResult) -> Document:
         return
     yield KeyFigure("First token", duration(best.ttft_ms), "estimated")
     yield KeyFigure("Each token", duration(best.tpot_ms), "estimated")
-    yield KeyFigure("Tokens a second", _count(best.output_tokens_per_s or 0), "estimated")
-    yield KeyFigure("Energy a token", joules(best.energy_per_token_j), "estimated")
+    yield KeyFigure("Tokens a second, all GPUs", amount(best.output_tokens_per_s or 0), "estimated")
+    yield KeyFigure("Energy a token, all GPUs", joules(best.energy_per_token_j), "estimated")
     yield _facts(result, best)
-    yield _latency(best)
     yield from _layouts(result)
+    yield _command(result, best)
     yield from _curves(result)
+    yield _latency(best)
     yield from _batch(best)
     yield _memory(best)
-    yield _command(result, best)
     # Its twin holds only the weights and the cache that it reads.
-    yield PageOnly(step_sections(result, " of a decoding batch", lifetimes=False))
-
-
-def _count(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    yield PageOnly(step_sections(result, " for a decoding batch", lifetimes=False))
 
 
 def _answer(result: ServingResult, best: ServedLayout) -> str:
@@ -66,18 +81,18 @@ def _answer(result: ServingResult, best: ServedLayout) -> str:
         return f"{model} do not fit on {where}: each GPU is {size(best.missing_bytes)} short."
     if best.keeps_up is False and best.ttft_ms is None:
         highest = f" The highest is {best.highest_rate_per_s:,g}." if best.highest_rate_per_s else ""
-        return f"{where} cannot serve {_count(result.rate_per_s or 0)} requests a second.{highest}"
-    each = f" and then one every {_banded(best, 'tpot_ms', duration)}" * (best.tpot_ms is not None)
+        return f"{where} cannot serve {amount(result.rate_per_s or 0)} requests a second.{highest}"
+    first, each = _banded(best, "ttft_ms", duration), best.tpot_ms and _banded(best, "tpot_ms", duration)
     missed = ", which misses the limits" * result.threshold_missed
     return (
-        f"On {where}, {model} make {_count(best.output_tokens_per_s or 0)} tokens a second, with a first token after "
-        f"{_banded(best, 'ttft_ms', duration)}{each}{missed}."
+        f"On {where}, {model} make {amount(best.output_tokens_per_s or 0)} tokens a second, with a first token after "
+        f"{first}{f' and then one every {each}' if each else ''}{missed}."
     )
 
 
 def _banded(row: ServedLayout, key: str, spell: Callable[[float], str]) -> str:
-    band = row.bands.get(key)
-    return spell(getattr(row, key)) + (f" ({' to '.join(map(spell, band))})" if band else "")
+    low, high = row.bands.get(key, (None, None))
+    return with_band(spell(getattr(row, key)), low, high, spell)
 
 
 def _facts(result: ServingResult, best: ServedLayout) -> Facts:
@@ -85,15 +100,15 @@ def _facts(result: ServingResult, best: ServedLayout) -> Facts:
     limited = joined(*(f"{duration(ms)} {what}" for what, ms in limits.items() if ms))
     money = best.cost_per_million_tokens
     million = joined(
-        f"{_count((best.energy_per_million_tokens_j or 0) / 1000)} kJ",
-        f"a cost of {cost(money)}" * (money is not None),
+        f"{amount((best.energy_per_million_tokens_j or 0) / 1000)} kJ on all GPUs",
+        "and `--price` gives their cost" if money is None else f"a cost of {cost(money)}",
     )
     return Facts(
         {
             "Load": joined(
-                f"{_count(result.input_len)} tokens in and {_count(result.output_len)} out",
-                f"{_count(best.concurrency)} in flight" if best.concurrency else None,
-                f"{_count(best.requests_per_s or 0)} requests a second",
+                f"{amount(result.input_len)} tokens in and {amount(result.output_len)} out",
+                f"{amount(best.concurrency)} in flight" if best.concurrency else None,
+                f"{amount(best.requests_per_s or 0)} requests a second",
                 f"{share(result.prefix_hit_rate)} of each prompt cached" * bool(result.prefix_hit_rate),
             ),
             "Limits": limited and f"{limited}, at the {result.limits_on}",
@@ -103,8 +118,7 @@ def _facts(result: ServingResult, best: ServedLayout) -> Facts:
             "GPUs needed": f"{best.gpus_needed:,}" if best.gpus_needed else "",
             "Engine": f"{result.engine}, with {result.dtype} weights and the KV cache in {result.kv_dtype}",
             "Power": f"{_banded(best, 'power_w', watts)} for each GPU, at {best.mean_clock_mhz or 0:,.0f} MHz",
-            "A million tokens": million,
-            "Bands": "Those in brackets held the truth in 80% of the held-out runs" * bool(best.bands),
+            "A million output tokens": million,
         }
     )
 
@@ -129,21 +143,45 @@ def _layouts(result: ServingResult) -> Iterator[Section]:
             "Batch": figure(each.max_batch),
             "TTFT": figure(each.ttft_ms, duration, "" if each.meets_limits else "bad"),
             "TPOT": figure(each.tpot_ms, duration, "" if each.meets_limits else "bad"),
-            "Tokens/s a GPU": figure(each.output_tokens_per_s_per_gpu, _count),
-            "Most requests/s": known(each.highest_rate_per_s, _count),
-            "A token": figure(each.energy_per_token_j, joules),
-            "A million": known(each.cost_per_million_tokens, cost),
+            "Tokens/s a GPU": figure(each.output_tokens_per_s_per_gpu, amount),
+            "Most requests/s": known(each.highest_rate_per_s, amount),
+            "Energy a token": figure(each.energy_per_token_j, joules),
+            "Cost of a million": known(each.cost_per_million_tokens, cost),
             "Note": None
             if each.meets_limits
             else "misses the limits"
             if each.keeps_up is not False
             else "falls behind",
+            "Command": copyable(_launch(result, each)),
         }
 
     if result.layouts[1:]:
         sizes = f"Of {counted(result.considered, 'layout')}, {result.too_large:,} did not fit."
-        blocks: list[Block] = [Table(result.layouts, row, shown=len(result.layouts)), Paragraph(sizes)]
+        blocks: list[Block] = [
+            Table(result.layouts, row, shown=len(result.layouts), is_searched=True),
+            Paragraph(sizes),
+        ]
+        blocks.insert(0, Paragraph(_lead(result), strong=True))
+        if len({each.target for each in result.layouts if each.cost_per_million_tokens is None}) > 1:
+            blocks.append(Paragraph(PRICE_HINT))
         yield Section(f"Layouts, by what they serve {_GOALS.get(result.objective)}", ["estimated"], blocks)
+
+
+def _lead(result: ServingResult) -> str:
+    """Why the first layout is ahead of the second."""
+    first, second = result.layouts[:2]
+    if not first.meets_limits:
+        return "No layout meets the limits, and the first comes nearest."
+    if not second.meets_limits:
+        return "Only the first meets the limits."
+    for field, spell, what in (
+        _MEASURES.get(result.objective, _ROOM),
+        *[_ROOM] * (first.gpus == second.gpus),
+    ):
+        ours, theirs = (figure(getattr(each, field), spell).text for each in (first, second))
+        if ours != theirs:
+            return f"The first leads in {what}: {ours}, against {theirs} for the next."
+    return "The first two tie."
 
 
 def _curves(result: ServingResult) -> Iterator[Section]:
@@ -155,14 +193,14 @@ def _curves(result: ServingResult) -> Iterator[Section]:
         name, points = f"{row.target}, {_layout(row)}", []
         for each in row.curve:
             ms, served = getattr(each, key) or 0, each.output_tokens_per_s_per_gpu
-            tip = f"{name}\n{each.concurrency:,} in flight\n{duration(ms)}, {_count(served)} tokens a second"
+            tip = f"{name}\n{each.concurrency:,} in flight\n{duration(ms)}, {amount(served)} tokens a second"
             points.append(Point(ms, served, tip))
             highest = max(highest, served)
         series += [Series(name, colour, "line with dots", points)] * bool(points)
     if series:
         guide = [Series("limit", "grey", "guide", [Point(limit, 0), Point(limit, highest)])] if limit else []
         chart = Chart(
-            Axis(title, duration), Axis("Tokens a second for each GPU", _count), [*guide, *series[::-1]]
+            Axis(title, duration), Axis("Tokens a second for each GPU", amount), [*guide, *series[::-1]]
         )
         yield Section(
             "Throughput against latency", ["estimated"], [chart], "Means, with ever more requests in flight."
@@ -180,7 +218,8 @@ def _batch(best: ServedLayout) -> Iterator[Section]:
 
     if shown := sorted((part for part in parts if part[0]), key=lambda part: -(part[0] or 0)):
         caption = (
-            f"Batches with prefill chunks take longer, and are {share(best.prefill_share)} of the GPUs' work."
+            "The time for each token also holds the host's work, and waits for batches with prefill chunks, which are "
+            f"{share(best.prefill_share)} of the GPUs' work."
         )
         yield Section(
             "The GPU's time for a decoding batch", ["estimated"], [Table(shown, row)], caption, False
@@ -199,17 +238,20 @@ def _memory(best: ServedLayout) -> Section:
     return Section("Memory of one GPU", ["estimated"], [table], wide=False)
 
 
-def _command(result: ServingResult, best: ServedLayout) -> Section:
+def _launch(result: ServingResult, row: ServedLayout) -> str:
     setup = {
-        f"sudo nvidia-smi --lock-gpu-clocks {best.clock_mhz or 0:.0f},{best.clock_mhz or 0:.0f}": best.clock_mhz,
+        f"sudo nvidia-smi --lock-gpu-clocks {row.clock_mhz or 0:.0f},{row.clock_mhz or 0:.0f}": row.clock_mhz,
         f"sudo nvidia-smi --power-limit {result.power_limit_w or 0:.0f}": result.power_limit_w,
     }
-    lines = [line for line, applies in setup.items() if applies and not best.target.startswith("mi")]
+    lines = [line for line, applies in setup.items() if applies and not row.target.startswith("mi")]
+    return "\n".join([*lines, wrapped(row.command or "")])
+
+
+def _command(result: ServingResult, best: ServedLayout) -> Section:
     copies = f"Run {best.replicas:,} copies, each on its own GPUs, behind a router:"
     blocks: list[Block] = [Paragraph(copies)] if best.replicas > 1 else []
-    return Section(
-        "Command", ["estimated"], [*blocks, Code("\n".join([*lines, wrapped(best.command or "")]))]
-    )
+    title = f"Running {_layout(best)} on {best.gpus:,} × {best.target}"
+    return Section(title, [], [*blocks, Code(_launch(result, best))])
 
 
 def _layout(row: ServedLayout) -> str:

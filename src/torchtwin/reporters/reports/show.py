@@ -5,14 +5,18 @@ import shlex
 from torchtwin.reporters.document import Document, Facts, Headline, KeyFigure, PageOnly, Paragraph
 from torchtwin.reporters.reports.breakdown import breakdown_section
 from torchtwin.reporters.reports.figures import step_sections
+from torchtwin.reporters.reports.ranks import recorded_ranks
 from torchtwin.reporters.wording import counted, duration, flops, joined, ranged, size
 from torchtwin.results import CaptureResult, ConvertResult, ReportResult, ShowResult
+
+_ROLES = {"activation": "activations and temporaries", "other_input": "other inputs"}
 
 
 def show(result: ShowResult) -> Document:
     yield Headline(f"One step runs {_step(result)}.")
     yield from _summary(result)
-    yield PageOnly(step_sections(result, breakdown=False))
+    yield from recorded_ranks(result)
+    yield PageOnly(step_sections(result, breakdown=()))
     shares = {
         "operator": result.by_operator,
         "module": result.by_module,
@@ -34,15 +38,16 @@ def capture(result: CaptureResult) -> Document:
     yield from _summary(result, result.step_rule)
     if result.step_choice not in result.warnings:
         yield Paragraph(result.step_choice)
+    yield from recorded_ranks(result)
     yield PageOnly(step_sections(result))
     twin, where = (
         shlex.quote(str(result.output)),
         "--cluster dgx-h100" if result.world_size > 1 else "--target h100-sxm",
     )
     yield Paragraph(
-        f"Next: torchtwin estimate {twin} {where}"
+        f"Next: `torchtwin estimate {twin} {where}`"
         if result.origin == "fake"
-        else f"Next: torchtwin replay {twin}"
+        else f"Next: `torchtwin replay {twin}`"
     )
 
 
@@ -56,7 +61,8 @@ def convert(result: ConvertResult) -> Document:
 def _step(result: ShowResult) -> str:
     took = "" if result.step_ms is None else f" in {duration(result.step_ms)}"
     where = result.device_name or {"cpu": "a CPU", "cuda": "a GPU"}.get(result.device, result.device)
-    return f"{counted(result.ops, 'operator')}{took} on {where}"
+    whose = f", as rank {result.rank} of {result.world_size:,}" * (result.world_size > 1)
+    return f"{counted(result.ops, 'operator')}{took} on {where}{whose}"
 
 
 def _summary(result: ShowResult, step_rule: str = "") -> Document:
@@ -70,7 +76,7 @@ def _summary(result: ShowResult, step_rule: str = "") -> Document:
     ranks = (
         f"{result.ranks} of {result.world_size}, with {counted(len(result.rank_classes), 'distinct program')}"
     )
-    sent = f", of {size(result.collective_bytes)} in all" * bool(result.collective_bytes)
+    sent = f", with {size(result.collective_bytes)} of messages" * bool(result.collective_bytes)
     yield Facts(
         {
             "A step is": step_rule,
@@ -85,9 +91,12 @@ def _summary(result: ShowResult, step_rule: str = "") -> Document:
             "Host time": f"{duration(result.host_ms)} between operators" * (result.host_ms is not None),
             "Peak memory": size(result.peak_memory_bytes),
             "Held at the peak": joined(
-                *(f"{role.replace('_', ' ')} {size(n)}" for role, n in result.memory_bytes_by_role.items())
+                *(
+                    f"{_ROLES.get(role, role.replace('_', ' '))} {size(n)}"
+                    for role, n in result.memory_bytes_by_role.items()
+                )
             ),
-            "Measured peak": size(result.recorded_peak_memory_bytes)
+            "Measured peak": f"{size(result.recorded_peak_memory_bytes)}, with tensors that the step does not touch"
             * (result.recorded_peak_memory_bytes is not None),
         }
     )

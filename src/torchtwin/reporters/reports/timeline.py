@@ -2,8 +2,10 @@
 
 import base64
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import repeat
 
 import msgspec
 import numpy as np
@@ -12,9 +14,10 @@ from torchtwin.redaction.text import redact
 from torchtwin.reporters.document import Section, Timeline
 from torchtwin.reporters.reports.colours import COLOURS, legend_of
 from torchtwin.reporters.reports.drawn import DrawnRank, DrawnStep
+from torchtwin.reporters.reports.ranks import absent_ranks
 from torchtwin.reporters.reports.tracks import Track, describer, tracks_of
 from torchtwin.reporters.wording import duration, printable, ranks_text
-from torchtwin.twin import NONE, Interned, Ints, Program, Step
+from torchtwin.twin import NONE, Interned, Ints, Program
 
 MOST_SLICES = 400_000
 _MOST_DESCRIPTIONS = 100_000
@@ -30,7 +33,8 @@ def timeline(drawn: DrawnStep) -> Iterator[Section]:
     ranks, is_aligned = _aligned(drawn.ranks, ranks)
     span_us = max(*(float(track.end_us.max()) for tracks in ranks for track in tracks), 1e-3)
     span_us = max(span_us, (drawn.focus.step_ms or 0) * 1000 * on_device)
-    notes = ["A gap is the device waiting." * on_device, _overhead_note(drawn.focus)]
+    whole = ranks
+    notes = ["A gap is the GPU waiting." * on_device, drawn.view.note or _span_note(drawn, span_us / 1000)]
     if shortest_us := _shortest_kept([track for tracks in ranks for track in tracks], span_us):
         ranks = [[track.merged(shortest_us) for track in tracks] for tracks in ranks]
         notes.append(
@@ -38,22 +42,29 @@ def timeline(drawn: DrawnStep) -> Iterator[Section]:
         )
     if (count := sum(len(each.ranks) for each in drawn.ranks)) < drawn.ranks_held:
         notes.append(f"It shows {count:,} of {drawn.ranks_held:,} ranks, evenly spread.")
+    notes.append(absent_ranks(drawn.ranks_held, drawn.view.twin.world_size) * (drawn.ranks_held > 1))
     if not is_aligned:
         notes.append("The ranks share no clock, so each is drawn from its own start.")
     used = {COLOURS[n] for tracks in ranks for track in tracks for n in np.unique(track.colour).tolist()}
-    block = Timeline(_packed(drawn.ranks, ranks, span_us), legend_of(used))
+    block = Timeline(_packed(drawn.ranks, ranks, whole, span_us), legend_of(used))
     yield Section("Timeline", [drawn.provenance], [block], " ".join(filter(None, notes)))
 
 
-def _overhead_note(step: Step) -> str:
-    """A capture's step time is a median of steps that ran without the profiler."""
-    if step.host is None or not step.step_ms:
+def _span_note(drawn: DrawnStep, span_ms: float) -> str:
+    """Why the timeline is not as long as the step."""
+    step_ms, is_capture = drawn.focus.step_ms, drawn.view.twin.origin == "capture"
+    if not step_ms or duration(span_ms) == duration(step_ms):
         return ""
-    profiled_ms = float(np.nan_to_num(step.host.start_us + step.host.duration_us).max(initial=0)) / 1000
-    if profiled_ms < 1.1 * step.step_ms:
-        return ""
-    ratio = profiled_ms / step.step_ms
-    return f"This is a profiled step, {ratio:.1f} times as long as the usual {duration(step.step_ms)}."
+    if drawn.provenance == "estimated":
+        cause = "as its last work overlaps the next step"
+    elif is_capture:
+        cause = "as this step was profiled, and that figure is of steps that were not"
+    elif drawn.ranks[1:]:
+        cause = "as it runs from the first rank's start to the last one's end"
+    else:
+        cause = "as it runs from the start of the profile's step to its last operator or kernel"
+    of_rank = drawn.of_rank * (drawn.provenance == "measured")
+    return f"It spans {duration(span_ms)} and not the step's {duration(step_ms)}{of_rank}, {cause}."
 
 
 def _aligned(steps: list[DrawnRank], ranks: list[list[Track]]) -> tuple[list[list[Track]], bool]:
@@ -81,36 +92,70 @@ def _shortest_kept(tracks: list[Track], span_us: float) -> float:
     return shortest_us
 
 
-def _packed(steps: list[DrawnRank], ranks: list[list[Track]], span_us: float) -> str:
+def _packed(
+    steps: list[DrawnRank], ranks: list[list[Track]], whole: list[list[Track]], span_us: float
+) -> str:
     """Deflated: the length of a JSON header, that header, and six columns of 32-bit numbers.
 
     The columns are stored one byte plane after another, which deflates several times as well.
     """
     tick_us, texts, columns, groups = max(span_us / _MOST_TICKS, 1e-3), Interned([""]), [], []
-    for each, tracks in zip(steps, ranks, strict=True):
-        describe = describer(each.step.program)
+    describers = [describer(each.step.program) for each in steps]
+    for each, tracks, describe in zip(steps, ranks, describers, strict=True):
         for track in tracks:
             start, end = (
                 np.round(times / tick_us).astype(np.int64) for times in (track.start_us, track.end_us)
             )
-            distinct, which = np.unique(track.name, return_inverse=True)
-            name = np.array([texts.number(track.names(n)) for n in distinct.tolist()])[which]
-            about = _descriptions(each.step.program, track.op, describe, texts)
+            name, about = _names(track, texts), _descriptions(each.step.program, track.op, describe, texts)
             columns.append([np.diff(start, prepend=0), end - start, name, about, track.colour, track.count])
-        rows = [{"title": t.title, "isDetail": t.is_detail, "size": len(t.name)} for t in tracks]
+        rows = [
+            {"title": t.title, "noun": t.noun, "isDetail": t.is_detail, "size": len(t.name)} for t in tracks
+        ]
         groups.append({"title": ranks_text(each.ranks), "tracks": rows})
+    unmerged = None if whole is ranks else _tally(steps, whole, describers, texts)
     shown = [
         printable(redact(text)[:_LONGEST_TEXT]).encode(errors="backslashreplace").decode()
         for text in texts.values
     ]
+    merging = {"isMerged": whole is not ranks, "unmerged": unmerged}
     header = msgspec.json.encode(
-        {"tickUs": tick_us, "spanUs": span_us, "colours": COLOURS, "texts": shown, "groups": groups}
+        {
+            "tickUs": tick_us,
+            "spanUs": span_us,
+            "colours": COLOURS,
+            "texts": shown,
+            "groups": groups,
+            **merging,
+        }
     )
     numbers = np.concatenate([np.array(each, "<u4") for each in columns], axis=1)
     planes = numbers.view(np.uint8).reshape(len(numbers), -1, 4).transpose(0, 2, 1)
     return base64.b64encode(
         zlib.compress(len(header).to_bytes(4, "little") + header + planes.tobytes())
     ).decode()
+
+
+def _tally(
+    steps: list[DrawnRank],
+    ranks: list[list[Track]],
+    describers: list[Callable[..., str]],
+    texts: Interned[str],
+) -> list[tuple[str, int, int, int]] | None:
+    """How many slices have each name and description, for a search to count. None if the names are too many."""
+    if sum(len(np.unique(track.name)) for tracks in ranks for track in tracks) > _MOST_DESCRIPTIONS:
+        return None
+    counts = Counter[tuple[str, int, int]]()
+    for each, tracks, describe in zip(steps, ranks, describers, strict=True):
+        for track in (track for track in tracks if track.noun):
+            about = _descriptions(each.step.program, track.op, describe, texts)
+            counts.update(zip(repeat(track.noun), _names(track, texts).tolist(), about.tolist()))
+    return [(*key, count) for key, count in counts.items()]
+
+
+def _names(track: Track, texts: Interned[str]) -> Ints:
+    distinct, which = np.unique(track.name, return_inverse=True)
+    numbers: Ints = np.array([texts.number(track.names(n)) for n in distinct.tolist()], np.int64)[which]
+    return numbers
 
 
 def _descriptions(program: Program, ops: Ints, describe: Callable[..., str], texts: Interned[str]) -> Ints:

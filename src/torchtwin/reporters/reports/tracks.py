@@ -11,6 +11,7 @@ from torchtwin.ops import Call, family
 from torchtwin.redaction.paths import short_paths
 from torchtwin.reporters.reports.colours import COLOURS, colour_of
 from torchtwin.twin import NONE, Floats, Ints, KernelKind, Phase, Program, Step
+from torchtwin.twin.attribution import AFTER_BACKWARD, PHASE_NAMES, phases, scope_names
 
 _TRANSFER, _WAIT = COLOURS.index("orange"), COLOURS.index("pink")
 _MOST_DEPTHS = 6
@@ -24,6 +25,8 @@ class Track:
     """Arrays have an entry for each slice, in the order in which they begin."""
 
     title: str
+    noun: str
+    """What a search calls its slices. Empty if another track has them too."""
     is_detail: bool
     """Hidden while its rank is folded."""
     start_us: Floats
@@ -67,9 +70,9 @@ def tracks_of(step: Step, *, is_predicted: bool) -> list[Track]:
         streams = _with_channels_folded(streams)
     busiest = sorted(streams, key=lambda track: -int((track.colour != _TRANSFER)[track.op != NONE].sum()))[:1]
     spines = threads or busiest
-    tracks, nesting = list(_phases(program, spines)), _nesting(program)
+    tracks, nesting, names = list(_phases(program, spines)), _nesting(program), scope_names(program)
     for track in [*threads, *streams]:
-        tracks += [*(_scopes(program, nesting, track) if track in spines else ()), track]
+        tracks += [*(_scopes(program, nesting, names, track) if track in spines else ()), track]
     return tracks
 
 
@@ -97,9 +100,9 @@ def describer(program: Program) -> Callable[[int, int, int], str]:
         return f"{program.calls[call].name}({inputs})" if inputs else program.calls[call].name
 
     holders: list[str | None] = []
-    for each in program.scopes:
+    for each, name in zip(program.scopes, scope_names(program), strict=True):
         outer = None if each.parent == NONE else holders[each.parent]
-        holders.append(each.name if each.kind in ("module", "label") else outer)
+        holders.append(name if each.kind in ("module", "label") else outer)
 
     files = short_paths({source.file for source in program.sources})
 
@@ -136,7 +139,7 @@ def _threads(step: Step, colours: Ints) -> Iterator[Track]:
         start = host.start_us[ops]
         end = start + _lengths(host.duration_us[ops])
         names, ones = (lambda name: program.calls[name].name), np.ones(len(ops), np.int64)
-        yield Track(title, False, start, end, colours[call[ops]], call[ops], names, ops, ones)
+        yield Track(title, "operator", False, start, end, colours[call[ops]], call[ops], names, ops, ones)
 
 
 def _streams(step: Step, colours: Ints, is_simulated: bool) -> Iterator[Track]:
@@ -150,7 +153,7 @@ def _streams(step: Step, colours: Ints, is_simulated: bool) -> Iterator[Track]:
     for title, rows in _lanes("stream", kernels.stream, kernels.start_us):
         own, ones = kernels.take(rows), np.ones(len(rows), np.int64)
         end, names = own.start_us + _lengths(own.duration_us), kernels.names.__getitem__
-        yield Track(title, False, own.start_us, end, colour[rows], own.name, names, own.op, ones)
+        yield Track(title, "kernel", False, own.start_us, end, colour[rows], own.name, names, own.op, ones)
 
 
 def _with_channels_folded(streams: list[Track]) -> list[Track]:
@@ -168,7 +171,7 @@ def _with_channels_folded(streams: list[Track]) -> list[Track]:
         channels[0], title="transfers", **{name: column[rows] for name, column in columns.items()}
     )
     others = [track for track in streams if track not in channels]
-    return [*others, joined, *(replace(track, is_detail=True) for track in channels)]
+    return [*others, joined, *(replace(track, noun="", is_detail=True) for track in channels)]
 
 
 def _lengths(duration_us: Floats) -> Floats:
@@ -183,19 +186,18 @@ def _phases(program: Program, spines: list[Track]) -> Iterator[Track]:
     )
     order = np.argsort(start, kind="stable")
     order = order[op[order] != NONE]
-    phase = _without_blips(program.table.column("phase")[op[order]])
+    phase = _without_blips(phases(program)[op[order]])
     if len(np.unique(phase)) > 1:
-        yield _runs("phase", False, start[order], end[order], phase, lambda value: Phase(value).name.lower())
+        yield _runs("phase", False, start[order], end[order], phase, PHASE_NAMES.__getitem__)
 
 
 def _without_blips(phase: Ints) -> Ints:
-    """An op of no known phase counts as forward, as in a gradient's hook. A few of them do not end a backward pass."""
+    """A few ops of no known phase, as in a gradient's hook, do not end a backward pass."""
     firsts = np.flatnonzero(np.diff(phase, prepend=NONE))
     of_run, count = phase[firsts], np.diff(firsts, append=len(phase))
     is_between = (of_run[:-2] == Phase.BACKWARD) & (of_run[2:] == Phase.BACKWARD)
-    of_run[1:-1][is_between & (of_run[1:-1] == Phase.FORWARD) & (count[1:-1] <= _LONGEST_BLIP)] = (
-        Phase.BACKWARD
-    )
+    is_unknown = np.isin(of_run[1:-1], (Phase.FORWARD, AFTER_BACKWARD))
+    of_run[1:-1][is_between & is_unknown & (count[1:-1] <= _LONGEST_BLIP)] = Phase.BACKWARD
     return np.repeat(of_run, count)
 
 
@@ -209,13 +211,13 @@ def _nesting(program: Program) -> Ints:
     return np.array([chain + unnested[len(chain) :] for chain in chains] + [unnested], np.int64)
 
 
-def _scopes(program: Program, nesting: Ints, track: Track) -> Iterator[Track]:
+def _scopes(program: Program, nesting: Ints, names: list[str], track: Track) -> Iterator[Track]:
     """A scope lasts from its first op to the last that follows without a break."""
     owned = track.op != NONE
     for depth, around in enumerate(nesting[program.table.column("scope")[track.op[owned]]].T):
         if (around != NONE).any():
             start, end = track.start_us[owned], track.end_us[owned]
-            yield _runs("" if depth else "scopes", True, start, end, around, lambda n: program.scopes[n].name)
+            yield _runs("" if depth else "scopes", True, start, end, around, names.__getitem__)
 
 
 def _runs(
@@ -225,4 +227,6 @@ def _runs(
     ends, named = np.maximum.reduceat(end, firsts), key[firsts] != NONE
     firsts, ones = firsts[named], np.ones(named.sum(), np.int64)
     colour = ones * COLOURS.index("scope")
-    return Track(title, is_detail, start[firsts], ends[named], colour, key[firsts], names, ones * NONE, ones)
+    return Track(
+        title, "scope", is_detail, start[firsts], ends[named], colour, key[firsts], names, ones * NONE, ones
+    )
