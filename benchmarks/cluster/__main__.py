@@ -5,6 +5,10 @@ TORCHTWIN_DATA=... python -m benchmarks.cluster [SET...] [--rows]
 Each step goes through `plan` with its model, layout and flags. The vTrain tables say only "A100", and are priced
 on dgx-a100, held to 800 Gbit/s a node. llm-foundry's error grows with the sequence length, since its attention
 kernel is older than those priced.
+
+- Megatron-Bridge's runs are those of pre-training without FSDP whose model's shape is given. nanotron's leave out
+  its pipelines from before a fix that its source does not describe. Each is given the bandwidth that its job
+  measured.
 """
 
 import argparse

@@ -4,6 +4,17 @@ TORCHTWIN_DATA=... python -m benchmarks.serving [--fit]
 
 It takes about 15 minutes on two cores. A left-out fit is one step from the shipped constants, along the slopes that
 are found there. With --fit, the shipped constants take a few steps first, and are written with their bands.
+
+- ML.ENERGY ran an older vLLM on real text, and is slower at experts and on the host than the later runs on random
+  prompts. One set of constants serves both.
+- It records no prompts. They are taken as 500 tokens in chat, 250 in GPQA and 2,000 in code, and as cached where a
+  task's prompts must have been sent twice. Its runs on images and video, and those of models with no config, are
+  not scored.
+- A GPU is left out of the engines' constants only: its own kernel and power models keep their fit. The form of the
+  model, and how runs are weighed, were chosen with all runs in view. Only vLLM's top-p sampling was measured.
+ 
+- Arrivals at a rate or from a file, percentiles, and lower clocks come from the same scheduler and prices, but no
+  measurement checks them.
 """
 
 import argparse

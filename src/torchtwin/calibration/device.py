@@ -68,7 +68,7 @@ def starting_gpu(properties: Any, power_limit_w: float | None) -> Gpu:
     if known is None and not alike:
         raise TorchtwinError(
             f"{properties.name} has the architecture {design}, which no built-in target shares. "
-            "Describe it in a target file, as docs/targets.md shows."
+            "Describe it in a target file, as docs/hardware.md shows."
         )
     sms = properties.multi_processor_count
     gpu = catalog.gpu(known or min(alike, key=lambda name: abs(catalog.boards()[name].sms - sms)))

@@ -2,6 +2,19 @@
 
 All of them are tried at once. Only if that fails are they tried in halves, so a launch is spent on a
 single rewrite only when it is to blame.
+
+A rewrite is rejected on any of these checks:
+
+- Losses; for inference, outputs: they differ by more than 2 parts in a million for each step so far. Runs that are
+  identical for 10 steps are compared to the end of the timing.
+- Parameters, for 10 steps: they differ by more than 2% of how far training has moved them.
+- Printed lines: one changes that is repeatable and not about time.
+- The fake device, where there is no GPU: the script fails on it, or computes something else. The gain of such a
+  rewrite is marked `estimated`.
+- Time: the step is over 2% slower; or, on a CPU, the rewrite's own lines take half as long again and 2% of the step
+  more.
+- Gain: it gains nothing. One that would gain under 0.5% of the step, here and on a GPU, is not tried, unless it
+  saves memory.
 """
 
 from collections.abc import Sequence

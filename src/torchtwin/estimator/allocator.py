@@ -1,4 +1,10 @@
-"""PyTorch's CUDA caching allocator: which block a request gets, and what is reserved from the driver for it."""
+"""PyTorch's CUDA caching allocator: which block a request gets, and what is reserved from the driver for it.
+
+The model follows PyTorch's: sizes are rounded to 512 bytes, requests up to 1 MiB share segments of 2 MiB and those
+under 10 MiB segments of 20 MiB, the smallest free block that is large enough is split, and neighbours join when
+they are freed. It starts empty, takes the weights, makes the optimizer's state during the first step, and runs
+steps until it reserves no more.
+"""
 
 import math
 from bisect import bisect_left, insort

@@ -1,4 +1,16 @@
-"""Simulating a twin's ranks together on a cluster."""
+"""Simulating a twin's ranks together on a cluster.
+
+- A host launches up to about 1,024 kernels ahead of its streams. Events, waits and synchronisation hold as
+  recorded.
+- A transfer starts when its last member reaches it and the one before it in its group has ended. A send needs its
+  receive.
+- Transfers that need the same link of a GPU share it. Switches are taken never to be the bottleneck.
+- A collective that overlaps kernels, or has a stream of its own, slows them, and the slowest of the job's GPUs sets
+  the pace. Neither is added to recorded kernel times.
+- Each GPU settles at the clock that its power limit allows outside pipeline bubbles. Communication draws no power.
+- Ranks that do the same at every moment are simulated once, so the cost grows with the stages and not with the
+  GPUs.
+"""
 
 import copy
 import hashlib

@@ -1,4 +1,9 @@
-"""The clock that a power limit leaves a GPU, its power over a step, and time against energy over its clocks."""
+"""The clock that a power limit leaves a GPU, its power over a step, and time against energy over its clocks.
+
+Power is idle power at the clock, plus energy for each FLOP, each byte of cache and memory traffic, and each busy
+cycle, scaled by voltage. One clock serves the whole step: the highest at which the mean stays under the limit. A
+single kernel can therefore draw more than the limit, up to a peak at which it is slowed at once.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -1,6 +1,15 @@
 """A step that was timed on a GPU, as a schedule: its ops, its kernels and the waits between them.
 
 No kernel is told when to start. That follows from the host's pace, the streams and the waits, as on any target.
+
+- The host: keeps its recorded pace, with the profiler's overhead, less the time that it was blocked in a
+  synchronisation, a copy or a full launch queue. `--host-us` replaces it.
+- A stream waits for another: where the trace says so; where a launch follows `cudaStreamWaitEvent`; and where a
+  kernel started late, just as another ended. Kernels that overlapped never wait for each other.
+- The host waits: for the stream or device that it named, or else for the kernel that ended as the call returned.
+- A lost kernel: takes the time of the same call elsewhere in the step, or else is priced from its shapes. A hole in
+  a CUDA graph is taken for lost kernels of that length. If what is still unknown could fill 2% of the step, the
+  estimate is refused. `show` gives no `device_busy_ms`.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,13 @@
-"""How far the work that has no model could move an estimate."""
+"""How far the work that has no model could move an estimate.
+
+These are assumed for the upper bound of a time, and were not measured: uncounted FLOPs run at 60% of the peak,
+solvers and distances at 1% with 50 µs for each column, and CTC takes 3 µs a frame. Any other operator with no model
+makes four passes over its bytes.
+
+Without a recorded time, the bound misses an operator that loops over small tensors or keeps its weights out of its
+arguments. NumPy's work in the script is host time, and has no FLOPs. A formula given to `register_flop_formula` is
+not read.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,16 @@
-"""The GPU memory that the driver and CUDA's libraries take, which no operator shows."""
+"""The GPU memory that the driver and CUDA's libraries take, which no operator shows.
+
+- The driver's reserve: 200 MiB and 0.6% of the GPU's memory, up to 750 MiB; what public traces show CUDA being
+  offered.
+- The context: 64 MiB, and 4 MiB for each SM; assumed.
+- CuBLAS: 8.125 MiB, or 32 MiB from Hopper on, for each stream of each pass; PyTorch's defaults.
+- CuDNN: a convolution's weights; and its input and output, unless they are channels last; assumed.
+- Fused attention's backward pass: the query's gradient in float32, and those of shared keys and values for each
+  head; FlashAttention's design.
+- NCCL over NVLink: 688 MiB for each process group, and 384 MiB for each peer of an all-to-all, up to seven; users'
+  reports.
+- NCCL on cards: 400 MiB and 48 MiB; assumed.
+"""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The values that stand in for those which were never computed. docs/fake.md lists them for users."""
+"""The values that stand in for those which were never computed."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How much an input may hold, beside the limits of the twin that it becomes. docs/traces.md lists them."""
+"""How much an input may hold, beside the limits of the twin that it becomes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

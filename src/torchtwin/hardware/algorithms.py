@@ -1,6 +1,16 @@
 """The ways in which a library can carry out an operation. It takes whichever is quickest for the size.
 
 Sizes are nccl-tests': the larger of the two buffers on one rank.
+
+- Ring: all-reduce, all-gather, reduce-scatter, broadcast, reduce; the link inside a node, or the cards of the
+  group's ranks on its emptiest node.
+- Tree: all-reduce and barrier across nodes; the same links, with hops that grow as the logarithm of the nodes.
+- PAT: all-gather and reduce-scatter under NCCL, with one rank on each node; three quarters of a card, with fewer
+  hops than a ring.
+- Switch: all-reduce inside a node; `switch_bandwidth`.
+- Direct: all-to-all, gather, scatter, sends; the share that crosses each link; NCCL's channels.
+
+Transfers that are under way together slow each other where they need more than all of a link.
 """
 
 import math

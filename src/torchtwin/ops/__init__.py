@@ -1,6 +1,20 @@
 """One entry for each operator: its FLOPs, bytes, kernels, waits, steering values and equivalent.
 
 Entries are in the module of their family, and `entries.Operator` says what they hold. Never imports torch.
+
+FLOPs are counted so:
+
+- GEMMs, convolutions, attention: as `torch.utils.flop_counter` counts them, so masked scores count. The weight
+  gradient of a grouped convolution counts each group once, and a float4 element is two values.
+- Bilinear, recurrent and fused encoder layers: those of the GEMMs inside.
+- Nested and jagged tensors, variable-length attention: each sequence at its own length, which a capture keeps.
+- Sparse products: 2 for each stored entry and column. A 2:4 matrix counts as dense.
+- Factorisations and solvers: the textbook's leading terms, such as n³/3 for Cholesky.
+- FFTs; distances: 5 N log₂ N, or half for real data; 3 for each coordinate of each pair, unless a GEMM does it.
+- A custom operator, captured on a CPU: those of the PyTorch operators that it calls, if they make its results and
+  account for its time.
+- Triton kernels: derived from their source.
+- All other operators of PyTorch: none.
 """
 
 from torchtwin.ops import fused_layers, indexing, quantized, recurrent, reductions, triton, unpriced, views

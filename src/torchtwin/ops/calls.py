@@ -145,7 +145,7 @@ class Collective(Struct, frozen=True, omit_defaults=True):
 
 
 class Instruction(Struct, frozen=True, omit_defaults=True):
-    """What a loop does for one element. docs/file-format.md lists the operations."""
+    """What a loop does for one element. twin/document.py lists the operations."""
 
     operation: str
     operands: tuple[int, ...] = ()

@@ -1,4 +1,15 @@
-"""Choosing the step to keep. Each kind that becomes the usual one is captured, until enough have been watched."""
+"""Choosing the step to keep. Each kind that becomes the usual one is captured, until enough have been watched.
+
+The choice goes by counts of steps and by their FLOPs, so it is the same on a fast machine and a slow one.
+
+- 100 steps, or as few as 8: fewer where 100 would take over 30 s at 50 GFLOP/s on a CPU, or 200 TFLOP/s on a GPU.
+- At least 24: the script began with other calls, such as an evaluation.
+- Three times as many: an optimizer has not stepped, or over a tenth of the parameters are frozen.
+- Ten times as many: there is no training so far, but a module of yours that it imported speaks of some.
+- Up to 1,024 updates: a second rollout is awaited.
+- Up to 20,000 calls, or 2,000: training is awaited, because an optimizer exists, or the script's source speaks of
+  training. `--step-on MODULE` does not wait.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,15 @@
-"""Memory that grows from step to step, and where that ends."""
+"""Memory that grows from step to step, and where that ends.
+
+Two steps in a row show how each dimension of each tensor grows, and the last step's memory follows from that, op by
+op. So the generation is not run to its end. A window such as `cache[:, -n:]` stops the growth, and so does `x if
+x.size(1) <= n else x[:, -n:]` in the loop. An end-of-sequence token does not. Where the steps differ in their
+operators, as with a mixture of experts, memory is taken to grow in a straight line.
+
+- Transformers' `generate`, with beams too: `max_length`, or `max_new_tokens`.
+- `for` over a `range` or anything with a length, also inside `enumerate` or `tqdm`: that length.
+- `while a < b`, or `if a >= b: break`, on integers: where they meet.
+- Any other: unknown: `fits` is `null`, or `false` if it is already over.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,21 @@
-"""Where the growth of an inference ends, by the script's variables and source, and by the steps so far."""
+"""Where the growth of an inference ends, by the script's variables and source, and by the steps so far.
+
+- A cache that each pass of an outer loop makes afresh, or resets: that of one pass.
+- One that nested `for` loops keep: that of their last step. Open if it is cropped between passes, or goes through a
+  function.
+- A later pass or call asks for more tokens, as in `for n in (128, 4000)`: that of the longest. `null` if its length
+  cannot be read, or its batch is larger.
+- A cache that grows in blocks: that of the last block, once two have come at even intervals. Until then it is open.
+- A slice such as `cache[:t + 1]`: that of the cache as it is, if it is long enough. Otherwise it is open until the
+  slice stops growing.
+- `deque(maxlen=n)`: that of the full queue.
+- A buffer that the source clears, pops or replaces: the highest seen, once it has been seen to stop growing. Until
+  then it is open.
+
+What a training loop keeps may be dropped at any time, so it never makes `fits` false before it has been seen.
+`fits` is true if there is room for it to the end of all the loops, and otherwise `null`. Under 8 KiB a step, such
+as a list of losses, is ignored.
+"""
 
 import math
 from collections.abc import Collection, Sequence

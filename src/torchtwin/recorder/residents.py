@@ -1,6 +1,12 @@
 """Which tensors of a script on a CPU would be on the GPU, and which would stay on the host.
 
 A move to the CPU does nothing and shows in no operator, so the script's calls are watched while it sets up.
+
+- Parameters, buffers, gradients and optimizer state that the script's variables lead to, and copies of weights:
+  yes.
+- Moved with `.to(device)` or made with `device=` before the first step, or made from such tensors: yes.
+- Unfilled `zeros`, `ones`, `empty` and `full`, in a script that never moves anything: yes.
+- Other data that the step does not touch, or only takes batches from; copies made after `.cpu()`: no.
 """
 
 import gc

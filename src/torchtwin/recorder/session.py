@@ -1,4 +1,17 @@
-"""Capturing one kind of step: warm-up, the recorded steps, and then the steps that are timed and profiled."""
+"""Capturing one kind of step: warm-up, the recorded steps, and then the steps that are timed and profiled.
+
+Recording slows a step severalfold and profiling by a little, so each has steps of its own among those, and the step
+time comes from steps that run plainly.
+
+- 2: warm-up.
+- 1: the operators, through a dispatch mode.
+- 1: seeing when the tensors that the recorded step left are freed.
+- 6 to 38: on a CPU, plain and profiled steps: 38 if a step would take under 0.5 s at that rate, 6 if over 5 s, and
+  otherwise 16, as for all distributed jobs. A step of over 30,000 operators is profiled only once. One of over
+  150,000 is not: it is timed in 3 steps, and its operators by the recorder.
+- 4 to 10: on a GPU, plain steps and then profiled ones, since the profiler slows every later launch. If an earlier
+  kind of step was profiled, the script is started again.
+"""
 
 import gc
 import math

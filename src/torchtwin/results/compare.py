@@ -58,9 +58,11 @@ class Score(Struct, kw_only=True):
     efficiency: float | None = None
     efficiency_interval: Interval | None = None
     serial_fraction: float | None = None
+    """Karp and Flatt's, under strong scaling."""
     flops: int | None = None
     """Of one step on all ranks, with any recomputation."""
     model_flop_utilization: float | None = None
+    """Of the baseline's FLOPs, less recomputation. The next is of all that the ranks do."""
     hardware_flop_utilization: float | None = None
     peak_memory_bytes: int | None = None
     fits: bool | None = None
@@ -69,7 +71,9 @@ class Score(Struct, kw_only=True):
     sent_bytes: int | None = None
     """In one step, by the rank that sends most."""
     pipeline_bubble_share: float | None = None
+    """(p − 1) / (m + p − 1), with stages and passes counted from the sends."""
     load_balance: float | None = None
+    """The mean compute time over the largest."""
     energy_j: float | None = None
     """Of one step on all devices."""
     energy_per_sample_j: float | None = None
@@ -83,7 +87,7 @@ class Score(Struct, kw_only=True):
     lines_removed: int | None = None
     model_code_changed: bool | None = None
     code_divergence: float | None = None
-    """From the baseline."""
+    """The Jaccard distance of its lines from the baseline's."""
     cognitive_complexity: int | None = None
     traits: dict[str, bool | str] = {}
 

@@ -1,4 +1,12 @@
-"""The gate: whether a strategy's loss and gradient norm follow the baseline's."""
+"""The gate: whether a strategy's loss and gradient norm follow the baseline's.
+
+- The loss is the scalar given to `backward()`. It may be summed or averaged over micro-batches and over ranks.
+- The norm is that of the whole model's gradient, as the optimizers get it and also before `torch.nn.utils` clips
+  it. Parts that several ranks hold alike count once. This covers DDP, ZeRO, FSDP2, DTensor, pipelines and splits
+  made by hand.
+
+The norm matters because Adam hides a wrong scale of gradients from the loss.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,14 @@
-"""Which strategies nothing beats outright, and their order under the user's weights."""
+"""Which strategies nothing beats outright, and their order under the user's weights.
+
+At each rank count, the strategies and the baseline are compared on the measures that are known for all of them. One
+beats another outright if it is behind on no measure, and ahead on one by more than the intervals. Differences under
+1% are ties.
+
+With `[weights]`, each measure is marked from 0 to 1 as a ratio to the best, and the marks are averaged. Where the
+best is 0, as for lines of code, the mark is 1 − value / worst. Communication and bubble are marked by the share
+that they leave. The ranking also gives the nearest change of one weight that changes the winner, how often the
+winner stays when all weights vary from half to double, and whether its lead is within the noise.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,64 @@
-"""A twin as it is stored: plain records, with columns as bytes and shared parts written once."""
+"""A twin as it is stored: plain records, with columns as bytes and shared parts written once.
+
+Columns are little-endian 64-bit integers, one whole column after another. −1 means none. Phases are forward,
+backward, optimizer and loading, from 0.
+
+An argument is a plain value, a list, or a map whose `type` is `tensor`, `handle`, `symbol`, `complex` or `unknown`.
+Each tensor or handle in a call's arguments and then its results takes the op's next row of `operands`. A nested
+tensor lists the shapes of its `parts`. A call's `lengths` are the offsets of packed sequences, and `inside` has the
+calls that a custom operator made.
+
+A `tensor` is one view of one `storage`. A storage that is first named among results is allocated by that op; one
+first named among inputs existed before the step. On its last use, `held` says for how many more ops the script kept
+it, counting on into the next step: −1 is for good, and −2 is as an input of the next step.
+
+A Triton launch is `triton::KERNEL`, with the overload `launch`. Its arguments are its tensors, its grid and its
+work, as `ops/triton.py` lists them.
+
+Collectives have one form, `c10d::KIND(inputs, outputs) -> handle`, with a `collective` record. `c10d::wait` and the
+`cuda::` calls for events and synchronisation take handles.
+
+A generated kernel is `inductor::kernel(inputs, outputs)`, with `loops`. Each has its `sizes`, of which the last
+`reduced` are summed over, and a `body` of instructions that name earlier ones as `operands`. `index` holds an
+offset and a stride for each size. `load`, `store` and `atomic_add` hold an operand's number, or a higher one for a
+buffer that never leaves the kernel. The other operations have Inductor's names. Loops with one `kernel` number are
+fused.
+
+A repeat runs the stored ops `start:stop` `count` times. Pass *i* adds *i* times `op_steps` and `operand_steps` to
+their rows, which gives each layer its own scope and weights. Repeats nest. They are found when a twin is saved, and
+lose nothing.
+
+In a step:
+
+Times are microseconds from the start of the step, as little-endian doubles, in columns as above. Host times have
+one entry for each op that runs, with repeats spelled out, and NaN where it is unknown. A negative duration is read
+as 0.
+
+- `step_ms`: of a capture, the median of unwatched steps; of a trace, the profiled time.
+- `host_times`, `tail_us`: columns for each op's start, its duration, and the script's own work before it; that work
+  after the last op.
+- `kernels`: `names`; `numbers` with columns name, kind (compute, communication, copy, memset), op and stream;
+  `times` with start and duration; from a trace, `launches` with the start and end of the launching call, and the
+  time of an event that was awaited just before it.
+- `traced`: from a trace of a device: `host_end_us`; `backlog_us`, until when earlier work ran; `lost`, the op and
+  time of each launch with no kernel; `holes`, the next kernel and the length of each hole in a CUDA graph;
+  `devices`, that of each stream if there are several.
+- `unseen`: profiled host work that no op stands for.
+- `loading`: what preparing the batches took: `workers_us` on `workers` side by side; `waited_us` for them, within
+  the host times; and `stalls`, pairs of an op and the script's own work before it that the host times lack.
+- `peak_memory_bytes`, `page_faults`, `start_us`: as measured.
+- `job_memory`: what a capture saw of memory beyond the step; the `input_shapes` of its model's calls, and in
+  `batch_peak_bytes` the fullest moment that grows with them; and the host's RAM in `process_bytes`,
+  `host_tensor_bytes` and `workers_bytes`.
+- `autocast`, `scales_gradients`: of a CPU's step, what CUDA's autocast would have done: integer columns `cast`,
+  `call`, `forward` and `cache` for each op.
+
+`environment.allocator` holds the allocator's settings under PyTorch's names. An `aten::record_stream` op is on the
+stream that it names, and `torch.cuda.empty_cache` is the overload `empty_cache` of `cuda::synchronize_device`.
+
+`environment.host_unit_us` is what one pass of the loop in `replayer/runtime/host.py` took, so that loop is part of
+the format. `own_malloc` says that the process did not use glibc's allocator as it comes.
+"""
 
 import itertools
 from typing import Annotated, Any

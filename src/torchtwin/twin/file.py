@@ -1,4 +1,4 @@
-"""The `.twin` file: a signature, a version, and compressed MessagePack. See docs/file-format.md."""
+"""The `.twin` file: a signature, a version, and compressed MessagePack. document.py describes what it holds."""
 
 import re
 import struct

@@ -1,4 +1,13 @@
-"""Writing a twin as Chakra files, one for each rank."""
+"""Writing a twin as Chakra files, one for each rank.
+
+- Each op is a host node, and each kernel a device node. Times are whole microseconds.
+- `data_deps` hold a kernel's launch and the true dependencies between tensors: a read after a write, and a write
+  after a read or a write. `ctrl_deps` hold the order of the host and of each stream. A node names only earlier
+  nodes. Chakra's version 3 feeder follows both kinds.
+- `comm_size` is the bytes that the rank puts in.
+- The file's metadata holds the rank's twin, without its host name and command, so torchtwin reads it back without
+  loss. That includes module names and the short names of source files: add `--anonymize` before you hand it out.
+"""
 
 import hashlib
 import io

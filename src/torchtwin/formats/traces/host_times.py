@@ -22,7 +22,7 @@ class _Overhead(NamedTuple):
     """Within a phase and after the last op, this much more is put down to the observer writing its file."""
 
 
-# From host-bound CPU steps, against the same steps unprofiled. See docs/traces.md.
+# From six host-bound CPU steps, against the same steps unprofiled. A short gap is mostly the recording's.
 _PROFILER = _Overhead(0.35, 0.35, 25.0, 0.0)
 _OBSERVER = _Overhead(0.24, 0.17, 100.0, 6000.0)
 _PYTHON_CALL_US = 1.0

@@ -1,6 +1,6 @@
 """Removing from a twin what names or describes its owner's model, code, data and machines.
 
-Text survives only if a list here allows it. See docs/hand-out.md for what remains.
+Text survives only if a list here allows it. See docs/share.md for what remains.
 """
 
 import math
