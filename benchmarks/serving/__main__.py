@@ -12,7 +12,7 @@ are found there. With --fit, the shipped constants take a few steps first, and a
   not scored.
 - A GPU is left out of the engines' constants only: its own kernel and power models keep their fit. The form of the
   model, and how runs are weighed, were chosen with all runs in view. Only vLLM's top-p sampling was measured.
- 
+
 - Arrivals at a rate or from a file, percentiles, and lower clocks come from the same scheduler and prices, but no
   measurement checks them.
 """

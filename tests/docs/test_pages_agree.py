@@ -37,6 +37,10 @@ def test_links_lead_somewhere(page):
             assert not url.fragment or url.fragment in anchors(target), link
 
 
+def test_the_manual_is_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) < 14_000
+
+
 def test_the_readme_links_every_page():
     linked = {ROOT / urlsplit(link).path for link in links(PAGES[0])}
     assert [name_of(page) for page in PAGES[1:] if page not in linked] == []

@@ -59,6 +59,7 @@ def has_something_to_run(page):
 @pytest.mark.parametrize("page", list(filter(has_something_to_run, PAGES)), ids=lambda page: page.stem)
 def test_page(page, prepared, tmp_path):
     folder = shutil.copytree(prepared, tmp_path / "mes expériences")
+    (folder / "examples").symlink_to(".")  # The README's reader is at the root.
     words = [word for block in blocks(page) for command in block.commands for word in command.words]
     first_mention = next((before for before, word in pairwise(words) if word == "job.twin"), None)
     if first_mention == "-o":  # The page makes its own.

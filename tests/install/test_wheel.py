@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -123,6 +124,15 @@ def test_the_command_finds_its_targets_presets_tables_and_templates(torchtwin, d
         json.loads(torchtwin("estimate trace.json --cluster dgx-h100 --html page.html --json"))["step_ms"] > 0
     )
     assert "<script" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_plan_and_serving_find_their_families_and_constants(torchtwin, tmp_path):
+    shutil.copy(ROOT / "examples" / "small.json", tmp_path)
+    for line in (
+        "plan small.json --cluster dgx-h100 --gpus 1 --batch 1 --seq 32",
+        "serving small.json --target l4 --tp 1 --concurrency 1 --input-len 8 --output-len 4",
+    ):
+        assert json.loads(torchtwin(f"{line} --json"))["layouts"][0]["fits"]
 
 
 def test_the_demo_runs(torchtwin):

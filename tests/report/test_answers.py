@@ -185,3 +185,13 @@ def test_serving_says_why_the_first_leads_and_copies_each_command(config, show):
         copied(layouts.get_by_role("button", name="Copy").nth(1)).replace("\\\n", "").split()
         == result.layouts[1].command.split()
     )
+
+
+def test_a_timeline_accounts_for_every_gpu(config, show):
+    planned = show(
+        torchtwin.plan(config, "dgx-h100", gpus=16, batch=8, seq=16, tp=2, pp=2, dp=4, micro_batch=1)
+    )
+    titles = "unpack(document.querySelector('.timeline').dataset.packed).then((all) => all.groups.map((g) => g.title))"
+    assert planned.evaluate(titles) == ["ranks 0–7", "ranks 8–15"]
+    served = show(torchtwin.serving(config, "h200", input_len=8, output_len=4, gpus=4, tp=2, concurrency=4))
+    assert "It shows 2 of the 4 GPUs" in section(served, "Timeline").inner_text()

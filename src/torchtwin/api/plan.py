@@ -225,4 +225,8 @@ def _result(outcomes: list[_Outcome], timeline: PathLike | None, force: bool) ->
             result.warnings.append(Notice("timeline-shortened", note))
         result.warnings += write_timeline(planner.pricer.simulate(first, count), timeline, force)
         result.timeline = os.fspath(timeline)
-    return result.showing(lambda: replace(planner.pricer.simulate(first, count).view(), note=note))
+    starts = range(0, first.world_size, first.stage_size)
+    stages = {start: list(range(start, start + first.stage_size)) for start in starts}
+    return result.showing(
+        lambda: replace(planner.pricer.simulate(first, count).view(), note=note, alike=stages)
+    )

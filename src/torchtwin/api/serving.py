@@ -1,5 +1,6 @@
 """Finding how to serve a model on GPUs that are not here, and its latency, power and cost there."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ from torchtwin.planning.serving.question import Objective, Place, Question
 from torchtwin.planning.serving.rows import caveats, decoding_batch, row_of
 from torchtwin.planning.serving.search import search, would_fit
 from torchtwin.results import ServingResult
+from torchtwin.results.step_view import StepView
 from torchtwin.strategies.layout import dtype_name
 
 _COUNTS = {
@@ -148,7 +150,14 @@ def serving(
     if not best.outcome:
         return result
     rounds, batch = best.candidate.replica.rounds, decoding_batch(best)
-    return result.showing(lambda: rounds.simulate(batch, best.candidate.clock).view())
+
+    def view() -> StepView:
+        drawn = rounds.simulate(batch, best.candidate.clock).view()
+        held, gpus = drawn.twin.world_size, result.layouts[0].gpus
+        note = f"It shows {held:,} of the {gpus:,} GPUs, and the other replicas do the same." * (held < gpus)
+        return dataclasses.replace(drawn, note=note)
+
+    return result.showing(view)
 
 
 def _checked(given: dict[str, Any]) -> dict[str, Any]:

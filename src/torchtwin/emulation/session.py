@@ -88,7 +88,7 @@ def run_ranks(script: Script, run: Run) -> list[Report]:
 
 def _follow(job: Job, reports: list[Report], run: Run) -> None:
     deadline, size, began = math.inf, run.worlds[0].size, math.inf
-    progress.report(f"emulating {size} ranks: waiting for the script's first step")
+    progress.report(f"starting the script among {size} ranks")
     while not all(report.stopped for report in reports) and (
         message := job.receive(deadline - time.monotonic())
     ):
@@ -101,7 +101,7 @@ def _follow(job: Job, reports: list[Report], run: Run) -> None:
             at_this_pace = (
                 round(steps * run.seconds / spent) if (spent := time.monotonic() - began) > 1 else None
             )
-            progress.report(f"emulating {size} ranks: step", steps, run.steps or at_this_pace)
+            progress.report(f"timing steps among {size} ranks", steps, run.steps or at_this_pace)
 
 
 def _threads(world: World, script: Script) -> dict[str, str]:

@@ -53,7 +53,9 @@ class Capture(Plugin):
             return
         # Seldom, since it wakes another process.
         if time.monotonic() > self._status_at + _STATUS_EVERY_S:
-            activity = "waiting for training, at call" if self.steps.expects_training else "watching step"
+            activity = (
+                "watching calls until training begins" if self.steps.expects_training else "watching steps"
+            )
             local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_and_world()[1] > 1 else 1
             self.link.send(
                 "status", Status(activity, step.completed + 1, local_ranks, self._chooser.steps_to_watch)

@@ -10,7 +10,9 @@ _CONTROL_CHARACTERS = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _COMMAND_LINE = 100
-_CODE = re.compile(r"`([^`\n]+)`|(?<![\w-])(--[a-z]+(?:-[a-z]+)*)")
+_CODE = re.compile(
+    r"`([^`\n]+)`|(?<![\w./-])(--[a-z]+(?:-[a-z]+)*|torch(?:\.\w+)+|[a-z_]+=(?:True|False)|\.?[a-z_]+\(\))"
+)
 
 
 def printable(text: str) -> str:
@@ -57,7 +59,7 @@ def with_band(text: str, low: float | None, high: float | None, spell: Callable[
 
 
 def code_spans(sentence: str) -> Iterator[tuple[str, bool]]:
-    """Its pieces, and whether each is code: what stands between backticks, or a flag."""
+    """Its pieces, and whether each is code: what stands between backticks, a flag, or plain Python."""
     for at, piece in enumerate(_CODE.split(sentence)):
         if piece:
             yield piece, at % 3 > 0

@@ -122,13 +122,12 @@ def _answer(result: CompareResult) -> str:
     if not result.comparisons:
         return f"No two strategies could be compared{verdict}."
     largest = max(result.comparisons, key=lambda comparison: comparison.ranks)
-    cell = (largest.fastest, largest.ranks, largest.provenance, largest.scaling)
-    steps = (
-        _SPEED["Step"].cell(s)
-        for s in result.strategies
-        if (s.name, s.ranks, s.provenance, s.scaling) == cell
+    found = (
+        _SPEED["Step"].cell(fastest)
+        if (fastest := _taking_part(largest, result).get(largest.fastest))
+        else None
     )
-    step = f", with a step of {found.text}" if (found := next(steps, None)) else ""
+    step = f", with a step of {found.text}" if found else ""
     ranked = f", and {largest.ranking.places[0].name} ranks first by your weights" if largest.ranking else ""
     where = f"{counted(largest.ranks, 'rank')} ({largest.provenance})"
     return f"At {where}, {largest.fastest} is fastest{step}{ranked}{verdict}."
@@ -153,8 +152,7 @@ def _table(scores: list[Score], measures: Mapping[str, _Measure]) -> Table:
     return Table(scores, row, shown=len(scores))
 
 
-def _scorecard(comparison: Comparison, result: CompareResult) -> Table:
-    """The strategies side by side, with a row for each measure."""
+def _taking_part(comparison: Comparison, result: CompareResult) -> dict[str, Score]:
     like = (comparison.ranks, comparison.scaling)
     taking_part = [
         s
@@ -162,7 +160,12 @@ def _scorecard(comparison: Comparison, result: CompareResult) -> Table:
         if s.provenance == comparison.provenance
         and (s.name == result.baseline or (s.ranks, s.scaling) == like)
     ]
-    scores = {score.name: score for score in sorted(taking_part, key=lambda s: s.ranks == comparison.ranks)}
+    return {score.name: score for score in sorted(taking_part, key=lambda s: s.ranks == comparison.ranks)}
+
+
+def _scorecard(comparison: Comparison, result: CompareResult) -> Table:
+    """The strategies side by side, with a row for each measure."""
+    scores = _taking_part(comparison, result)
     rivals = {*comparison.frontier, *comparison.beaten_by}
     rows: list[Row] = [
         {"": "Verdict", **{name: _verdict(score, comparison) for name, score in scores.items()}},

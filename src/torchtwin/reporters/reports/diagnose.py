@@ -34,7 +34,7 @@ def diagnose(result: DiagnoseResult) -> Document:
     yield KeyFigure("Step", duration(step_ms), "measured")
     if view:
         yield KeyFigure(f"Step on {view.target or 'the GPU'}", duration(view.step_ms), view.provenance)
-        yield KeyFigure("Transfers and syncs", duration(view.transfers_ms), view.provenance)
+        yield KeyFigure("Inside transfers and syncs", duration(view.transfers_ms), view.provenance)
         moves = (
             f"{counted(view.uploads, 'upload')}, {counted(view.downloads, 'download')} "
             f"and {counted(view.syncs, 'sync')}"
@@ -54,7 +54,7 @@ def diagnose(result: DiagnoseResult) -> Document:
             "The source alone shows no costs. To rank these, run `torchtwin diagnose -- python SCRIPT`."
         )
     elif fixable := sum(each.fixable for each in result.findings):
-        yield Paragraph(f"`torchtwin fix` can rewrite {fixable} of these.")
+        yield Paragraph(f"`torchtwin fix` can rewrite {fixable} of the findings.")
     if result.threshold_missed:
         yield Paragraph(f"That is over the limit of {result.fail_over_ms:g} ms.")
 
@@ -68,7 +68,9 @@ def _answer(result: DiagnoseResult) -> str:
         for kind in ("measured", "estimated")
     )
     gains = [f"{duration(won_ms)} can be won back"] * bool(won_ms)
-    gains += [f"waits and copies cost an estimated {duration(gpu_ms)} on a GPU"] * bool(gpu_ms)
+    gains += [
+        f"waits and copies cost an estimated {duration(gpu_ms)} on a GPU, with the idle time after them"
+    ] * bool(gpu_ms)
     return f"A step takes {duration(result.step_ms)}, with {found}{': ' * bool(gains)}{', and '.join(gains)}."
 
 

@@ -195,6 +195,9 @@ def _layouts(result: PlanResult) -> Iterator[Section]:
         blocks.insert(
             0, Paragraph(f"Layout 1 is ahead of layout 2 by {rows[0].beats_next_by}. {tie}", strong=True)
         )
+    blocks.append(
+        Paragraph("Energy is that of a step on all GPUs, and memory is all that the fullest one needs.")
+    )
     if result.considered > 1:
         sizes = f"Of {result.considered:,} layouts that were sized, {result.too_large:,} did not fit."
         blocks.append(Paragraph(f"{sizes} Those that are not listed could not be among the best."))
@@ -232,9 +235,9 @@ def _row(result: PlanResult, numbered: tuple[int, PlannedLayout]) -> Row:
         "": Cell(value=each.step_ms, bars=[segments]),
         "Step": figure(each.step_ms, duration),
         "MFU": figure(each.model_flop_utilization, share),
-        "Energy, all GPUs" if result.devices > 1 else "Energy": figure(each.energy_j, joules),
+        "Energy": figure(each.energy_j, joules),
         "Cost": known(each.cost, cost),
-        "Memory needed": figure(needed(each.memory), size, "" if each.fits else "bad"),
+        "Memory": figure(needed(each.memory), size, "" if each.fits else "bad"),
         "Tie": "tie" if each.ties_with_first and number > 1 else None,
         f"For {result.trainer}": copyable(each.settings if is_trial else each.command or each.settings),
         "Trial run": copyable(each.command) if is_trial else None,

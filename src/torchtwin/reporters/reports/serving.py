@@ -80,8 +80,8 @@ def _answer(result: ServingResult, best: ServedLayout) -> str:
     if not best.fits:
         return f"{model} do not fit on {where}: each GPU is {size(best.missing_bytes)} short."
     if best.keeps_up is False and best.ttft_ms is None:
-        highest = f" The highest is {best.highest_rate_per_s:,g}." if best.highest_rate_per_s else ""
-        return f"{where} cannot serve {amount(result.rate_per_s or 0)} requests a second.{highest}"
+        highest = f", but only {best.highest_rate_per_s:,g}" if best.highest_rate_per_s else ""
+        return f"{where} cannot serve {amount(result.rate_per_s or 0)} requests a second{highest}."
     first, each = _banded(best, "ttft_ms", duration), best.tpot_ms and _banded(best, "tpot_ms", duration)
     missed = ", which misses the limits" * result.threshold_missed
     return (
