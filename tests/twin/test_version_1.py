@@ -47,7 +47,7 @@ def operands_of(value):
 
 
 def spelled_out(program):
-    """Each op's row followed by its operands' rows. Written from twin/document.py's docstring, with none of our reader."""
+    """Each op's row followed by its operands' rows. Written from the format's description, with none of our reader."""
     ops = rows_of(program["ops"], 6)
     widths = [operands_of([call.get("args", []), call.get("outputs", [])]) for call in program["calls"]]
 

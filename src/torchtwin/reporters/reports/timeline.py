@@ -163,11 +163,12 @@ def _descriptions(program: Program, ops: Ints, describe: Callable[..., str], tex
     about, owned = np.zeros(len(ops), np.int64), ops != NONE
     rows = np.stack([program.table.column(name)[ops[owned]] for name in ("call", "scope", "source")], axis=1)
     for _ in range(2 * bool(len(rows))):
-        distinct, which = np.unique(rows, axis=0, return_inverse=True)
-        if len(texts.values) + len(distinct) <= _MOST_DESCRIPTIONS:
-            about[owned] = np.array([texts.number(describe(*row)) for row in distinct.tolist()])[
-                which.ravel()
-            ]
+        # As one number each, since NumPy sorts whole rows twenty times as slowly.
+        place = np.unique(rows[:, 1] * (len(program.sources) + 1) + rows[:, 2], return_inverse=True)[1]
+        keys = place * len(program.calls) + rows[:, 0]
+        _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
+        if len(texts.values) + len(firsts) <= _MOST_DESCRIPTIONS:
+            about[owned] = np.array([texts.number(describe(*row)) for row in rows[firsts].tolist()])[which]
             break
         rows[:, 1:] = NONE
     return about
