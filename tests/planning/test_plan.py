@@ -35,7 +35,8 @@ def test_one_layout_is_priced_even_if_it_does_not_fit(config_file, cluster_file)
     (layout,) = result.layouts
     assert (layout.fits, layout.shard, layout.schedule, layout.recompute) == (False, "none", "1f1b", "none")
     assert layout.peak_memory_bytes > 18 * result.parameters
-    assert "more memory than a GPU has" in next(document_of(result)).text
+    answer = next(document_of(result)).text
+    assert answer.startswith("It does not fit") and answer.endswith("but has 40.0 GiB.")
 
 
 def test_a_search_keeps_what_is_given_and_says_when_nothing_fits(config_file, cluster_file):

@@ -14,8 +14,8 @@ from torchtwin.results.breakdown import Breakdown
 from torchtwin.twin import NONE, Kernel, KernelKind, Kernels, Op, ProgramBuilder, Rank, Step, Twin, file
 
 
-def saved(path, step):
-    file.save(Twin((Rank(0, (step,)),), "profiler_trace"), path)
+def saved(path, step, origin="profiler_trace"):
+    file.save(Twin((Rank(0, (step,)),), origin), path)
     return path
 
 
@@ -75,11 +75,14 @@ def test_many_streams_share_a_track_and_lose_no_kernel():
     assert sum(len(track.name) for track in streams) == 2000
 
 
-def test_a_page_says_when_its_timeline_is_longer_than_the_step(tmp_path):
+@pytest.mark.parametrize(
+    ("origin", "cause"), [("capture", "this step was profiled"), ("profiler_trace", "it runs from the start")]
+)
+def test_a_page_says_why_its_timeline_is_longer_than_the_step(tmp_path, origin, cause):
     step = file.load(twin_file(tmp_path / "host.twin")).ranks[0].steps[0]
     assert "It spans" not in torchtwin.show(tmp_path / "host.twin")._repr_html_()
-    page = torchtwin.show(saved(tmp_path / "job.twin", replace(step, step_ms=50)))._repr_html_()
-    assert "It spans 100 ms and not the step&amp;#39;s 50.0 ms, as this step was profiled" in page
+    page = torchtwin.show(saved(tmp_path / "job.twin", replace(step, step_ms=50), origin))._repr_html_()
+    assert f"It spans 100 ms and not the step&amp;#39;s 50.0 ms, as {cause}" in page
 
 
 def test_a_name_cannot_forge_a_row_or_bury_the_rest(tmp_path, capsys):
