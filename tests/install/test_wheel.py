@@ -139,3 +139,4 @@ def test_the_demo_runs(torchtwin):
     result = json.loads(torchtwin("demo --seconds 1 --json"))
     assert result["original_ms"] > 0
     assert result["replay_ms"] > 0
+    assert "aten::fill" not in [each["op"] for each in result["operators"]]  # how a replay takes page faults

@@ -68,7 +68,7 @@ def verify(
     recorded, pace = stored or captured, PaceSettings(outcome.start, threads, eager=not compile)
     if recorded.world_size > 1:
         check_together(recorded, None)
-    ranks, bare = len(recorded.ranks), Rounds()
+    ranks, shares_without_host = len(recorded.ranks), list[float]()
     with (
         PacedJob(
             lambda: Job(given, "torchtwin.recorder.plugins:Verify", pace), len(captured.ranks)
@@ -78,8 +78,12 @@ def verify(
         turns = Turns(script, replica, recorded)
 
         def without_host(number: int) -> None:
+            """Against the round just before it, as these few would not average out the machine's changes of speed."""
             if number % 8 == 1:
-                bare.append(replica.ask(Request("time_without_host", turns.steps, turns.discard)))
+                # A round that followed one of its own side would have the warmer start.
+                script.ask(Request("time", turns.steps))
+                bare = replica.ask(Request("time_without_host", turns.steps, turns.discard))
+                shares_without_host.append(step_time([bare]) / step_time(turns.sides[1][-1:]))
 
         turns.run(seconds / (runs or _RUNS_AGAINST_LUCK), without_host)
         if runs is None and not (seconds and _is_open_to_luck(turns)):
@@ -124,7 +128,7 @@ def verify(
         original=original_use,
         replay=replay_use,
         memory_error_percent=percent(memory[0], memory[1]) if memory[0] and memory[1] else None,
-        no_host_error_percent=percent(step_time(bare), original_use.step_ms),
+        no_host_error_percent=percent(replay_use.step_ms * median(shares_without_host), original_use.step_ms),
         host_ms=covered.host_ms,
         rounds=turns.rounds,
         ops_total=covered.ops_total,

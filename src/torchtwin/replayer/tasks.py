@@ -78,5 +78,6 @@ def _serve(benchmark: Benchmark, pacer: Pacer) -> NoReturn:
         benchmark.workspace.next_batch()
         pacer.before_step()
         benchmark.workspace.set_host_work(pacer.request.action != "time_without_host")
-        benchmark.step()
+        # A profile would show the faults that are still due as operators that the script never called.
+        benchmark.step(tops_up_faults=pacer.request.action != "operators")
         pacer.after_step()

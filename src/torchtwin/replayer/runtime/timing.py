@@ -89,7 +89,7 @@ class Benchmark:
         self.step()
         return self._clock.elapsed_ms(start, self._clock.mark())
 
-    def step(self, times: int = 1) -> None:
+    def step(self, times: int = 1, *, tops_up_faults: bool = True) -> None:
         self._steps_run += times
         with torch.no_grad():
             network = self.workspace.network
@@ -98,7 +98,8 @@ class Benchmark:
                     network.begin_step()
                 self._pages.before_step()
                 self._step(self.workspace)
-                self._pages.after_step()
+                if tops_up_faults:
+                    self._pages.after_step()
                 if network is not None:
                     network.end_step()
 

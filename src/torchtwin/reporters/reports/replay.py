@@ -39,6 +39,9 @@ from torchtwin.results import GenerateResult, ReplayResult, VerifyResult
 from torchtwin.results.replay import Microbenchmark
 
 SIDES = [("original", "green"), ("replay", "blue")]
+_NOTABLE_GAP = 0.1
+_TELLING_HOST_SHARE = 0.05
+"""Below it, the few rounds that are timed without host work show only noise."""
 _MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_ms": ("Step time", duration),
     "peak_memory_bytes": ("Peak tensor memory", size),
@@ -71,6 +74,11 @@ def replay(result: ReplayResult) -> Document:
             * (result.power_w is not None),
         }
     )
+    if recorded and abs(result.step_ms / recorded - 1) > _NOTABLE_GAP:
+        yield Paragraph(
+            "The recording is from another time, and a machine's speed drifts. "
+            "`torchtwin verify` times the script and its replay in turns."
+        )
     yield _operators(result, "Original against replay")
     if len(result.by_rank) > 1:
         yield ranks_section(
@@ -141,8 +149,9 @@ def verify(result: VerifyResult) -> Document:
     yield Facts(
         {
             "Coverage": _coverage(result),
-            "Host work": f"{duration(result.host_ms)}; "
-            f"without it the error is {signed_percent(result.no_host_error_percent)}",
+            "Host work": duration(result.host_ms)
+            + f"; without it the error is {signed_percent(result.no_host_error_percent)}"
+            * (result.host_ms >= _TELLING_HOST_SHARE * result.replay_ms),
             "Each run": ", ".join(map(signed_percent, result.run_errors_percent))
             * (len(result.run_errors_percent) > 1),
             "Method": f"{counted(result.rounds, 'round')} in turns, against "
@@ -151,7 +160,7 @@ def verify(result: VerifyResult) -> Document:
     )
     yield _operators(result, "Operators")
     yield from _departures(result)
-    yield PageOnly(step_sections(result, " in the original"))
+    yield PageOnly(step_sections(result, " in the captured run"))
     if result.threshold_missed:
         yield Paragraph(f"That is over the limit of {result.max_error_percent:g}%.")
 
