@@ -1,6 +1,7 @@
 """Writing pages. None of this needs a browser."""
 
 import html
+import pickle
 import subprocess
 import sys
 
@@ -130,3 +131,9 @@ class Model(torch.nn.Module):
     assert "device=x.device" in result.findings[0].diff
     result.save_html(tmp_path / "page.html")
     assert "device=x.device" in (tmp_path / "page.html").read_text()
+
+
+def test_a_result_draws_its_page_in_a_process_that_ran_no_command(twin):
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)._repr_html_())"
+    stored = pickle.dumps(torchtwin.show(twin))
+    assert b"aten::mm" in subprocess.check_output([sys.executable, "-c", code], input=stored)

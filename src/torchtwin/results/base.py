@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import Struct
 
@@ -40,8 +40,6 @@ class Result(Struct, kw_only=True, dict=True):
     """
 
     warnings: list[Notice] = []
-    as_file: ClassVar[Callable[["Result", str], str]]
-    """Its text in the format of a file's suffix. `api` supplies this, since the reporters stand above results."""
 
     @cached_property
     def context(self) -> Context:
@@ -82,12 +80,17 @@ class Result(Struct, kw_only=True, dict=True):
 
     def _save(self, path: PathLike, suffix: str, force: bool) -> None:
         with using_ledger(self.context.ledger), atomic_file(path, force=force) as stream:
-            stream.write(Result.as_file(self, suffix).encode(errors="backslashreplace"))
+            stream.write(self._as_file(suffix).encode(errors="backslashreplace"))
+
+    def _as_file(self, suffix: str) -> str:
+        from torchtwin.reporters.export import file_text  # It imports the results, and Jinja is slow.
+
+        return file_text(self, suffix)
 
     def _repr_html_(self) -> str:
         """In a frame, so that a notebook's own styles and scripts do not mix with the page's."""
         frame = 'title="torchtwin" sandbox="allow-scripts" style="width:100%;height:720px;border:0;resize:vertical"'
-        return f'<iframe {frame} srcdoc="{html.escape(Result.as_file(self, ".html"))}"></iframe>'
+        return f'<iframe {frame} srcdoc="{html.escape(self._as_file(".html"))}"></iframe>'
 
 
 class ScriptResult(Result, kw_only=True):
