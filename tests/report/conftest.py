@@ -34,3 +34,12 @@ def visit(browser):
     yield visit
     context.close()
     assert problems == []
+
+
+@pytest.fixture
+def show(visit, tmp_path):
+    def show(result):
+        result.save_html(tmp_path / "page.html", force=True)
+        return visit(tmp_path / "page.html")
+
+    return show

@@ -13,21 +13,13 @@ import torch
 
 import torchtwin
 from tests import support
+from tests.docs.pages import EXAMPLES
 from tests.report.twins import LAYERS, twin_file
 from torchtwin.reporters.wording import cost, duration, size
 from torchtwin.twin import Rank, file
 
 TINY = {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 256, "n_positions": 16}
 PRICES = {"h100-sxm": 2.5, "l4": 0.01, "b200": 6}
-
-
-@pytest.fixture
-def show(visit, tmp_path):
-    def show(result):
-        result.save_html(tmp_path / "page.html", force=True)
-        return visit(tmp_path / "page.html")
-
-    return show
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +154,24 @@ def test_a_plan_is_filtered_and_sorted_and_each_command_stays_with_its_row(confi
     top, last = layouts.locator("tbody tr").first, result.layouts[int(rows(layouts)[0]["No."]) - 1]
     assert last is not result.layouts[0]
     assert copied(top.get_by_role("button").last).replace("\\\n", "").split() == last.command.split()
+
+
+def test_the_cheapest_option_is_marked(config, show):
+    prices = {"dgx-a100": 1, "dgx-h100": 100}
+    page = show(torchtwin.plan(config, list(prices), gpus=1, batch=1, seq=16, price=prices))
+    notes = {row["Cluster"]: row["Note"] for row in rows(section(page, "Options"))}
+    assert notes == {"dgx-a100": "cheapest, fewest GPUs", "dgx-h100": ""}
+
+
+def test_a_search_in_which_nothing_fits_explains_the_smallest_layout(show):
+    result = torchtwin.plan(EXAMPLES / "llama-3.1-8b.json", "dgx-h100", gpus=1, batch=1, seq=128)
+    page = show(result)
+    assert result.layouts == [] and result.nearest.fits is False
+    assert re.match(
+        r"It does not fit on 1 × h100-sxm, .* GiB \(80% band: .*\) but has", page.inner_text("h1")
+    )
+    parts = {row["Part"]: row["Size"] for row in rows(section(page, "Memory needed"))}
+    assert parts["weights"] == size(2 * result.parameters)
 
 
 def test_a_copied_command_runs(config, show):

@@ -108,15 +108,6 @@ def test_a_page_leads_with_the_terminals_answer(
     assert all(label.bounding_box()["height"] >= 9 for label in page.locator("svg:visible .title").all())
 
 
-@pytest.fixture
-def show(visit, tmp_path):
-    def show(result):
-        result.save_html(tmp_path / "page.html")
-        return visit(tmp_path / "page.html")
-
-    return show
-
-
 def test_verify_sets_the_sides_together(show):
     sides = {"original": Usage(100, 99, 0, 2048), "replay": Usage(50, 99, 0, 2048)}
     times = {"original_ms": 100, "replay_ms": 50, "error_percent": -50, "noise_percent": 1, "host_ms": 1}
@@ -125,6 +116,7 @@ def test_verify_sets_the_sides_together(show):
         result_of("VerifyResult", **sides, **times, **rest, ops_total=3, ops_replayed=3, max_error_percent=5)
     )
     assert page.inner_text(".key-figures .bad") == "-50.0%"
+    assert "without it" not in page.inner_text("body")
     original, replay = (bar.bounding_box()["width"] for bar in page.locator(".bars i").all()[:2])
     assert replay / original == pytest.approx(0.5, abs=0.01)
 
@@ -230,3 +222,7 @@ def test_the_scorecard_keeps_provenances_apart(show):
     # The strategy that fails the gate is the quickest, and is neither marked best nor drawn.
     assert step.locator(".good").all_inner_texts() == ["60.0 ms"]
     assert page.locator("svg:visible circle").count() == 4 and page.locator("b").count() == 0
+    result.comparisons[1].fastest, scores[2].step_band_ms = "single", (90, 130)
+    answer = show(result).inner_text("h1")
+    assert answer.startswith("Nothing at 8 ranks (estimated) is as fast as single on 1 rank")
+    assert "100 ms (80% band: 90.0 to 130 ms)" in answer

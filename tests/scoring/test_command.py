@@ -101,7 +101,8 @@ def test_only_measured_cells_have_intervals(cells):
     measured, estimated = cells["ddp", "measured"], cells["ddp", "estimated"]
     assert measured["speedup_interval"][0] <= measured["speedup"] <= measured["speedup_interval"][1]
     assert measured["timed_steps"] == 6
-    assert estimated["speedup_interval"] is None
+    assert estimated["speedup_interval"] is None and measured["step_band_ms"] is None
+    assert estimated["step_band_ms"][0] < estimated["step_ms"] < estimated["step_band_ms"][1]
     assert estimated["energy_per_sample_j"] == approx(estimated["energy_j"] / 16)
     assert 0 < estimated["model_flop_utilization"] < 1
 

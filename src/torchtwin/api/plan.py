@@ -197,6 +197,7 @@ def _result(outcomes: list[_Outcome], timeline: PathLike | None, force: bool) ->
         tokens=request.tokens,
         objective=request.objective,
         layouts=rows,
+        nearest=planner.nearest(found),
         considered=found.considered,
         too_large=found.too_large,
         warnings=planner.warnings(found),

@@ -73,6 +73,9 @@ class Planner:
         explain(rows, "step_ms" if self.request.objective == "time" else "energy_j")
         return rows
 
+    def nearest(self, found: Findings) -> PlannedLayout | None:
+        return found.nearest_miss and self._row(price(self.pricer, found.nearest_miss[1]))
+
     def warnings(self, found: Findings) -> list[Notice]:
         gpu = self.pricer.machine.gpu
         notices = caveats(self.request.model, gpu, found.priced[0].layout if found.priced else self.usual)

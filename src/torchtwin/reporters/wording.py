@@ -35,7 +35,7 @@ def duration(ms: float | None) -> str:
         return UNKNOWN
     if abs(ms) >= 1000:
         return f"{_three_digits(ms / 1000)} s"
-    return f"{_three_digits(ms)} ms" if abs(ms) >= 1 else f"{_three_digits(ms * 1000)} µs"
+    return f"{_three_digits(ms)} ms" if abs(ms) >= 1 else f"{_three_digits(round(ms * 1000, 6) or 0)} µs"
 
 
 def ranged(value: float | None, least: float, most: float | None, spell: Callable[[float], str]) -> str:

@@ -51,6 +51,8 @@ class Score(Struct, kw_only=True):
     timed_steps: int = 0
     step_ms: float | None = None
     step_interval_ms: Interval | None = None
+    step_band_ms: Interval | None = None
+    """The 80% band of an estimate."""
     samples_per_s: float | None = None
     speedup: float | None = None
     """Of throughput."""

@@ -109,6 +109,8 @@ class PlanResult(Result, kw_only=True):
     objective: str
     layouts: list[PlannedLayout]
     """Best first. Empty if a search found none that fits."""
+    nearest: PlannedLayout | None = None
+    """Then the one that needs the least memory."""
     considered: int
     too_large: int
     """How many were dropped because they do not fit in memory."""

@@ -27,8 +27,10 @@ def estimate_run(script: Script, run: Run, suite: Suite, cluster: Cluster) -> tu
     if estimate.step_ms is None:
         raise TorchtwinError(next(each for each in estimate.warnings if each.code == "unmodelled-work"))
     work.peak_memory_bytes = estimate.peak_memory_bytes
+    low, high = (estimate.bands.step_low_ms, estimate.bands.step_high_ms) if estimate.bands else (None, None)
     outcome = Outcome(
         step_ms=[estimate.step_ms],
+        step_band_ms=(low, high) if low and high else None,
         work=work,
         device=gpu.name,
         peak_flops=dense_peak(twin, work, gpu),

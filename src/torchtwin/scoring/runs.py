@@ -33,6 +33,7 @@ class OnGpu(Struct):
 
 class Outcome(Struct, kw_only=True):
     step_ms: list[float] = []
+    step_band_ms: tuple[float, float] | None = None
     curve: Curve | None = None
     work: Work | None = None
     device: str | None = None

@@ -88,6 +88,7 @@ class Scorer:
         score.step_ms, score.timed_steps = median(times), 0 if cell.kind == "estimated" else len(times)
         if (resampled := self._resampled(cell)) is not None:
             score.step_interval_ms = formulas.interval(resampled)
+        score.step_band_ms = outcome.step_band_ms
         score.device, score.fits, score.energy_j = outcome.device, outcome.fits, outcome.energy_j
         score.exposed_communication_share, score.load_balance = outcome.exposed_share, outcome.load_balance
         if work := outcome.work:

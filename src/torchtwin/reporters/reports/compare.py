@@ -22,7 +22,7 @@ from torchtwin.reporters.document import (
     prose,
 )
 from torchtwin.reporters.reports.colours import SERIES
-from torchtwin.reporters.wording import UNKNOWN, counted, duration, joules, share, size
+from torchtwin.reporters.wording import UNKNOWN, band, counted, duration, joules, share, size, with_band
 from torchtwin.results import CompareResult
 from torchtwin.results.compare import Comparison, Ranking, Score
 
@@ -122,15 +122,20 @@ def _answer(result: CompareResult) -> str:
     if not result.comparisons:
         return f"No two strategies could be compared{verdict}."
     largest = max(result.comparisons, key=lambda comparison: comparison.ranks)
-    found = (
-        _SPEED["Step"].cell(fastest)
-        if (fastest := _taking_part(largest, result).get(largest.fastest))
-        else None
-    )
-    step = f", with a step of {found.text}" if found else ""
+    fastest = _taking_part(largest, result)[largest.fastest]
+    step = duration(fastest.step_ms)
+    if fastest.step_interval_ms:
+        step += f" (95% interval: {band(*fastest.step_interval_ms, duration)})"
+    elif fastest.step_band_ms:
+        step = with_band(step, *fastest.step_band_ms, duration)
     ranked = f", and {largest.ranking.places[0].name} ranks first by your weights" if largest.ranking else ""
     where = f"{counted(largest.ranks, 'rank')} ({largest.provenance})"
-    return f"At {where}, {largest.fastest} is fastest{step}{ranked}{verdict}."
+    lead = (
+        f"At {where}, {fastest.name} is fastest"
+        if fastest.ranks == largest.ranks
+        else f"Nothing at {where} is as fast as {fastest.name} on {counted(fastest.ranks, 'rank')}"
+    )
+    return f"{lead}, with a step of {step}{ranked}{verdict}."
 
 
 def _name(comparison: Comparison, result: CompareResult) -> str:

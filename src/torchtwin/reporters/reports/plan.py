@@ -76,8 +76,7 @@ _LEGEND = [
 def plan(result: PlanResult) -> Document:
     where, model = f"{result.devices:,} × {result.target}", f"{abbreviated(result.parameters)} parameters"
     if not result.layouts:
-        yield Headline(f"None of {counted(result.considered, 'layout')} for {model} fits on {where}.")
-        yield from _options(result)
+        yield from _nothing_fits(result, model, where)
         return
     best = result.layouts[0]
     yield Headline(_answer(result, best, model, where))
@@ -113,6 +112,19 @@ def plan(result: PlanResult) -> Document:
     yield PageOnly(step_sections(result, f" of {_FIRST}", breakdown=(), lifetimes=False))
     if result.timeline:
         yield Paragraph(f"Wrote {result.timeline}. Open it at https://ui.perfetto.dev.")
+
+
+def _nothing_fits(result: PlanResult, model: str, where: str) -> Document:
+    if (nearest := result.nearest) is None:
+        yield Headline(f"No layout of {model} runs on {where}.")
+        yield from _options(result)
+        return
+    tried = f"{where}, even in the smallest of {counted(result.considered, 'layout')}"
+    yield Headline(shortfall(tried, nearest.memory, nearest.bands))
+    yield KeyFigure("Smallest layout", _degrees(nearest), "estimated")
+    yield memory_figure(False, nearest.memory)
+    yield from _options(result)
+    yield from capacity(nearest.peak_memory_bytes, nearest.memory, f" with {_choices(nearest)}")
 
 
 def _answer(result: PlanResult, best: PlannedLayout, model: str, where: str) -> str:
@@ -161,7 +173,7 @@ def _facts(result: PlanResult, best: PlannedLayout) -> Facts:
 def _options(result: PlanResult) -> Iterator[Section]:
     def row(option: Option) -> Row:
         best = option.best
-        marks = ("cheapest" * (option is result.cheapest), "fewest GPUs" * (option is result.fewest_gpus))
+        marks = ("cheapest" * (option == result.cheapest), "fewest GPUs" * (option == result.fewest_gpus))
         return {
             "Cluster": option.cluster,
             "GPUs": figure(option.devices),
@@ -175,7 +187,8 @@ def _options(result: PlanResult) -> Iterator[Section]:
 
     if result.options:
         measure = "cost" if result.cheapest_by == "cost" else "GPU-hours"
-        blocks: list[Block] = [Table(result.options, row), *[Paragraph(PRICE_HINT)] * (measure != "cost")]
+        needs_prices = measure != "cost" and result.cheapest is not None
+        blocks: list[Block] = [Table(result.options, row), *[Paragraph(PRICE_HINT)] * needs_prices]
         yield Section(f"Options, by {measure}", ["estimated"], blocks)
 
 

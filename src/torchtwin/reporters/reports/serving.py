@@ -68,8 +68,8 @@ def serving(result: ServingResult) -> Document:
     yield _latency(best)
     yield from _batch(best)
     yield _memory(best)
-    # Its twin holds only the weights and the cache that it reads.
-    yield PageOnly(step_sections(result, " for a decoding batch", lifetimes=False))
+    # The tables above have its times, and its twin holds only the weights and the cache that it reads.
+    yield PageOnly(step_sections(result, " for a decoding batch", breakdown=(), lifetimes=False))
 
 
 def _answer(result: ServingResult, best: ServedLayout) -> str:
