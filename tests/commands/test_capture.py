@@ -136,6 +136,31 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
     assert not list(tmp_path.glob("*twin*"))
 
 
+def test_a_compiled_checkpoint_shows_what_it_runs_again_and_draws_the_same_numbers(cli, tmp_path):
+    loop = """
+    from torch.nn import functional
+    from torch.utils.checkpoint import checkpoint
+
+    def block(x):
+        return functional.dropout(x, 0.5).exp(), functional.scaled_dot_product_attention(x, x, x).sin()
+
+    run = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend="aot_eager")
+    x = torch.nn.Parameter(torch.ones(2, 4, 64, 32))
+    optimizer = torch.optim.SGD([x], lr=0)
+    for _ in range(100):
+        dropped, attended = run(x)
+        (dropped.sum() + 0 * attended.sum()).backward()
+        assert torch.equal(x.grad == 0, dropped == 1), "the second run must drop what the first did"
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+    twin = tmp_path / "job.twin"
+    cli.json("capture", "-o", twin, "--keep-running", "--", *script(tmp_path, "import torch", loop))
+    counts = op_counts(twin)
+    assert counts["aten::native_dropout"] == counts["aten::_scaled_dot_product_flash_attention_for_cpu"] == 2
+    assert not replayed_whole(twin).substituted
+
+
 def test_a_compiled_job_keeps_its_kernels_and_they_are_compiled_again(cli, tmp_path):
     loop = """
     model, x = torch.nn.Linear(256, 256), torch.randn(512, 256)

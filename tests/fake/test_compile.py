@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import torchtwin
 from torchtwin import ops
@@ -114,6 +115,37 @@ def test_a_compiled_step_does_the_same_products_with_less_memory_time_and_host(t
     assert all(op.call.input_tensors[0].dtype == "bfloat16" for op in products)
     assert all("cuda_graph" in [scope.kind for scope in program.scope_chain(op.scope)] for op in products)
     assert program.sources[products[0].source].file == __file__
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_a_compiled_checkpoint_runs_its_attention_and_dropout_again(backend):
+    def block(x):
+        return functional.dropout(functional.scaled_dot_product_attention(x, x, x), 0.1).sin()
+
+    def recorded(**options):
+        def build():
+            x = torch.empty(4, 8, 1024, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+            run = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), **options)
+            return lambda: run(x).sum().backward()
+
+        return [op.call for op in working(record_rank(build)) if "attention" in op.call.name]
+
+    compiled, eager = recorded(backend=backend, fullgraph=True), recorded(disable=True)
+    assert len(compiled) == 3 and list(map(ops.flops, compiled)) == list(map(ops.flops, eager))
+
+
+def test_a_checkpoints_two_states_draw_the_same_numbers_and_leave_the_hosts_alone():
+    def draw(state):
+        run = torch._prims.rng_prims.graphsafe_run_with_rng_state
+        return run(torch.ops.aten.rand_like.default, x, rng_state=state).tolist()
+
+    with fake_job(RankSetup()):
+        x, host = torch.ones(8, device="cuda"), torch.get_rng_state().tolist()
+        forward = torch.cuda.default_generators[0].clone_state().manual_seed(1)
+        backward = forward.clone_state()
+        first, second = draw(forward), draw(forward)
+        assert first != second and [draw(backward), draw(backward)] == [first, second]
+        assert torch.get_rng_state().tolist() == host
 
 
 def mixed(x, rows):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 import torch.backends.cudnn
 
+from torchtwin.fake_cuda.generators import DefaultGenerator
 from torchtwin.fake_cuda.gpus import Event, Gpus, Stream
 from torchtwin.fake_cuda.graphs import graph_answers
 from torchtwin.fake_cuda.notices import Unsupported
@@ -64,7 +65,8 @@ def answer_for_cuda(patches: Patches, gpus: Gpus) -> None:
             )
             patches.set(module, name, own)
     patches.set(cuda, "_initialized", True)
-    patches.set(cuda, "default_generators", tuple(torch.Generator() for _ in range(gpus.count)))
+    generators = tuple(DefaultGenerator(Device("cuda", index)) for index in range(gpus.count))
+    patches.set(cuda, "default_generators", generators)
     patches.set(torch.accelerator, "device_index", cuda.device)
     patches.set(
         torch.accelerator, "synchronize", lambda device=None: cuda.synchronize()

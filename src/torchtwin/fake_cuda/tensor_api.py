@@ -10,6 +10,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device
 
 from torchtwin.fake_cuda import guesses
+from torchtwin.fake_cuda.generators import GpuGenerator
 from torchtwin.fake_cuda.gpus import Gpus
 from torchtwin.fake_cuda.operations import map_tensors, tensors_in
 from torchtwin.fake_cuda.placement import (
@@ -282,21 +283,14 @@ def _answer_for_devices(patches: Patches, gpus: Gpus) -> None:
 
         return parsed
 
-    class Generator(_C.Generator):  # type: ignore[misc]
-        def __new__(cls, device: Any = "cpu") -> Any:
-            index = gpus.index_named(device)
-            if index is None:
-                return _C.Generator(device)
-            generator = super().__new__(cls)
-            generator.index = index
-            return generator
-
-        device = property(lambda generator: Device("cuda", generator.index))
+    def generator(device: Any = "cpu") -> Any:
+        index = gpus.index_named(device)
+        return _C.Generator(device) if index is None else GpuGenerator(Device("cuda", index))
 
     patches.wrap(_C._nn, "_parse_to", parsing)
     patches.set(torch, "device", _stand_in_class(Device, lambda *args, **kw: Device(*named(*args), **kw)))
     _tell_torchscript(patches, "device")
-    patches.set(torch, "Generator", _stand_in_class(_C.Generator, Generator))
+    patches.set(torch, "Generator", _stand_in_class(_C.Generator, generator))
 
 
 def _stand_in_class(real: type, make: Function) -> type:

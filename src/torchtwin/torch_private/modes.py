@@ -27,6 +27,8 @@ higher_order_keys = (torch._ops, "_compute_keyset")
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 openers: list[Callable[[Any, tuple[Any, ...]], Callable[..., Any] | None]] = []
 """Each may give the code to run in the place of a call, so that modes see what is inside it."""
+# Compiled checkpoints put these around attention and dropout, so that both runs draw the same numbers.
+_RNG_WRAPPERS = frozenset({"RunAndSaveRngState", "RunWithRngState", "GraphSafeRunWithRngState"})
 
 
 class OperatorMode(TorchDispatchMode):
@@ -78,6 +80,8 @@ def opened(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
     # Under wrap_inductor_compiled_regions, as in torchtitan, a mode is shown a whole compiled graph as one operator.
     if type(operator).__name__ == "InductorCompiledCode":
         return lambda run, inputs, **_: run(inputs)
+    if type(operator).__name__ in _RNG_WRAPPERS:
+        return operator.py_kernels[DispatchKey.BackendSelect]  # type: ignore[no-any-return]
     for opener in openers:
         if inner := opener(operator, args):
             return inner
