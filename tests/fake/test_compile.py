@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import torchtwin
 from torchtwin import ops
 from torchtwin.fake_cuda.rank_setup import RankSetup
+from torchtwin.hardware.gpus import catalog
+from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.recorder.fake.in_process import fake_job, record_rank
 from torchtwin.twin import Phase, file
 
@@ -24,13 +26,13 @@ def working(twin):
     return [op for op in program if ops.family(op.call) not in ops.IDLE_FAMILIES]
 
 
-def inference(function, *shapes, **options):
+def inference(function, *shapes, gpu=None, **options):
     def build():
         compiled = torch.compile(function, **options)
         inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
         return lambda: compiled(*inputs)
 
-    return record_rank(build)
+    return record_rank(build, gpu=gpu)
 
 
 def test_a_norm_and_what_follows_it_are_one_kernel_that_moves_each_tensor_once():
@@ -169,16 +171,15 @@ def test_the_loops_of_a_kernel_compute_what_its_operators_do():
         torch.testing.assert_close(torch.tensor(ours), theirs)
 
 
-def test_a_library_that_is_called_with_out_needs_no_rule_of_its_own():
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("h100-sxm", torch.float8_e4m3fn), ("mi300x", torch.float8_e4m3fnuz)]
+)
+def test_a_library_that_is_called_with_out_needs_no_rule_of_its_own(target, dtype):
     def scaled(x, weight):
-        one, x, weight = (
-            torch.ones((), device="cuda"),
-            x.to(torch.float8_e4m3fn),
-            weight.to(torch.float8_e4m3fn),
-        )
-        return torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16)
+        one = torch.ones((), device="cuda")
+        return torch._scaled_mm(x.to(dtype), weight.to(dtype).t(), one, one, out_dtype=torch.bfloat16)
 
-    twin = inference(scaled, (1 << 16, WIDTH), (WIDTH, WIDTH))
+    twin = inference(scaled, (1 << 16, WIDTH), (WIDTH, WIDTH), gpu=Identity.of(catalog.gpu(target)))
     assert sum(ops.flops(op.call) for op in working(twin)) == 2 * (1 << 16) * WIDTH**2
 
 

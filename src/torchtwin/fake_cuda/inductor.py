@@ -12,6 +12,7 @@ from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.constant_folding import ConstantFolder
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
@@ -38,6 +39,7 @@ def answer_for_inductor(patches: Patches) -> None:
     patches.callback(setattr, config, "compile_threads", config.compile_threads)
     config.compile_threads = 1  # Or it would start workers, which have nothing to compile.
     patches.set(_triton, "triton_hash_with_backend", returning("fake"))
+    patches.set(triton_helpers, "get_backend_options", returning({}))  # For AMD, it would ask the driver.
     patches.wrap(compile_fx, "compile_fx", _untimed)
     patches.wrap(GraphLowering, "__init__", _with_fused_flex_attention)
     patches.wrap(ConstantFolder, "run", on_the_device)
