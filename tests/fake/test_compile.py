@@ -8,10 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torchtwin
+from tests.support import script
 from torchtwin import ops
 from torchtwin.fake_cuda.rank_setup import RankSetup
-from torchtwin.hardware.gpus import catalog
-from torchtwin.hardware.gpus.identity import Identity
 from torchtwin.recorder.fake.in_process import fake_job, record_rank
 from torchtwin.twin import Phase, file
 
@@ -26,13 +25,13 @@ def working(twin):
     return [op for op in program if ops.family(op.call) not in ops.IDLE_FAMILIES]
 
 
-def inference(function, *shapes, gpu=None, **options):
+def inference(function, *shapes, **options):
     def build():
         compiled = torch.compile(function, **options)
         inputs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
         return lambda: compiled(*inputs)
 
-    return record_rank(build, gpu=gpu)
+    return record_rank(build)
 
 
 def test_a_norm_and_what_follows_it_are_one_kernel_that_moves_each_tensor_once():
@@ -171,16 +170,37 @@ def test_the_loops_of_a_kernel_compute_what_its_operators_do():
         torch.testing.assert_close(torch.tensor(ours), theirs)
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype"), [("h100-sxm", torch.float8_e4m3fn), ("mi300x", torch.float8_e4m3fnuz)]
-)
-def test_a_library_that_is_called_with_out_needs_no_rule_of_its_own(target, dtype):
+def test_a_library_that_is_called_with_out_needs_no_rule_of_its_own():
     def scaled(x, weight):
-        one = torch.ones((), device="cuda")
-        return torch._scaled_mm(x.to(dtype), weight.to(dtype).t(), one, one, out_dtype=torch.bfloat16)
+        one, x, weight = (
+            torch.ones((), device="cuda"),
+            x.to(torch.float8_e4m3fn),
+            weight.to(torch.float8_e4m3fn),
+        )
+        return torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16)
 
-    twin = inference(scaled, (1 << 16, WIDTH), (WIDTH, WIDTH), gpu=Identity.of(catalog.gpu(target)))
+    twin = inference(scaled, (1 << 16, WIDTH), (WIDTH, WIDTH))
     assert sum(ops.flops(op.call) for op in working(twin)) == 2 * (1 << 16) * WIDTH**2
+
+
+def test_fp8_products_compile_for_an_amd_target(tmp_path):
+    # In a process of its own, since Inductor settles on a maker when it is imported.
+    source = """
+    import torch
+
+    @torch.compile
+    def scaled(x):
+        x, one = x.to(torch.float8_e4m3fnuz), torch.ones((), device="cuda")
+        return torch._scaled_mm(x, x.t(), one, one, out_dtype=torch.bfloat16)
+
+    model = torch.nn.Linear(4096, 4096, bias=False, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(8):
+        scaled(model.weight.detach())
+        optimizer.step()
+    """
+    torchtwin.capture(script(tmp_path, source), twin := tmp_path / "a.twin", fake=True, target="mi300x")
+    assert torchtwin.show(twin).flops == 2 * 4096**3
 
 
 def test_an_optimizer_compiles_with_its_state_on_the_device():
